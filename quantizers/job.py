@@ -74,6 +74,7 @@ class QuantizationJob:
             asdict(self.checkpoint.config),
             asdict(self.tokenizer.spec),
             self.windows,
+            *self.checkpoint.multipliers,
         ]
         return hashlib.sha256(json.dumps([_REVISION, settings, inputs]).encode()).hexdigest()
 

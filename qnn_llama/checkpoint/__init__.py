@@ -35,6 +35,13 @@ class Checkpoint:
         start, stop, step = (rows or slice(None)).indices(weight.shape[0])
         return weight.read(start, max(start, stop))[::step]
 
+    @property
+    def multipliers(self) -> tuple[float, ...]:
+        """What is folded into the weights, and shows in neither `config` nor `fingerprint`. Llama has none."""
+        own = self._source.architecture
+        scales = (own.attention_scale, own.embedding_scale, own.residual_scale, own.logit_scale)
+        return () if scales == (self.config.head_dim**-0.5, 1, 1, 1) else scales
+
     @cached_property
     def fingerprint(self) -> str:
         """SHA-256 of the weight files and an adapter's scales. Bundles store it, so it must never change."""

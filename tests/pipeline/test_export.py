@@ -11,10 +11,15 @@ from filelock import FileLock
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
+from qnn_llama.chips import find_chip
+from qnn_llama.pipeline.origins import open_origin
+from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
 from qnn_llama.pipeline.staging import staging_folder
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.job import QuantizationJob
 from support import tiny
+from support.checkpoints import edit_json
+from support.families import FAMILIES
 from support.logits import kl, some_ids
 
 pytestmark = pytest.mark.htp
@@ -142,6 +147,26 @@ def test_exporting_again_reuses_the_weights_and_keeps_the_users_files(
     assert (earlier / "notes/today.txt").read_text() == (earlier / "binaries/mine.txt").read_text() == "keep"
     assert [path.name for path in earlier.parent.iterdir()] == ["out"]
     assert any("GB of memory" in note for note in progress.notes)
+
+
+@pytest.mark.parametrize(
+    ("family", "setting"),
+    [
+        ("granite", "attention_multiplier"),
+        ("granite", "embedding_multiplier"),
+        ("granite", "residual_multiplier"),
+        ("granite", "logits_scaling"),
+        ("gemma2", "query_pre_attn_scalar"),
+        ("llama2", "rms_norm_eps"),
+    ],
+)
+def test_weights_arent_reused_once_a_setting_that_shapes_them_is_corrected(tmp_path, family, setting):
+    source = tiny.save_checkpoint(tmp_path / "model", FAMILIES[family]())
+    request = ExportRequest(str(source), find_chip("SM8650"), QuantizationRequest())
+    before = open_origin(request).key
+    assert open_origin(request).key == before
+    edit_json(source / "config.json", **{setting: 3 if family == "gemma2" else 0.5})
+    assert open_origin(request).key != before
 
 
 def test_a_bundle_compiles_again_with_its_own_sizes_but_cant_change_scheme(bundle, tmp_path, no_quantizing):
