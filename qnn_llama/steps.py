@@ -58,6 +58,8 @@ class Pick:
     vocabulary: int  # ids from here up pad the embedding and are never picked
     recent: tuple[int, ...] = ()  # the tokens before the step that the repetition penalty looks at
     allowed: bytes | None = None  # a bit per id, least significant first; None allows all
+    # A draft that the picks before it refute takes its likeliest token, which is far quicker to find.
+    branch_only: bool = False
 
 
 @dataclass(frozen=True)

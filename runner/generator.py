@@ -43,7 +43,7 @@ class TokenGenerator:
     def _speculate(self, drafter: Drafter, ids: list[int], width: int, at_most: int) -> list[int]:
         stepper = self.stepper
         tree = drafter.draft(ids, rows=min(width, 1 + stepper.room_after(len(ids))), depth=at_most - 1)
-        pick = with_history(self.pick, stepper.ids)
+        pick = replace(with_history(self.pick, stepper.ids), branch_only=True)
         picks = stepper.run(tree.tokens, range(len(tree.tokens)), pick, tuple(tree.parents)).tokens
         accepted = tree.accepted(picks)
         stepper.accept(tree.tokens, accepted)

@@ -5,7 +5,8 @@
    row's lineage. For each distinct id among them (and below the vocabulary), x becomes x / r if x > 0,
    otherwise x * r, in float32.
 3. Ids whose bit in Pick.allowed is clear get x = -inf. If the largest x isn't finite, the step fails.
-4. At temperature 0 the token is the id of the largest x, the lowest such id on a tie.
+4. At temperature 0 the token is the id of the largest x, the lowest such id on a tie. With Pick.branch_only
+   so it is for a refuted row: one whose parent was picked before it, and is refuted or got another token.
 5. top_k, unless 0: keep the k largest x, lower ids first on a tie.
 6. Each kept id weighs w = exp((x - largest x) / temperature), all in float64.
 7. top_p, if below 1: add up the weights from the largest down, until the sum reaches top_p times their
@@ -28,6 +29,7 @@ from qnn_llama.steps import Floats, Pick, Sampling, Step
 PENALTY_WINDOW = 64
 _UINT64 = 2**64 - 1
 _BLOCK = 512
+_GREEDY = Sampling()
 
 Weights = NDArray[np.float64]
 
@@ -45,10 +47,16 @@ def pick_tokens(logits: Floats, step: Step) -> tuple[int, ...]:
     pick = step.pick
     assert pick is not None
     tokens = []
+    leads_to: dict[int, int | None] = {}  # by row; a refuted one leads nowhere
     for scores, row in zip(logits, step.rows, strict=True):
         lineage = [step.tokens[index] for index in step.lineage(row)]
+        parent = row - 1 if step.parents is None else step.parents[row]
+        refuted = pick.branch_only and parent in leads_to and leads_to[parent] != step.tokens[row]
         scores = _constrain(scores[: pick.vocabulary], pick, lineage)
-        tokens.append(_choose(scores, pick.sampling, step.window.length + len(lineage)))
+        tokens.append(
+            _choose(scores, _GREEDY if refuted else pick.sampling, step.window.length + len(lineage))
+        )
+        leads_to[row] = None if refuted else tokens[-1]
     return tuple(tokens)
 
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <map>
 #include <numeric>
 
 namespace agent {
@@ -78,9 +79,7 @@ size_t invert_cdf(const std::vector<double>& weights, double uniform) {
   return last;
 }
 
-}  // namespace
-
-uint32_t pick_token(float* scores, const Step& step, uint32_t row) {
+uint32_t pick_token(float* scores, const Step& step, uint32_t row, bool refuted) {
   const Pick& pick = *step.pick;
   const auto lineage = step.lineage(row);
   if (pick.repetition_penalty != 1) penalize(scores, step, lineage);
@@ -90,7 +89,7 @@ uint32_t pick_token(float* scores, const Step& step, uint32_t row) {
   const float* best = std::max_element(scores, end);
   require(std::isfinite(*best) && std::none_of(scores, end, [](float score) { return std::isnan(score); }),
           "the model's logits aren't finite numbers. Check it with `qnn-llama verify`");
-  if (pick.temperature == 0) return best - scores;
+  if (pick.temperature == 0 || refuted) return best - scores;
 
   const auto ids = top_k(scores, pick.vocabulary, pick.top_k);
   std::vector<double> weights(ids.size());
@@ -99,6 +98,21 @@ uint32_t pick_token(float* scores, const Step& step, uint32_t row) {
   const double lightest = std::max(pick.min_p, pick.top_p < 1 ? nucleus_edge(weights, pick.top_p) : 0);
   for (double& weight : weights) weight = weight >= lightest ? weight : 0;
   return ids[invert_cdf(weights, draw(pick.seed, step.length + lineage.size()))];
+}
+
+}  // namespace
+
+std::vector<uint32_t> pick_tokens(float* logits, size_t columns, const Step& step) {
+  std::vector<uint32_t> tokens;
+  std::map<int64_t, std::optional<uint32_t>> leads_to;  // by row; a refuted one leads nowhere
+  for (const uint32_t row : step.rows) {
+    const auto parent = leads_to.find(step.parents[row]);
+    const bool refuted =
+        step.pick->branch_only && parent != leads_to.end() && parent->second != step.tokens[row];
+    tokens.push_back(pick_token(logits + tokens.size() * columns, step, row, refuted));
+    leads_to[row] = refuted ? std::nullopt : std::optional(tokens.back());
+  }
+  return tokens;
 }
 
 }  // namespace agent

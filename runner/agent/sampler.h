@@ -5,7 +5,7 @@
 
 namespace agent {
 
-// `scores` are the logits of `row`, and are overwritten.
-uint32_t pick_token(float* scores, const Step& step, uint32_t row);
+// A token for each of step.rows. `logits` are [step.rows, columns], and are overwritten.
+std::vector<uint32_t> pick_tokens(float* logits, size_t columns, const Step& step);
 
 }  // namespace agent

@@ -76,9 +76,7 @@ class Server {
             "too many logits are wanted");
     std::vector<float> logits = model_->run(step, prepared_cache(id, step));
     std::vector<uint32_t> tokens;
-    for (size_t index = 0; step.pick && index < step.rows.size(); ++index) {
-      tokens.push_back(pick_token(&logits[index * vocabulary], step, step.rows[index]));
-    }
+    if (step.pick) tokens = pick_tokens(logits.data(), vocabulary, step);
     Bytes reply = stopwatch.reply();
     step.pick ? append(reply, tokens.data(), tokens.size()) : append(reply, logits.data(), logits.size());
     return reply;

@@ -7,7 +7,7 @@ namespace {
 
 constexpr float kMasked = -1e9;
 
-Pick read_pick(Reader& reader, uint32_t vocabulary) {
+Pick read_pick(Reader& reader, uint32_t vocabulary, bool branch_only) {
   Pick pick{reader.get<double>(),
             reader.get<double>(),
             reader.get<double>(),
@@ -16,7 +16,8 @@ Pick read_pick(Reader& reader, uint32_t vocabulary) {
             reader.get<uint64_t>(),
             std::min(reader.u32(), vocabulary),
             reader.array<uint32_t>(),
-            {}};
+            {},
+            branch_only};
   if (reader.flag()) pick.allowed = reader.array<uint8_t>();
   require(pick.vocabulary > 0 && pick.temperature >= 0, "the sampling settings are out of range");
   return pick;
@@ -36,7 +37,9 @@ Step Step::read(Reader& reader, uint32_t vocabulary) {
             reader.array<uint32_t>(),
             reader.array<Move>(),
             {}};
-  if (reader.flag()) step.pick = read_pick(reader, vocabulary);
+  const uint32_t picking = reader.u32();
+  require(picking <= 2, "the way of picking is unknown");
+  if (picking) step.pick = read_pick(reader, vocabulary, picking == 2);
   reader.finish();
 
   const size_t count = step.tokens.size();

@@ -15,6 +15,7 @@ struct Pick {
   uint32_t vocabulary;
   std::vector<uint32_t> recent;
   std::optional<Bytes> allowed;
+  bool branch_only;
 };
 
 struct Move {

@@ -66,7 +66,7 @@ def step_body(cache: int, step: Step) -> bytes:
         + array(parents, "i")
         + array(step.rows)
         + records(u32(*move) for move in step.moves)
-        + (u32(1) + _pick(step.pick) if step.pick else u32(0))
+        + (u32(1 + step.pick.branch_only) + _pick(step.pick) if step.pick else u32(0))
     )
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qnn_llama import EngineError
+from qnn_llama.runner.drafts import Tree
 from qnn_llama.runner.sampler import PENALTY_WINDOW, draw, pick_tokens
 from qnn_llama.steps import Pick, Sampling, Step, StepShape, Window
 
@@ -89,6 +92,22 @@ def test_a_row_of_a_tree_is_picked_as_if_its_branch_were_decoded_alone():
             for row, before in enumerate([(), (1,), (1,), (1, 3)])
         ]
         assert list(pick_tokens(logits, step)) == alone
+
+
+def test_only_the_branch_that_comes_true_is_sampled():
+    logits = np.tile(np.float32([0, 0, 0.01]), (6, 1))
+    parents, paths = (-1, 0, 0, 1, 2, 3), set()
+    for seed in range(40):
+        every_row = Pick(Sampling(temperature=1, seed=seed), 3)
+        step = Step(
+            StepShape(6, 64), Window(64, 7, 0, 0), (0, 0, 1, 0, 0, 1), (*range(6),), every_row, parents
+        )
+        sampled = pick_tokens(logits, step)
+        branch = Tree(list(step.tokens), list(parents)).accepted(sampled)
+        quick = pick_tokens(logits, replace(step, pick=replace(every_row, branch_only=True)))
+        assert list(quick) == [sampled[row] if row in branch else 2 for row in range(6)]
+        paths.add(tuple(branch))
+    assert len(paths) >= 5
 
 
 def test_broken_logits_are_an_error():

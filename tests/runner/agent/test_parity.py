@@ -1,5 +1,6 @@
 """The agent against the host's engine and sampler, bit for bit."""
 
+import itertools
 from contextlib import closing
 from dataclasses import replace
 
@@ -109,11 +110,28 @@ def test_it_picks_the_hosts_tokens(stand_in, tmp_path, activations):
             # The penalty must meet the likeliest ids, some twice, on both sides of its window's edge.
             recent = random.choice(np.argsort(-logits[0])[:50], random.choice([0, 60, 90])).tolist()
             pick = Pick(sampling, 3000, tuple(recent), mask_bytes and random.bytes(mask_bytes))
+            for branch_only in (False, True):
+                step = replace(step, pick=replace(pick, branch_only=branch_only))
+                with closing(engine.open_cache()) as cache:
+                    assert cache.run(step).tokens == pick_tokens(logits, step)
+
+        check()
+
+
+def test_it_samples_along_the_branch_that_the_host_does(stand_in, model):
+    pick = Pick(
+        Sampling(temperature=50, seed=1), 2, branch_only=True
+    )  # of two ids, so that guesses come true
+    with closing(model.adb_engine(model.agent_command(stand_in))) as engine:
+        for tokens in itertools.product((0, 1), repeat=5):
+            step = Step(
+                StepShape(5, 20), SMART.window(0, 20), tokens, (0, 1, 2, 3, 4), parents=(-1, 0, 0, 1, 3)
+            )
+            with closing(engine.open_cache()) as cache:
+                logits = cache.run(step).logits
             step = replace(step, pick=pick)
             with closing(engine.open_cache()) as cache:
                 assert cache.run(step).tokens == pick_tokens(logits, step)
-
-        check()
 
 
 def test_a_mask_that_allows_nothing_is_an_error_that_spares_the_cache(stand_in, model):

@@ -31,6 +31,7 @@ MALFORMED = [
     ((Request.STEP, step()[1][:-1]), "ends before"),
     ((Request.STEP, step()[1] + b"x"), "goes on"),
     ((Request.STEP, step()[1][:28] + u32(2**32 - 1)), "ends before"),
+    ((Request.STEP, step()[1][:-4] + u32(3)), "way of picking"),
     (step(tokens=()), "don't fit"),
     (step(tokens=(1,) * 6), "don't fit"),
     (step(tokens=(1, 2, 96)), "past the vocabulary"),
