@@ -39,10 +39,11 @@ class Simulation:
         return embed_samples(self.config, samples, lambda rows: torch.from_numpy(table.rows(rows).real()))
 
     def logits(self, head: QuantizedWeights, hidden: torch.Tensor) -> torch.Tensor:
-        graph = head_graph("head", self.config, range(self.config.vocab_size), hidden.shape[2])
-        return Interpreter(graph, head, self.encodings)({"hidden_in": hidden})["logits"].view(
-            hidden.shape[2], -1
-        )
+        def part(ids: slice) -> Interpreter:
+            graph = head_graph("head", self.config, range(ids.start, ids.stop), hidden.shape[2])
+            return Interpreter(graph, head, self.encodings)
+
+        return _logits_in_parts(self.config, part, hidden)
 
 
 def held_out_samples(config: ModelConfig, tokenizer: Tokenizer) -> list[Sample]:
@@ -64,11 +65,20 @@ def float_layers(model: TransformedModel, samples: Sequence[Sample]) -> Iterator
 
 def float_head(model: TransformedModel, hidden: torch.Tensor) -> torch.Tensor:
     """[T, vocab]"""
-    logits = torch.empty(hidden.shape[2], model.config.vocab_size)
-    for rows in vocabulary_blocks(model.config):
-        graph = head_graph("head", model.config, range(rows.stop - rows.start), len(logits))
-        weights = FloatWeights({FINAL_NORM: model.final_norm(), HEAD: model.head(rows)})
-        logits[:, rows] = Interpreter(graph, weights)({"hidden_in": hidden})["logits"].view(len(logits), -1)
+
+    def part(ids: slice) -> Interpreter:
+        graph = head_graph("head", model.config, range(ids.stop - ids.start), hidden.shape[2])
+        return Interpreter(graph, FloatWeights({FINAL_NORM: model.final_norm(), HEAD: model.head(ids)}))
+
+    return _logits_in_parts(model.config, part, hidden)
+
+
+def _logits_in_parts(
+    config: ModelConfig, part: Callable[[slice], Interpreter], hidden: torch.Tensor
+) -> torch.Tensor:
+    logits = torch.empty(hidden.shape[2], config.vocab_size)
+    for ids in vocabulary_blocks(config):
+        logits[:, ids] = part(ids)({"hidden_in": hidden})["logits"].view(len(logits), -1)
     return logits
 
 
@@ -96,6 +106,7 @@ def measure(
         own = relative_error(following[0], alone, scale=following[0] - exact[0])
         exact = following
         errors.append(StageError(f"layer {index}", own, relative_error(exact[0], ours[0])))
+        del weights
         advance()
     head = simulation.weights(HEAD_FILE)
 

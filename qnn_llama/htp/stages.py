@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,16 +44,24 @@ def parallel_compilers(config: ModelConfig, layout: Layout) -> int:
     return max(1, min(len(os.sched_getaffinity(0)), len(layout.stages), affordable))
 
 
+def background_compilers(config: ModelConfig, layout: Layout) -> int:
+    """Beside other work, which needs a core too. One more would finish no sooner, and take its own memory."""
+    return max(1, min(parallel_compilers(config, layout), len(os.sched_getaffinity(0)) - 1))
+
+
 @contextmanager
 def compiling(
     build: Build, folder: Path, records: Path, advance: Callable[[], None]
 ) -> Iterator[Callable[[], tuple[Binary, ...]]]:
     """Compile into `folder` while the block runs. Yields a function that waits for the binaries.
 
+    The block's own core joins the compilers when it waits.
     A stage with a note in `records` is done already. Leaving the block early stops the compilers.
     """
     workers: list[Worker] = []
     stopped = Event()
+    remaining = iter(build.layout.stages)
+    binaries: dict[Stage, Binary] = {}
     (folder / "binaries").mkdir(parents=True, exist_ok=True)
     records.mkdir(parents=True, exist_ok=True)
 
@@ -68,15 +76,24 @@ def compiling(
         advance()
         return _BINARY.validate_json(record.read_bytes())
 
+    def compile_next_stages() -> None:
+        for stage in remaining:
+            if not stopped.is_set():
+                binaries[stage] = compile_stage(stage)
+
     def wait() -> tuple[Binary, ...]:
-        for future in as_completed(futures):
+        late = [pool.submit(compile_next_stages) for _ in range(most - len(early))]
+        for future in as_completed(early + late):
             future.result()
-        return tuple(future.result() for future in futures)
+        return tuple(binaries[stage] for stage in build.layout.stages)
 
     # ExecuTorch's first import isn't safe in two threads at once.
     backend_options(build.chip, half=is_half(build.encodings), compiling=False)
-    pool = ThreadPoolExecutor(parallel_compilers(build.config, build.layout))
-    futures: list[Future[Binary]] = [pool.submit(compile_stage, stage) for stage in build.layout.stages]
+    most = parallel_compilers(build.config, build.layout)
+    pool = ThreadPoolExecutor(most)
+    early = [
+        pool.submit(compile_next_stages) for _ in range(background_compilers(build.config, build.layout))
+    ]
     try:
         yield wait
     finally:

@@ -1,6 +1,5 @@
 """An export from start to end: check, quantize, compile while measuring quality, and publish."""
 
-import ctypes
 import hashlib
 import shutil
 import time
@@ -31,9 +30,10 @@ from qnn_llama.evaluation.report import write_report
 from qnn_llama.evaluation.streaming import Simulation, held_out_samples, measure
 from qnn_llama.files import sha256, write_text
 from qnn_llama.htp.compiler import qairt_version
-from qnn_llama.htp.stages import Build, compiling
+from qnn_llama.htp.stages import Build, background_compilers, compiling
 from qnn_llama.layout import Layout, default_shapes
 from qnn_llama.pipeline import sizing
+from qnn_llama.pipeline.host import SharedCores, release_freed_memory
 from qnn_llama.pipeline.origins import Origin, open_origin, with_cache_of
 from qnn_llama.pipeline.request import ExportRequest
 from qnn_llama.pipeline.staging import Staging, check_destination, staged, staging_folder
@@ -108,11 +108,14 @@ def _build(
     write_text(folder / ENCODINGS_FILE, ENCODINGS.dump_json(encodings, indent=1).decode())
     write_text(folder / TOKENIZER_FILE, spec.tokenizer_json)
 
-    ctypes.CDLL(None).malloc_trim(0)  # what quantizing freed is better spent on the compilers
+    release_freed_memory()
     build = Build(config, layout, encodings, folder.joinpath, request.chip, for_device=True)
-    advance = progress.stage("Compiling", len(layout.stages))
+    cores = SharedCores(background_compilers(config, layout), len(layout.stages))
+    advance = cores.counting(progress.stage("Compiling", len(layout.stages)))
     with compiling(build, folder, _records_folder(build, staging), advance) as wait:
-        quality, stage_errors = _quality(origin, folder, encodings, progress)
+        with cores:
+            quality, stage_errors = _quality(origin, folder, encodings, progress, cores)
+        release_freed_memory()
         binaries = wait()
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
     manifest = Manifest(
@@ -146,7 +149,7 @@ def _records_folder(build: Build, staging: Staging) -> Path:
 
 
 def _quality(
-    origin: Origin, folder: Path, encodings: Mapping[str, Encoding], progress: Progress
+    origin: Origin, folder: Path, encodings: Mapping[str, Encoding], progress: Progress, cores: SharedCores
 ) -> tuple[Quality | None, tuple[StageError, ...]]:
     if origin.earlier and origin.earlier.encodings == encodings and origin.earlier.manifest.quality:
         return origin.earlier.manifest.quality, origin.earlier.manifest.stage_errors
@@ -155,6 +158,5 @@ def _quality(
     model = TransformedModel(origin.checkpoint, load_settings(folder / TRANSFORMS_FILE))
     simulation = Simulation(origin.config, lambda name: load_weights(folder / name), encodings)
     samples = held_out_samples(origin.config, Tokenizer(origin.tokenizer))
-    return measure(
-        model, simulation, samples, progress.stage("Measuring quality", len(origin.config.layers) + 1)
-    )
+    advance = progress.stage("Measuring quality", len(origin.config.layers) + 1)
+    return measure(model, simulation, samples, cores.adjusting(advance))

@@ -10,7 +10,7 @@ from qnn_llama.config import ModelConfig
 from qnn_llama.decoder import CACHE
 from qnn_llama.errors import UsageError
 from qnn_llama.htp.cost import compiler_bytes
-from qnn_llama.htp.stages import parallel_compilers
+from qnn_llama.htp.stages import background_compilers, parallel_compilers
 from qnn_llama.layout import Layout, Stage, even_spans
 from qnn_llama.quantizers.methods import Methods, layer_working_bytes
 from qnn_llama.quantizers.recipe import Recipe, cache_bytes, matrix_bytes, matrix_shapes, npu_weight_bytes
@@ -81,12 +81,11 @@ def estimate_needs(config: ModelConfig, recipe: Recipe, layout: Layout, methods:
     embedding = matrix_bytes(matrix_shapes(config)["embedding"], recipe.matrices["embedding"])
     compilers = sorted((compiler_bytes(config, layout, stage) for stage in layout.stages), reverse=True)
     working, scratch = (methods.memory_bytes(config), methods.scratch_bytes(config)) if methods else (0, 0)
-    # Quality is measured while the compilers run.
-    compiling = sum(compilers[: parallel_compilers(config, layout)]) + bool(methods) * layer_working_bytes(
-        config
-    )
+    compiling = sum(compilers[: parallel_compilers(config, layout)])
+    # Quality is measured while the first compilers run.
+    measuring = sum(compilers[: background_compilers(config, layout)]) + layer_working_bytes(config)
     return Needs(
-        _PROCESS_BYTES + max(working, compiling),
+        _PROCESS_BYTES + max(working, compiling, measuring if methods else 0),
         embedding + 3.2 * weights + scratch,  # the weights are kept as they are, as .bin and as .pte
         embedding + sum(_stage_bytes(config, recipe, layout, stage) for stage in layout.stages),
     )
