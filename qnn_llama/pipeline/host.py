@@ -42,6 +42,7 @@ class SharedCores:
         """For PyTorch's thread to call between steps, as no other thread can change its share."""
 
         def adjust() -> None:
+            release_freed_memory()  # else the heap's holes add up, layer by layer
             self._adjust()
             advance()
 
