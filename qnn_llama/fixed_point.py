@@ -19,6 +19,7 @@ _INEXACT_OPS = frozenset({"matmul", "rms_norm", "sigmoid", "tanh", "gelu"})
 # Masked scores lie further than this below a row's highest, and their number mustn't show in its sum.
 _NEGLIGIBLE_SCORE = -19.0
 _SCRATCH_ELEMENTS = 1 << 20
+_FEW_ROWS = 64  # of input; up to here a product waits for its weights, not for arithmetic
 
 
 class QuantizedWeights:
@@ -73,8 +74,15 @@ class QuantizedWeights:
         ]
 
         def sums(x: torch.Tensor) -> torch.Tensor:
-            parts = [functional.linear(x, widened.copy_(block)) for block, widened in blocks]
-            return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+            columns = x.flatten(0, -2).T  # [in, rows]
+            if columns.shape[1] <= _FEW_ROWS:
+                # With the matrix on the left, each thread multiplies the rows it widened. Fetching them from
+                # another core's cache makes decoding three times slower where cores share none.
+                parts = [(widened.copy_(block) @ columns).T for block, widened in blocks]
+            else:
+                parts = [columns.T @ widened.copy_(block).T for block, widened in blocks]
+            whole = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, -1)
+            return whole.view(*x.shape[:-1], -1)
 
         return sums
 

@@ -19,7 +19,7 @@ def test_a_simulated_product_is_the_integer_product_at_any_width(seed, widths, c
     random = np.random.default_rng(seed)
     top, largest = np.iinfo(dtype).max, 2 ** (bits - 1) - 1
     weights = random.integers(-largest, largest, (5, columns), dtype=f"int{bits}")
-    codes = random.integers(0, top, (9, columns))
+    codes = random.integers(0, top, (70, columns))  # few rows and many are multiplied in different ways
     source = Encoding(dtype, float(np.float32(random.uniform(0.001, 1))), top // 2 + 1)
     step = 1 if dtype == "uint8" else 2**bits
     real = (codes - source.zero_point) @ weights.T.astype(np.int64) // step * step * source.scale
@@ -37,7 +37,7 @@ def test_a_simulated_product_is_the_integer_product_at_any_width(seed, widths, c
 
     together = product(codes)
     assert np.abs(together - real).max() <= 1.05 * target.scale  # the zero point is rounded too
-    assert np.array_equal(together, np.concatenate([product(row[None]) for row in codes]))
+    assert np.array_equal(together, np.concatenate([product(rows) for rows in np.split(codes, [1, 2, 18])]))
 
 
 @given(low=st.floats(-1e4, 0), high=st.floats(1e-3, 1e4))
