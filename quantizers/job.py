@@ -27,6 +27,7 @@ from qnn_llama.quantizers.budget import promote
 from qnn_llama.quantizers.documents import seeds
 from qnn_llama.quantizers.layerwise import LayerwiseQuantizer, Streams
 from qnn_llama.quantizers.methods import Methods
+from qnn_llama.quantizers.products import precision
 from qnn_llama.quantizers.recipe import Recipe
 from qnn_llama.quantizers.sensitivity import measure_sensitivity
 from qnn_llama.quantizers.transforms import TransformedModel, load_settings, measure_transforms
@@ -81,7 +82,10 @@ class QuantizationJob:
     @torch.no_grad()
     def run(self, folder: Path, scratch: Path, progress: Progress) -> Quantized:
         """Write the weights into `folder`. `scratch` holds what a later run of this same job can go on from."""
-        return _kept(scratch / "quantized.json", Quantized, _Run(self, folder, scratch, progress).quantize)
+        with precision(quick=self.methods.quick_products):
+            return _kept(
+                scratch / "quantized.json", Quantized, _Run(self, folder, scratch, progress).quantize
+            )
 
 
 @dataclass(frozen=True)

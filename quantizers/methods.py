@@ -24,6 +24,11 @@ class Methods:
     output_curvature: bool = False
     generated_text: bool = False
 
+    @property
+    def quick_products(self) -> bool:
+        """Whoever waits for a backward pass wants the last few percent too."""
+        return not self.output_curvature
+
     def memory_bytes(self, config: ModelConfig) -> int:
         """At the peak, roughly: a layer's weights several times over, the activations, and the head."""
         streams = (

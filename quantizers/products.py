@@ -1,16 +1,29 @@
-"""Matrix products for calibration. Its statistics don't need float32, and bfloat16 is up to three times as fast."""
+"""Matrix products for calibration. In bfloat16 they are up to three times as fast, for a few percent more KL."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import torch
 from torch.nn import functional
 
 _STRIPE = 512
+_quick = ContextVar("quick", default=True)
+
+
+@contextmanager
+def precision(*, quick: bool) -> Iterator[None]:
+    """Unless `quick`, the block's products are in float32 on every processor."""
+    before = _quick.set(quick)
+    try:
+        yield
+    finally:
+        _quick.reset(before)
 
 
 @cache
-def _factor_type(device: torch.device) -> torch.dtype:
+def _quickest_type(device: torch.device) -> torch.dtype:
     """Without instructions for it, bfloat16 is the slower."""
     native = device.type == "cpu" and any(
         torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16")
@@ -19,7 +32,7 @@ def _factor_type(device: torch.device) -> torch.dtype:
 
 
 def factor(x: torch.Tensor) -> torch.Tensor:
-    return x.to(_factor_type(x.device))
+    return x.to(_quickest_type(x.device) if _quick.get() else torch.float32)
 
 
 def add_moment(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
