@@ -26,8 +26,8 @@ class Methods:
 
     @property
     def quick_products(self) -> bool:
-        """Whoever waits for a backward pass wants the last few percent too."""
-        return not self.output_curvature
+        """Whoever waits for either slow algorithm wants the last few percent too. Ablating one keeps float32."""
+        return not (self.output_curvature or self.generated_text)
 
     def memory_bytes(self, config: ModelConfig) -> int:
         """At the peak, roughly: a layer's weights several times over, the activations, and the head."""
