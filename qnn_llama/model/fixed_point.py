@@ -6,6 +6,7 @@ roundings, those tip more, and a token would depend on how its prompt was chunke
 
 import math
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,8 +23,17 @@ _SCRATCH_ELEMENTS = 1 << 20
 _FEW_ROWS = 64  # of input; up to here a product waits for its weights, not for arithmetic
 
 
+@cache
+def has_byte_products() -> bool:
+    """Whether PyTorch has a quick product of int8 matrices on this processor."""
+    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+
+
 class QuantizedWeights:
-    """Keeps matrices as integers, a quarter of the memory, and widens a few rows at a time for each product."""
+    """Keeps matrices as integers, a quarter of the memory.
+
+    Where the processor can't multiply bytes, a few rows at a time are widened for each product.
+    """
 
     def __init__(self, weights: Iterable[tuple[str, Weight]], half: bool) -> None:
         self._vectors: dict[tuple[str, bool], torch.Tensor] = {}
@@ -54,6 +64,8 @@ class QuantizedWeights:
             factors = scales * step * SUM_STEP**2
             return lambda x: (sums(x.div(step).round_().double()) / SUM_STEP**2).floor_().float() * factors
         factors = scales * step * SUM_STEP
+        if has_byte_products():
+            return _byte_product(codes, factors, source)
         steps = torch.stack([step * SUM_STEP, step]).view(2, 1, 1, 1)
 
         def by_bytes(x: torch.Tensor) -> torch.Tensor:
@@ -85,6 +97,24 @@ class QuantizedWeights:
             return whole.view(*x.shape[:-1], -1)
 
         return sums
+
+
+def _byte_product(codes: torch.Tensor, factors: torch.Tensor, source: Encoding) -> Kernel:
+    """Each 16-bit input code is 256 * high + low + 0x8080, with both bytes signed."""
+    step = torch.tensor(source.scale)
+    row_sums = torch._int_mm(codes, codes.new_ones(codes.shape[1], 2))[:, 0]
+    offsets = (0x8080 - source.zero_point) * row_sums.long()
+    whole_steps, remainders = (offsets >> 8).int(), (offsets & 255).int()
+
+    def product(x: torch.Tensor) -> torch.Tensor:
+        inputs = x.flatten(0, -2).div(step).round_().int().add_(source.zero_point)
+        both = torch.cat([inputs >> 8, inputs & 255]).sub_(128).to(torch.int8)
+        sums = torch._int_mm(codes, both.T).T if len(both) <= _FEW_ROWS else torch._int_mm(both, codes.T)
+        high, low = sums.contiguous().chunk(2)
+        floored = low.add_(remainders).bitwise_right_shift_(8).add_(high).add_(whole_steps)
+        return floored.float().mul_(factors).view(*x.shape[:-1], -1)
+
+    return product
 
 
 def in_any_order(op: str, kernel: Kernel) -> Kernel:

@@ -35,7 +35,20 @@ class FloatWeights:
         return self._tensors[name]
 
     def multiplier(self, name: str, rows: range) -> Callable[[torch.Tensor], torch.Tensor]:
-        return lambda x: functional.linear(x, self._tensors[name][rows.start : rows.stop])
+        return lambda x: _linear(x, self._tensors[name][rows.start : rows.stop])
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """On AMD's processors, large products are half as fast again through oneDNN as through PyTorch's default."""
+    large = x.numel() * len(weight) >= 1 << 26 and x.shape[-2] >= 64
+    if (
+        large
+        and x.is_cpu
+        and not (x.requires_grad or weight.requires_grad)
+        and torch.backends.mkldnn.is_available()
+    ):
+        return functional.linear(x.to_mkldnn(), weight).to_dense()
+    return functional.linear(x, weight)
 
 
 def rounder(encoding: Encoding) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -61,7 +74,7 @@ class Interpreter:
         self._input_rounders = {
             tensor.name: rounder(encodings[tensor.encoding_name])
             for tensor in graph.inputs
-            if encodings and graph.ports[tensor.name].role not in AS_CODES
+            if encodings and tensor.name in graph.ports and graph.ports[tensor.name].role not in AS_CODES
         }
         last_use = {tensor.name: index for index, node in enumerate(graph.nodes) for tensor in node.inputs}
         kept = {tensor.name for tensor in graph.outputs.values()}
