@@ -2,13 +2,14 @@
 
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from qnn_llama import DEFAULT_MODEL
-from qnn_llama.bundle import Bundle, is_bundle
+from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle, is_bundle
 from qnn_llama.bundle.chips import Chip, find_chip
 from qnn_llama.bundle.manifest import Quality
 from qnn_llama.bundle.pack import Pack, is_pack
@@ -17,8 +18,9 @@ from qnn_llama.evaluation.report_file import check_report_path
 from qnn_llama.files import user_path
 from qnn_llama.model.layout import default_contexts, default_shapes
 from qnn_llama.progress import Progress
+from qnn_llama.runner.continuations import Continuations
 from qnn_llama.runner.engines.base import Engine
-from qnn_llama.runner.model import Model
+from qnn_llama.runner.model import Drafting, Model
 from qnn_llama.targets.engines import check_engine_name, check_torch, open_engine
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from qnn_llama.pipeline.adapters import Adaptation
 
 File = str | Path
+Folder = TypeVar("Folder", Bundle, Pack)
 
 
 def export(
@@ -52,6 +55,8 @@ def export(
     adapter: Mapping[str, File] | None = None,
     adapter_rank: int | None = None,
     image_size: int | None = None,
+    draft: File | None = None,
+    exact_head: bool | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """Quantize and compile `model` for some chips, and return the bundle's folder. docs/export.md has the options.
@@ -68,7 +73,7 @@ def export(
     sizes = (_contexts(context), prefill, cache_bits, shards)
     files = (_path(params), _path(tokenizer), _path(report))
     request = ExportRequest(
-        str(user_path(model)) if str(model).startswith("~") else str(model),
+        _model_name(model),
         _chips(soc),
         tuning,
         _path(output),
@@ -77,10 +82,12 @@ def export(
         adapters,
         adapter_rank,
         image_size,
+        None if draft is None else _model_name(draft),
+        exact_head,
     )
-    if is_pack(user_path(model)):
+    if packed := next((each for each in (model, draft) if each and is_pack(user_path(each))), None):
         raise UsageError(
-            f"{model} is a pack, which can't be exported again. Give the bundle that it came from."
+            f"{packed} is a pack, which can't be exported again. Give the bundle that it came from."
         )
     request.check()
     check_torch("Export")
@@ -141,7 +148,9 @@ def load(
             )
         pack = Pack(path)
         spec = pack.tokenizer
-        return Model(npu_engine(pack), spec, kv_updater, time.perf_counter() - started, pack.opening)
+        packed_engine = npu_engine(pack)
+        drafting = _drafting(pack, pack.draft, npu_engine, packed_engine)
+        return Model(packed_engine, spec, kv_updater, time.perf_counter() - started, pack.opening, drafting)
     if engine == "float" and not is_bundle(user_path(path)):
         check_torch("The float engine")
         from qnn_llama.checkpoint import open_checkpoint
@@ -162,8 +171,25 @@ def load(
         )
     spec = bundle.tokenizer
     opened = open_engine(bundle, engine, serial=serial, checkpoint=checkpoint, progress=progress)
+    draft = bundle.draft if engine in ("sim", "htp") else None
+    drafting = _drafting(bundle, draft, partial(open_engine, name=engine, progress=progress), opened)
     # A device times its own load, which leaves out pushing.
-    return Model(opened, spec, kv_updater, getattr(opened, "load_seconds", time.perf_counter() - started))
+    seconds = getattr(opened, "load_seconds", time.perf_counter() - started)
+    return Model(opened, spec, kv_updater, seconds, drafting=drafting)
+
+
+def _drafting(
+    folder: Bundle | Pack, draft: Folder | None, open_draft: Callable[[Folder], Engine], engine: Engine
+) -> Drafting:
+    """If it fails, it closes the model's own `engine`."""
+    with ExitStack() as stack:
+        stack.callback(engine.close)
+        table, cost = folder.optional_file(CONTINUATIONS_FILE), folder.manifest.draft
+        drafting = Drafting(
+            table and Continuations(table), draft and open_draft(draft), cost.cost if cost else 0.0
+        )
+        stack.pop_all()
+    return drafting
 
 
 def evaluate(
@@ -264,6 +290,10 @@ def verify(
 
     opener = partial(open_engine, opened, engine, serial=serial, progress=progress)
     return verify_bundle(opened, engine, opener, checkpoint, adapter, progress or Progress())
+
+
+def _model_name(model: File) -> str:
+    return str(user_path(model)) if str(model).startswith("~") else str(model)
 
 
 def _path(file: File | None) -> Path | None:

@@ -18,6 +18,7 @@ PASSAGE_TOKENS = 512
 THIN_TOKENS = 2048
 _LATEST_POSITION = 8192
 _FIRST_TOKENS = 256
+_CHAT_OPENINGS = 64  # copies of the token that every chat starts with, which give it its weight among those
 # Some templates print the date. With today's, an export that resumed after midnight would count as another job.
 TEMPLATE_DATE = datetime(2025, 6, 15, 12)
 
@@ -77,11 +78,12 @@ def as_samples(config: ModelConfig, passages: Sequence[tuple[int, ...]]) -> list
     return [Sample(ids, int(latest * shifts[index % len(shifts)])) for index, ids in enumerate(passages)]
 
 
-def first_tokens(config: ModelConfig, samples: Sequence[Sample]) -> Sample:
+def first_tokens(tokenizer: Tokenizer, samples: Sequence[Sample]) -> Sample:
     """Many tokens, each at the start of a sequence, where a model's largest activations are."""
     seen = sorted({token for sample in samples for token in sample.ids})
     chosen = random.Random(0).sample(seen, min(len(seen), _FIRST_TOKENS))
-    return Sample((*(sample.ids[0] for sample in samples[:16]), *chosen), isolated=True)
+    chat = encode_document(tokenizer, ({"role": "user", "content": "Hello"},))[:1] * _CHAT_OPENINGS
+    return Sample((*(sample.ids[0] for sample in samples[:16]), *chosen, *chat), isolated=True)
 
 
 def packed(

@@ -1,12 +1,14 @@
-"""More calibration text, sampled from the float model: it covers what this model knows and how it talks."""
+"""Text sampled from the float model, to calibrate on and to draft from: it shows what it knows and how it talks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
+import numpy as np
 import torch
 
 from qnn_llama.checkpoint import Checkpoint
-from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD
+from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD, ModelConfig
 from qnn_llama.model.interpreter import Interpreter
 from qnn_llama.model.layout import Layout, Stage
 from qnn_llama.model.plan import Call
@@ -14,11 +16,12 @@ from qnn_llama.model.ports import AS_CODES, HIDDEN_IN, Port
 from qnn_llama.model.positions import position_tables
 from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.steps import Floats, Step, StepShape
-from qnn_llama.quantizers.products import QuickWeights
+from qnn_llama.quantizers.products import QuickWeights, factor
 from qnn_llama.quantizers.recipe import cache_bytes
 from qnn_llama.runner.engines.host import Feed, HostEngine
 from qnn_llama.runner.engines.pytorch import without_idle_slots
 from qnn_llama.runner.policies import SmartMask
+from qnn_llama.runner.stepper import common_prefix
 
 LENGTH = 192  # longer samples cost more for each token, and tend to repeat themselves
 _SHAPE = StepShape(1, LENGTH)
@@ -31,6 +34,11 @@ def batch_size(checkpoint: Checkpoint) -> int:
     plan = Layout.whole(checkpoint.config, (_SHAPE,)).plan(checkpoint.config)
     each = 2 * cache_bytes(plan, "float16", LENGTH)  # in float32
     return max(1, min(128, _CACHE_BYTES // each))
+
+
+def stays_in_memory(config: ModelConfig, layers: int) -> bool:
+    """Whether that many layers do. Generating is slow otherwise."""
+    return factor(torch.empty(0)).itemsize * sum(map(config.layer_weights, range(layers))) <= _RESIDENT_BYTES
 
 
 def drawn_tokens(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -50,13 +58,14 @@ class _SideBySide:
         states = tuple(replace(state, shape=(batch, *state.shape[1:])) for state in plan.states)
         vocabulary, hidden = batch * plan.vocabulary, batch * plan.hidden_size
         self.plan = replace(plan, vocabulary=vocabulary, hidden_size=hidden, caches=caches, states=states)
+        self._row = lru_cache(4096)(lambda token: checkpoint.tensor(EMBEDDING, slice(token, token + 1)))
         self._embedded = torch.empty(0)  # [batch, columns]
         self._graphs = {stage.name: (stage, layout.graphs(config, stage)[0]) for stage in layout.stages}
         self._resident: dict[Stage, QuickWeights] = {}
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         """One token of each sequence."""
-        self._embedded = torch.cat([self._checkpoint.tensor(EMBEDDING, slice(n, n + 1)) for n in tokens])
+        self._embedded = torch.cat([*map(self._row, tokens)])
         return self._embedded[:, : self._checkpoint.config.hidden_size].reshape(1, -1).numpy()
 
     def run(self, call: Call, feed: Feed) -> dict[Port, Floats]:
@@ -79,7 +88,7 @@ class _SideBySide:
         weights = self._resident.get(stage) or QuickWeights(
             {name: self._checkpoint.tensor(name).to(self._device) for name in names}
         )
-        if is_head or 4 * sum(map(config.layer_weights, range(stage.stop))) <= _RESIDENT_BYTES:
+        if is_head or stays_in_memory(config, stage.stop):
             self._resident[stage] = weights
         return weights
 
@@ -93,23 +102,56 @@ def continue_prompts(
     vocabulary: int,
     device: torch.device,
     advance: Callable[[], None],
+    length: int = LENGTH,
+    watch: Callable[[list[list[int]], torch.Tensor], None] | None = None,
+    seed: int = 0,
 ) -> list[list[int]]:
-    """Each prompt, continued to LENGTH tokens."""
-    texts = [list(prompt[:LENGTH]) for prompt in prompts]
-    backend = _SideBySide(checkpoint, len(texts), device)
+    """Each prompt, continued to at most LENGTH tokens. It advances once for each position but the last.
 
-    def embed(positions: Sequence[int]) -> Floats:
-        """A position stands for the token that each text has there."""
-        return backend.embed([text[positions[0]] for text in texts])
-
-    tables, generator = position_tables(checkpoint.config, LENGTH), torch.Generator()
-    cache = HostEngine("float", backend.plan, "", backend, embed, tables).open_cache()
-    generator.manual_seed(sum(map(sum, prompts)))
-    for position in range(LENGTH - 1):
-        result = cache.run(Step(_SHAPE, SmartMask().view(position, LENGTH), (position,), rows=(0,)))
-        logits = torch.from_numpy(result.logits).view(len(texts), -1)[:, :vocabulary]
-        for text, token in zip(texts, drawn_tokens(logits / _TEMPERATURE, generator).tolist(), strict=True):
-            if len(text) == position + 1:
-                text.append(token)
+    `watch` sees the texts that are about to get a token, and their logits.
+    """
+    texts = [list(prompt[:length]) for prompt in prompts]
+    shared = min(common_prefix(texts[0], text[:-1]) for text in texts)  # such as a template's system prompt
+    alone = _Reader(checkpoint, texts[:1], device)
+    for position in range(shared):
+        alone.step(position, wants_logits=False)
+        advance()
+    entries = alone.cache.read(shared) if shared else {}
+    del alone
+    reader, generator = _Reader(checkpoint, texts, device), torch.Generator()
+    copies = {name: np.concatenate([values] * len(texts)) for name, values in entries.items()}
+    reader.cache.write(SmartMask().view(shared, LENGTH), copies)
+    generator.manual_seed(sum(map(sum, prompts)) + seed)
+    for position in range(shared, length - 1):
+        due = [number for number, text in enumerate(texts) if len(text) == position + 1]
+        logits = reader.step(position, wants_logits=bool(due))
+        if due:
+            logits = logits.view(len(texts), -1)[due, :vocabulary]
+            if watch:
+                watch([texts[number] for number in due], logits)
+            for number, token in zip(
+                due, drawn_tokens(logits / _TEMPERATURE, generator).tolist(), strict=True
+            ):
+                texts[number].append(token)
         advance()
     return texts
+
+
+class _Reader:
+    """Feeds all texts a position at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, texts: list[list[int]], device: torch.device) -> None:
+        backend, tables = (
+            _SideBySide(checkpoint, len(texts), device),
+            position_tables(checkpoint.config, LENGTH),
+        )
+
+        def embed(positions: Sequence[int]) -> Floats:
+            """A position stands for the token that each text has there."""
+            return backend.embed([text[positions[0]] for text in texts])
+
+        self.cache = HostEngine("float", backend.plan, "", backend, embed, tables).open_cache()
+
+    def step(self, position: int, wants_logits: bool) -> torch.Tensor:
+        step = Step(_SHAPE, SmartMask().view(position, LENGTH), (position,), rows=(0,) * wants_logits)
+        return torch.from_numpy(self.cache.run(step).logits)

@@ -8,22 +8,26 @@ import torch
 
 from qnn_llama.model.quantized import Matrix
 from qnn_llama.quantizers.grids import choose_grid
+from qnn_llama.quantizers.products import divided, factor
 
-_DAMPING = 0.01
 _OUTPUT_DAMPING = 0.1  # gradients are heavy-tailed, so their second moment is the noisier estimate
 _COLUMN_BLOCK = 128
 _ROW_GROUPS = 8
 
 
 class Curvature:
-    """A second moment H [n, n], factored so that errors can be passed on in order of falling importance."""
+    """A second moment H [n, n], factored so that errors can be passed on in order of falling importance.
 
-    def __init__(self, moment: torch.Tensor, damping: float = _DAMPING) -> None:
+    Its diagonal grows by the share `damping`, or errors would be pushed into directions that the calibration text
+    happened not to use.
+    """
+
+    def __init__(self, moment: torch.Tensor, damping: float = 0.01) -> None:
         self.order = moment.diagonal().argsort(descending=True, stable=True)
         backwards = self.order.flip(0)
         damped = moment[backwards[:, None], backwards]
         diagonal = damped.diagonal()
-        diagonal += damping * diagonal.mean() + 1e-20
+        diagonal += damping * (diagonal + diagonal.median()) / 2 + 1e-4 * diagonal.mean() + 1e-20
         # In `order`, H = factor @ factor.T with factor upper triangular, so no inverse is needed.
         lower, failed = torch.linalg.cholesky_ex(damped)
         while failed and diagonal.isfinite().all():  # rounding left it short of positive definite
@@ -37,12 +41,11 @@ class Curvature:
 
     def whitened(self, moment: torch.Tensor) -> torch.Tensor:
         """A moment [m, n] of something with the inputs, as its moment with uncorrelated inputs of unit size."""
-        return torch.linalg.solve_triangular(self._factor.T, moment[:, self.order], upper=False, left=False)
+        return divided(moment[:, self.order], self._factor.T, upper=False)
 
     def as_weights(self, whitened: torch.Tensor) -> torch.Tensor:
         """Weights [m, n] on those uncorrelated inputs, as weights on the real ones."""
-        weights = torch.linalg.solve_triangular(self._factor, whitened, upper=True, left=False)
-        return weights[:, self.order.argsort()]
+        return divided(whitened, self._factor, upper=True)[:, self.order.argsort()]
 
     def feedback(self, start: int, stop: int) -> torch.Tensor:
         """[stop - start, stop]: how much of each earlier error is added to these indices before rounding."""
@@ -78,14 +81,15 @@ def _quantize_rows(weight: torch.Tensor, format: str, inputs: Curvature) -> Matr
     columns = weight.shape[1]
     # [in, out], so that each column of the matrix is contiguous
     original, steps = weight.T[inputs.order], grid.steps(columns).T[inputs.order]
-    errors, codes = torch.empty_like(original), torch.empty_like(original)
+    errors, codes = factor(torch.empty_like(original)), torch.empty_like(original)
     for start in range(0, columns, _COLUMN_BLOCK):
         stop = min(start + _COLUMN_BLOCK, columns)
         feedback = inputs.feedback(start, stop)
-        targets = original[start:stop] + feedback[:, :start] @ errors[:start]
-        within, block_errors = feedback[:, start:], errors[start:stop]
+        targets = original[start:stop] + factor(feedback[:, :start]) @ errors[:start]
+        within, block_errors = feedback[:, start:], torch.empty_like(targets)
         for offset, index in enumerate(range(start, stop)):
             target = torch.addmv(targets[offset], block_errors[:offset].T, within[offset, :offset])
             code = torch.div(target, steps[index], out=codes[index]).round_().clamp_(low, high)
-            torch.addcmul(original[index], code, steps[index], value=-1, out=errors[index])
+            torch.addcmul(original[index], code, steps[index], value=-1, out=block_errors[offset])
+        errors[start:stop] = block_errors
     return grid.matrix(codes[inputs.order.argsort()].T.contiguous())

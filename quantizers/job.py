@@ -13,16 +13,25 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from qnn_llama.bundle import RANGES, TRANSFORMS_FILE
-from qnn_llama.bundle.weights import decoder_files, encoder_file, save_weights
+from qnn_llama.bundle import CONTINUATIONS_FILE, RANGES, TRANSFORMS_FILE
+from qnn_llama.bundle.weights import (
+    HEAD_FILE,
+    ROUGH_HEAD_FILE,
+    decoder_files,
+    encoder_file,
+    load_weights,
+    save_weights,
+)
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.errors import CheckpointError
 from qnn_llama.files import write_text
+from qnn_llama.model.decoder import model_states
 from qnn_llama.model.quantized import Range
 from qnn_llama.model.samples import Sample
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers import calibration, generation
 from qnn_llama.quantizers.budget import promote
+from qnn_llama.quantizers.continuations import ContinuationCounts, count_passages, count_replies
 from qnn_llama.quantizers.documents import seeds
 from qnn_llama.quantizers.encoder import encoder_format, quantize_encoder
 from qnn_llama.quantizers.layerwise import LayerwiseQuantizer, StageResult, Streams
@@ -31,12 +40,14 @@ from qnn_llama.quantizers.pictured import Pictured
 from qnn_llama.quantizers.products import precision
 from qnn_llama.quantizers.recipe import Recipe
 from qnn_llama.quantizers.resuming import kept, load_streams, save_streams, save_tensors
+from qnn_llama.quantizers.rough_head import can_have_rough_head, fit_rough_head, head_inputs
 from qnn_llama.quantizers.sensitivity import measure_sensitivity
 from qnn_llama.quantizers.transforms import TransformedModel, load_settings, measure_transforms
+from qnn_llama.runner.continuations import MAX_VOCABULARY
 from qnn_llama.runner.pictures import patch_rows
 from qnn_llama.text.tokenizer import Tokenizer
 
-_REVISION = 2  # raise it when the same job would give other weights, so that old ones aren't reused
+_REVISION = 3  # raise it when the same job would give other weights, so that old ones aren't reused
 _TRANSFORM_SAMPLES = 4
 _COST_SAMPLES = 4
 _MOMENT_SAMPLES = 32
@@ -47,6 +58,7 @@ class Quantized:
     recipe: Recipe  # with the matrices that a size budget promoted
     ranges: dict[str, Range]
     calibration_tokens: int
+    shortlist: int = 0  # that the rough head needs; 0 if there is none
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,7 @@ class QuantizationJob:
     passages: Sequence[tuple[int, ...]]
     budget_bytes: int | None = None
     pictured: Sequence[Pictured] = ()
+    private: Sequence[tuple[int, ...]] = ()  # the user's own among the passages, which no table may quote
 
     @cached_property
     def key(self) -> str:
@@ -121,13 +134,39 @@ class _Run:
         if job.budget_bytes:
             recipe = promote(config, recipe, costs, job.budget_bytes)
         pictured, encoder_ranges = self._encoder(model)
-        samples += [*pictured, calibration.first_tokens(config, samples)]
+        samples += [*pictured, calibration.first_tokens(job.tokenizer, samples)]
         ranges = self._round(LayerwiseQuantizer(model, recipe, job.methods, samples, self.device))
         if config.encoder:  # images' embeddings enter the decoder too, and are far larger than tokens'
             images = encoder_ranges[f"encoder.{config.encoder.blocks - 1}.output"]
             ranges |= encoder_ranges | {"embedding": replace(ranges["embedding"], later=images.later)}
         ranges = {name: replace(seen, sensitivity=costs.get(name, 0.0)) for name, seen in ranges.items()}
-        return Quantized(recipe, ranges, sum(map(len, passages)))
+        shortlist, rough_ranges = self._shortcuts(passages)
+        return Quantized(recipe, ranges | rough_ranges, sum(map(len, passages)), shortlist)
+
+    def _shortcuts(self, passages: Sequence[tuple[int, ...]]) -> tuple[int, dict[str, Range]]:
+        """Writes the table of continuations and the rough head. Returns that head's shortlist and ranges."""
+        job, config = self.job, self.job.checkpoint.config
+        head, last = load_weights(self.folder / HEAD_FILE), len(decoder_files(config)) - 1
+        outputs = load_streams(self.scratch / f"streams_{last}").quantized[: len(passages)]
+        inputs = [head_inputs(config, head, outputs.pop(0)) for _ in passages]
+        table = self.folder / CONTINUATIONS_FILE
+        if not (table.exists() or model_states(config) or config.vocab_size > MAX_VOCABULARY):
+            counts, public = (
+                ContinuationCounts(),
+                [p for p in zip(passages, inputs, strict=True) if p[0] not in job.private],
+            )
+            with precision(quick=True):
+                count_replies(counts, job.checkpoint, job.tokenizer, self.device, self.progress)
+                count_passages(counts, config, head, public, min(job.tokenizer.size, config.vocab_size))
+            counts.save(table)
+        if not can_have_rough_head(config, job.recipe):
+            return 0, {}
+        advance, rough = self.progress.stage("Fitting a rough head", 1), fit_rough_head(config, head, inputs)
+        advance()
+        if rough is None:
+            return 0, {}
+        save_weights(self.folder / ROUGH_HEAD_FILE, rough.weights)
+        return rough.shortlist, rough.ranges
 
     def _encoder(self, model: TransformedModel) -> tuple[list[Sample], dict[str, Range]]:
         """Writes the image encoder's weights. Returns the samples that have images, and the encoder's ranges."""

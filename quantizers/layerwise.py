@@ -22,7 +22,7 @@ from qnn_llama.model.samples import (
     vocabulary_blocks,
 )
 from qnn_llama.quantizers import gptq
-from qnn_llama.quantizers.correction import InputStatistics
+from qnn_llama.quantizers.correction import USUAL_DOUBT, InputStatistics
 from qnn_llama.quantizers.grids import round_to_nearest
 from qnn_llama.quantizers.methods import Methods
 from qnn_llama.quantizers.products import QuickWeights, factor
@@ -33,6 +33,12 @@ from qnn_llama.quantizers.transforms import TransformedModel
 
 StageResult = tuple[dict[str, Weight], dict[str, Range]]
 _LOGIT_ROWS = 64  # of each of a few samples: the head is as costly as several layers, and its range is steady
+# Most heads of most layers attend mainly to a sequence's first token, so an error in its key or value reaches
+# every later token. In their statistics, the first tokens together count as this share of all the others.
+_FIRST_TOKENS_SHARE = 0.25
+# How far each matrix's input moment is distrusted. What the down projection sees is sparse, and like the output
+# projection's input it differs much from one kind of text to another.
+_DOUBT = {"down_proj": 2.0, "o_proj": 0.8, "out_proj": 0.8}
 
 
 @dataclass
@@ -82,7 +88,12 @@ class LayerwiseQuantizer:
         for step, group in enumerate([[], *groups]):
             names = [f"layers.{index}.{matrix}" for matrix in group]
             tuned = [name for name in names if bits_of(self.recipe.matrices[name]) <= self.methods.gptq_bits]
-            seen = self._statistics([cut[step] for cut in pieces], exact, ours, theirs) if tuned else None
+            attends = step == 1 and config.layers[index].mixer == "attention"
+            seen = (
+                self._statistics([cut[step] for cut in pieces], exact, ours, theirs, attends)
+                if tuned
+                else None
+            )
             for name in names:
                 weight, format = exact[f"{name}.weight"], self.recipe.matrices[name]
                 if seen and name in tuned:
@@ -163,27 +174,53 @@ class LayerwiseQuantizer:
             stream[number] = {name: value for name, value in values.items() if name in needed}
 
     def _statistics(
-        self, pieces: list[Graph], exact: Values, ours: list[Values], theirs: list[Values]
+        self, pieces: list[Graph], exact: Values, ours: list[Values], theirs: list[Values], attends: bool
     ) -> InputStatistics:
-        config, linear = self.model.config, pieces[0].nodes[0]
-        source, weight = linear.inputs[0], factor(exact[f"{linear.attributes['matrix']}.weight"])
+        matrix, ordinary = pieces[0].nodes[0].attributes["matrix"], list(self._ordinary_samples())
         # The output and down projections add to the residual stream, so they can also mend that.
-        writes = linear.attributes["matrix"].endswith(("o_proj", "out_proj", "down_proj"))
-        joins_residual = writes and not config.output_norms
-        seen = InputStatistics()
-        for number in self._ordinary_samples():
-            inputs = ours[number][source.name][0, 0]
-            drift = theirs[number][source.name][0, 0] - inputs if theirs else None
-            if joins_residual:
-                name = next(tensor.name for tensor in pieces[number].inputs if tensor.region == "residual")
-                residual = ours[number][name][0, 0]
-                if drift is not None:
-                    drift = (factor(drift) @ weight.T).float() + theirs[number][name][0, 0] - residual
-                # The next norm divides a token's error by its size, so the first token's spike counts little.
-                size = (residual + factor(inputs) @ weight.T).norm(dim=1, keepdim=True).clamp(min=1e-12)
-                inputs, drift = inputs / size, None if drift is None else drift / size
-            seen.add(inputs, drift, of_output=joins_residual)
+        writes = matrix.endswith(("o_proj", "out_proj", "down_proj"))
+        weight = factor(exact[f"{matrix}.weight"]) if writes and not self.model.config.output_norms else None
+
+        def rows(number: int) -> list[torch.Tensor]:
+            return _inputs_and_drift(pieces[number], weight, ours[number], theirs[number] if theirs else None)
+
+        # If every sequence starts with one token, no other needs to be right there.
+        varied = len({self.samples[number].ids[0] for number in ordinary}) > 1
+        firsts = [rows(number) for number, sample in enumerate(self.samples) if sample.isolated and varied]
+        seen = InputStatistics(_DOUBT.get(matrix.rpartition(".")[2], USUAL_DOUBT))
+        for place, number in enumerate(ordinary):
+            # Each sample takes a share of the first tokens, so that both halves of the correction see them.
+            shares = ([part[place :: len(ordinary)] for part in each] for each in firsts)
+            inputs, *drift = (torch.cat(parts) for parts in zip(*shares, rows(number), strict=True))
+            later = len(self.samples[number].ids) - 1
+            for part in (inputs, *drift) if attends and later else ():
+                part[:-later] *= (_FIRST_TOKENS_SHARE * later / (len(part) - later)) ** 0.5
+            seen.add(inputs, *drift, of_output=weight is not None)
         return seen
+
+
+def _inputs_and_drift(
+    piece: Graph, writer: torch.Tensor | None, ours: Values, theirs: Values | None
+) -> list[torch.Tensor]:
+    """A sample's inputs of the piece's first matrix, and with a float stream their drift.
+
+    Given the `writer`, that matrix's weights, the drift is the residual stream's after it.
+    """
+    source = piece.nodes[0].inputs[0].name
+    inputs = ours[source][0, 0]
+    if writer is None:
+        return [inputs, theirs[source][0, 0] - inputs] if theirs else [inputs]
+    name = next(tensor.name for tensor in piece.inputs if tensor.region == "residual")
+    residual, parts = ours[name][0, 0], [inputs]
+    if theirs:
+        parts.append(factor(theirs[source][0, 0] - inputs) @ writer.T + theirs[name][0, 0] - residual)
+    # The next norm divides a token's error by its size, so the first token's spike counts little.
+    # A sample of the output's channels tells that size well enough.
+    some = slice(None, None, max(1, len(writer) // 128))
+    added = (factor(inputs) @ writer[some].T).float()
+    energy = residual.square().mean(1) + (added * (added + 2 * residual[:, some])).mean(1)
+    size = energy.maximum(added.square().mean(1) / 16).clamp(min=1e-24).sqrt()[:, None]
+    return [part / size for part in parts]
 
 
 def _cut_before_groups(graph: Graph, groups: list[list[str]]) -> list[Graph]:

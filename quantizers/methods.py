@@ -6,11 +6,14 @@ from qnn_llama.errors import UsageError
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.quantizers.recipe import Recipe
 
-EFFORTS = ("fast", "best")
+EFFORTS = ("fast", "best", "max")
 # A wider output's moment would need more tokens than calibration has, and gigabytes of disk.
 WIDEST_MOMENT = 4096
 _RANGE_TOKENS = 4096
 _STREAM_BYTES = 2 << 30  # for the float and the quantized activations of all calibration tokens
+_QUICK_WEIGHT_TOKENS = 3.4e12  # weights times tokens that `fast` may generate: about two minutes on two cores
+_FEWEST_GENERATED = 8192
+_BUILT_IN_TOKENS = 13_000  # about
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,8 @@ class Methods:
     correction: bool = False
     output_curvature: bool = False
     generated_text: bool = False
-
-    @property
-    def quick_products(self) -> bool:
-        """Whoever waits for either slow algorithm wants the last few percent too. Ablating one keeps float32."""
-        return not (self.output_curvature or self.generated_text)
+    tuning: bool = False
+    quick_products: bool = True  # in bfloat16, where the processor has it
 
     def memory_bytes(self, config: ModelConfig) -> int:
         """At the peak, roughly: a layer's weights several times over, the activations, and the head."""
@@ -55,6 +55,7 @@ class Methods:
             "error correction": self.correction,
             "output curvature": self.output_curvature,
             "generated text": self.generated_text,
+            "gradient tuning": self.tuning,
         }
         return tuple(label for label, used in labels.items() if used)
 
@@ -84,8 +85,14 @@ def choose_methods(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
         return rounding
     # The widest matrix's input moment needs several tokens for each of its columns.
     affordable = _STREAM_BYTES // (8 * _carried_columns(config))
-    wanted = min(16 * _widest_input(config), 16384) if effort == "fast" else 32 * _widest_input(config)
+    widest = _widest_input(config)
+    wanted = {"fast": min(16 * widest, 16384), "best": 32 * widest, "max": 48 * widest}[effort]
     fast = replace(rounding, tokens=max(_RANGE_TOKENS, min(wanted, affordable)), gptq_bits=4, correction=True)
-    return (
-        fast if effort == "fast" else replace(fast, gptq_bits=8, output_curvature=True, generated_text=True)
-    )
+    if effort == "fast":
+        # More text helps more than any algorithm does, and a small model can write it quickly.
+        quick = min(int(_QUICK_WEIGHT_TOKENS / config.multiplied_weights), 16 * widest)
+        if quick < _FEWEST_GENERATED:
+            return fast
+        return replace(fast, tokens=min(quick + _BUILT_IN_TOKENS, affordable), generated_text=True)
+    best = replace(fast, gptq_bits=8, output_curvature=True, generated_text=True, quick_products=False)
+    return best if effort == "best" else replace(best, tuning=True, quick_products=True)

@@ -53,6 +53,20 @@ def add_square(total: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor:
     return total
 
 
+def divided(values: torch.Tensor, triangle: torch.Tensor, *, upper: bool) -> torch.Tensor:
+    """values @ inverse(triangle), in place. By stripes, so that nearly all of the work is matrix products."""
+    solved, starts = factor(torch.empty_like(values)), range(0, len(triangle), _STRIPE // 2)
+    for start in starts if upper else reversed(starts):
+        stripe = slice(start, start + starts.step)
+        done = slice(start) if upper else slice(stripe.stop, None)
+        rest = values[:, stripe] - solved[:, done] @ factor(triangle[done, stripe])
+        values[:, stripe] = torch.linalg.solve_triangular(
+            triangle[stripe, stripe], rest, upper=upper, left=False
+        )
+        solved[:, stripe] = values[:, stripe]
+    return values
+
+
 def mirrored(upper: torch.Tensor) -> torch.Tensor:
     """Completes, in place, what add_square gave."""
     for start in range(_STRIPE, len(upper), _STRIPE):

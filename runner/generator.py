@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
-from qnn_llama.model.steps import Floats, Pick
+from qnn_llama.model.steps import Pick, StepResult
+from qnn_llama.runner.draft_model import DraftModel
 from qnn_llama.runner.drafts import Drafter, Tree
 from qnn_llama.runner.guide import Guide, Picked
 from qnn_llama.runner.prefiller import Prefiller, with_history
+from qnn_llama.runner.scoring import exact_logits, guesses
 from qnn_llama.runner.stepper import Stepper
 
-# A wider graph is a prefill graph, which costs more than drafts win back.
-MAX_DRAFT_WIDTH = 32
+_SCORED_IDS = 32  # of the rough head's likeliest after a wrong draft, which only later drafts learn from
 
 
 @dataclass(frozen=True)
@@ -21,47 +23,63 @@ class TokenGenerator:
     drafter: Drafter | None
     guide: Guide
     cancelled: Callable[[], bool]
+    draft_model: DraftModel | None = None
 
     def next_tokens(self, ids: list[int], at_most: int) -> list[Picked]:
         """From 1 to `at_most` tokens that follow `ids`, or none if cancelled in the middle of a prefill."""
         stepper = self.stepper
         stepper.rewind(ids, at_most=len(ids) - 1)
-        width = next((width for width in stepper.widths if 1 < width <= MAX_DRAFT_WIDTH), None)
         decoding = stepper.tally.phase == "decode" and len(stepper.ids) == len(ids) - 1
-        if decoding and width and self.drafter and stepper.engine.plan.can_rewind:
-            return self._speculate(self.drafter, ids, width, at_most)
-        pick = None if self.guide.needs_logits else replace(self.pick, allowed=self.guide.allowed())
-        for result in self.prefiller.run(stepper, ids, read=1, pick=pick):  # noqa: B007 (only the last counts)
+        if decoding and stepper.draft_width and self.drafter and stepper.engine.plan.can_rewind:
+            return self._speculate(self.drafter, ids, stepper.draft_width, at_most)
+        rough = stepper.engine.head_rows is not None
+        pick = None if rough or self.guide.needs_logits else replace(self.pick, allowed=self.guide.allowed())
+        for result in self.prefiller.run(stepper, ids, 1, pick, rough):  # noqa: B007 (only the last counts)
             if len(stepper.ids) < len(ids) and self.cancelled():
                 return []
+        picked = self.guide.advance(result.tokens[0]) if pick else self._pick(result, 0, ids)
         stepper.tally.phase = "decode"
-        if result.logits is None:
-            return [self.guide.advance(result.tokens[0])]
-        return [self.guide.pick(result.logits[0], ids)]
+        return [picked]
 
     def _speculate(self, drafter: Drafter, ids: list[int], width: int, at_most: int) -> list[Picked]:
-        stepper, guide = self.stepper, self.guide
-        tree = drafter.draft(ids, min(width, 1 + stepper.room_after(len(ids))), at_most - 1, guide.narrow)
-        # A step has one mask for all its rows, so a guide that masks needs the logits too.
-        on_host = guide.needs_logits or guide.masks
-        pick = None if on_host else replace(with_history(self.pick, stepper.ids), branch_only=True)
-        result = stepper.run(tree.tokens, range(len(tree.tokens)), pick, tuple(tree.parents))
-        if result.logits is None:
-            picks = list(result.tokens)
-            picked = {row: Picked(picks[row]) for row in tree.accepted(picks)}
+        stepper, guide, rough = self.stepper, self.guide, self.stepper.engine.head_rows is not None
+        grow = partial(
+            drafter.draft, ids, min(width, 1 + stepper.room_after(len(ids))), at_most - 1, guide.narrow
+        )
+        if self.draft_model:
+            tree = self.draft_model.improve(grow, ids, at_most - 1, self.pick, stepper.tally)
         else:
-            picked = self._follow(tree, result.logits, ids)
-            likeliest = result.logits[:, : self.pick.vocabulary].argmax(axis=1).tolist()
-            picks = [picked[row].token if row in picked else token for row, token in enumerate(likeliest)]
+            tree = grow()
+        # A step has one mask for all its rows, so a guide that masks needs the logits too.
+        on_host = rough or guide.needs_logits or guide.masks
+        pick = None if on_host else replace(with_history(self.pick, stepper.ids), branch_only=True)
+        result = stepper.run(tree.tokens, range(len(tree.tokens)), pick, tuple(tree.parents), rough)
+        rows = range(len(tree.tokens))
+        if pick:
+            picked = {row: Picked(result.tokens[row]) for row in tree.accepted(result.tokens)}
+            learned = [[(token, 1.0)] for token in result.tokens]
+        else:
+            picked = self._follow(tree, result, ids)
+            learned = [
+                [(picked[row].token, 1.0)]
+                if row in picked
+                else guesses(stepper, result, row, _SCORED_IDS, self.pick)
+                for row in rows
+            ]
         stepper.accept(tree.tokens, list(picked))
-        drafter.learn(tree, picks, list(picked))
+        drafter.learn(tree, learned, list(picked))
         return list(picked.values())
 
-    def _follow(self, tree: Tree, logits: Floats, ids: list[int]) -> dict[int, Picked]:
+    def _follow(self, tree: Tree, result: StepResult, ids: list[int]) -> dict[int, Picked]:
         """Picks down the tree for as long as the guesses are right. Returns the picks by row."""
         picked: dict[int, Picked] = {}
         row: int | None = 0
         while row is not None:
-            last = picked[row] = self.guide.pick(logits[row], ids + tree.branch(row))
+            last = picked[row] = self._pick(result, row, ids + tree.branch(row))
             row = None if last.completes else tree.child(row, last.token)
         return picked
+
+    def _pick(self, result: StepResult, row: int, before: list[int]) -> Picked:
+        size = self.stepper.engine.plan.shortlist
+        count = size if self.guide.can_shortlist(size) else None
+        return self.guide.pick(partial(exact_logits, self.stepper, result, row, count), before)

@@ -5,6 +5,7 @@ logprobs. The guide sees each token once and in order, so it needs no undo when 
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from qnn_llama.model.steps import Floats, Pick
@@ -51,6 +52,22 @@ class Guide:
         """How the drafts for the next tokens can be improved, if they can."""
         return self._grammar.narrow if self._grammar and not (self._reasoning or self._forced) else None
 
+    def can_shortlist(self, size: int) -> bool:
+        """Whether the likeliest `size` ids are enough to pick from, or the options may reach beyond them."""
+        options = self._options
+        lifts = (
+            min(
+                options.frequency_penalty,
+                options.presence_penalty,
+                self._pick.sampling.repetition_penalty - 1,
+            )
+            < 0
+        )
+        lifts = lifts or any(bias > 0 for bias in self._bias.values())
+        return not (
+            self.reports_logprobs or lifts or 4 * (self._pick.sampling.top_k + len(self._bias)) > size
+        )
+
     def allowed(self) -> bytes | None:
         """A bit for each id that may come next. None allows all."""
         if self._forced:
@@ -65,9 +82,10 @@ class Guide:
             )
         return self._grammar.allowed()
 
-    def pick(self, logits: Floats, before: list[int]) -> Picked:
-        """Picks the token after the ids `before`, from logits [vocab], and advances."""
+    def pick(self, score: Callable[[Pick], Floats], before: list[int]) -> Picked:
+        """Picks the token after the ids `before`, and advances. `score` gives logits [vocab] for the allowed ids."""
         options, pick = self._options, replace(self._pick, allowed=self.allowed())
+        logits = score(pick)
         penalties = {
             t: n * options.frequency_penalty + options.presence_penalty for t, n in self._said.items()
         }

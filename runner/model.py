@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
@@ -14,6 +15,7 @@ from qnn_llama.errors import ContextOverflow, UsageError
 from qnn_llama.model.steps import Floats
 from qnn_llama.runner import saved
 from qnn_llama.runner.album import Album
+from qnn_llama.runner.continuations import Continuations
 from qnn_llama.runner.engines.base import Engine
 from qnn_llama.runner.grammar import TokenTrie
 from qnn_llama.runner.policies import POLICIES
@@ -24,6 +26,15 @@ from qnn_llama.runner.stepper import Stepper
 from qnn_llama.text.messages import Message, Tools, check_length, checked_messages, checked_tools
 from qnn_llama.text.spec import TokenizerSpec
 from qnn_llama.text.tokenizer import TemplateArgs, Tokenizer
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """What a bundle has for drafts to come from, beside the conversation."""
+
+    table: Continuations | None = None
+    engine: Engine | None = None  # of a draft model
+    cost: float = 0.0  # the bytes of one of its calls, over those of one of the model's
 
 
 class Model:
@@ -39,14 +50,16 @@ class Model:
         kv_updater: str = "smart_mask",
         load_seconds: float = 0.0,
         opening: Path | None = None,
+        drafting: Drafting | None = None,
     ) -> None:
-        if kv_updater not in POLICIES:
-            engine.close()
-            raise UsageError(f"There is no KV updater {kv_updater!r}. Use {' or '.join(POLICIES)}.")
-        self.engine, self.policy, self.load_seconds = engine, POLICIES[kv_updater], load_seconds
-        self._spec, self._opening_file = tokenizer, opening
+        self.engine, self.drafting = engine, drafting or Drafting()
         self._sessions: WeakSet[Session] = WeakSet()
         self._closed = False
+        if kv_updater not in POLICIES:
+            self.close()
+            raise UsageError(f"There is no KV updater {kv_updater!r}. Use {' or '.join(POLICIES)}.")
+        self.policy, self.load_seconds = POLICIES[kv_updater], load_seconds
+        self._spec, self._opening_file = tokenizer, opening
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -144,7 +157,8 @@ class Model:
         if not self._closed:
             self._closed = True
             with ExitStack() as stack:
-                stack.callback(self.engine.close)
+                for engine in filter(None, (self.engine, self.drafting.engine)):
+                    stack.callback(engine.close)
                 for session in self._sessions:
                     stack.callback(session.close)
 

@@ -22,7 +22,7 @@ class Prefiller:
     token_by_token: bool = False
 
     def run(
-        self, stepper: Stepper, ids: list[int], read: int, pick: Pick | None = None
+        self, stepper: Stepper, ids: list[int], read: int, pick: Pick | None = None, rough: bool = False
     ) -> Iterator[StepResult]:
         """A result for each call. The head runs only for the last `read` ids."""
         first_read = len(ids) - read
@@ -31,4 +31,5 @@ class Prefiller:
         for start in range(len(stepper.ids), len(ids), chunk):
             tokens = ids[start : start + chunk]
             rows = range(max(0, first_read - start), len(tokens))
-            yield stepper.run(tokens, rows, with_history(pick, stepper.ids) if pick and rows else None)
+            picking = with_history(pick, stepper.ids) if pick and rows else None
+            yield stepper.run(tokens, rows, picking, rough=rough)

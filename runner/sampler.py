@@ -86,9 +86,12 @@ def _constrain(scores: Floats, pick: Pick, lineage: list[int]) -> Floats:
         scores, before = scores.copy(), scores[seen]
         scores[seen] = np.where(before > 0, before / penalty, before * penalty)
     if pick.allowed is not None:
-        bits = np.unpackbits(np.frombuffer(pick.allowed, np.uint8), count=len(scores), bitorder="little")
-        scores = np.where(bits.view(np.bool_), scores, np.float32(-np.inf))
+        scores = np.where(allowed_bits(pick.allowed, len(scores)), scores, np.float32(-np.inf))
     return scores
+
+
+def allowed_bits(allowed: bytes, count: int) -> NDArray[np.bool_]:
+    return np.unpackbits(np.frombuffer(allowed, np.uint8), count=count, bitorder="little").view(np.bool_)
 
 
 def _choose(scores: Floats, sampling: Sampling, position: int) -> int:

@@ -11,6 +11,7 @@ from qnn_llama.files import user_path
 from qnn_llama.model.steps import Floats
 from qnn_llama.runner import saved
 from qnn_llama.runner.album import Album, Photo
+from qnn_llama.runner.draft_model import DraftModel
 from qnn_llama.runner.drafts import Drafter
 from qnn_llama.runner.logprobs import Logprob, logprob_of
 from qnn_llama.runner.pictures import Picture
@@ -54,6 +55,8 @@ class Session:
         if model.opening and not adapter:
             self._stepper.write(model.opening.ids, model.opening.entries)
         self._drafter: Drafter | None = None
+        draft, cost = model.drafting.engine, model.drafting.cost
+        self._draft_model = DraftModel(Stepper(draft, model.policy), cost) if draft else None
         self._stream: Stream | None = None
         self._cancelled = self._closed = False
 
@@ -207,6 +210,8 @@ class Session:
             self._begin()
             self._closed = True
             self._stepper.close()
+            if self._draft_model:
+                self._draft_model.stepper.close()
 
     def __enter__(self) -> Self:
         return self
@@ -247,9 +252,15 @@ class Session:
         return list(takewhile(lambda message: message["role"] in ("system", "developer"), self._messages))
 
     def _start(self, prompt: Conversation | list[int], options: dict[str, Any]) -> Stream:
-        self._drafter = self._drafter or Drafter(self._model.tokenizer.stop_ids)
+        self._drafter = self._drafter or Drafter(self._model.tokenizer.stop_ids, self._model.drafting.table)
         setup = TurnSetup(
-            self._model, self._stepper, self._prefiller, self._drafter, self._slides, lambda: self._cancelled
+            self._model,
+            self._stepper,
+            self._prefiller,
+            self._drafter,
+            self._slides,
+            lambda: self._cancelled,
+            self._draft_model,
         )
         self._stream = self._pieces(setup.begin(prompt, options))
         return self._stream

@@ -35,9 +35,13 @@ class Stats:
     decode_seconds: float
     timed_on_device: bool
     calls: tuple[Calls, ...]
-    ddr_bytes: int = 0  # what all the calls moved between the NPU and memory, by the compiler's figures
+    ddr_bytes: int = (
+        0  # what all calls moved to and from memory by the compiler's figures, and the CPU's head rows
+    )
     encoded_tiles: int = 0  # of images that the session didn't hold yet
     image_seconds: float = 0.0  # for those, as this host timed them
+    draft_calls: int = 0  # of a draft model. Their seconds and bytes count as decoding's
+    decode_ddr_bytes: int = 0  # the part of ddr_bytes after the first token
 
 
 class Tally:
@@ -47,7 +51,8 @@ class Tally:
         self.phase: Phase = "prefill"
         self._calls: Counter[tuple[Phase, int, int, int]] = Counter()
         self._seconds = {"prefill": 0.0, "decode": 0.0}
-        self._prefill_tokens = self._ddr_bytes = 0
+        self._prefill_tokens = self._draft_calls = 0
+        self._bytes = {"prefill": 0, "decode": 0}
         self._timed_on_device = False
         self._tile_seconds: list[float] = []
 
@@ -55,13 +60,22 @@ class Tally:
         self._calls[self.phase, step.shape.width, step.shape.context, len(step.rows)] += 1
         self._timed_on_device = result.device_seconds is not None
         self._seconds[self.phase] += host_seconds if result.device_seconds is None else result.device_seconds
-        self._ddr_bytes += result.ddr_bytes
+        self._bytes[self.phase] += result.ddr_bytes
         if self.phase == "prefill":
             self._prefill_tokens += len(step.tokens)
 
     def count_tile(self, seconds: float, ddr_bytes: int) -> None:
         self._tile_seconds.append(seconds)
-        self._ddr_bytes += ddr_bytes
+        self._bytes["prefill"] += ddr_bytes
+
+    def spend(self, seconds: float, ddr_bytes: int) -> None:
+        """On work beside the model's calls."""
+        self._seconds[self.phase] += seconds
+        self._bytes[self.phase] += ddr_bytes
+
+    def count_drafting(self, draft: "Tally") -> None:
+        self._draft_calls += draft._calls.total()
+        self.spend(sum(draft._seconds.values()), sum(draft._bytes.values()))
 
     def stats(self, load_seconds: float, prompt_tokens: int, generated_tokens: int) -> Stats:
         calls = tuple(Calls(*kind, count) for kind, count in self._calls.items())
@@ -76,7 +90,9 @@ class Tally:
             decode_seconds=self._seconds["decode"],
             timed_on_device=self._timed_on_device,
             calls=calls,
-            ddr_bytes=self._ddr_bytes,
+            ddr_bytes=sum(self._bytes.values()),
+            decode_ddr_bytes=self._bytes["decode"],
+            draft_calls=self._draft_calls,
             encoded_tiles=len(self._tile_seconds),
             image_seconds=sum(self._tile_seconds, 0.0),
         )

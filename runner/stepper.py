@@ -15,6 +15,9 @@ from qnn_llama.runner.pictures import Tile, patch_rows
 from qnn_llama.runner.policies import CachePolicy
 from qnn_llama.runner.stats import Tally
 
+# A wider graph is a prefill graph, which costs more than drafts win back.
+MAX_DRAFT_WIDTH = 32
+
 
 def common_prefix(first: list[Any], second: list[Any]) -> int:
     length = min(len(first), len(second))
@@ -33,6 +36,7 @@ class Stepper:
         self._shapes = engine.plan.shapes
         self.capacity = max(shape.context for shape in self._shapes)
         self.widths = sorted({shape.width for shape in self._shapes})
+        self.draft_width = next((width for width in self.widths if 1 < width <= MAX_DRAFT_WIDTH), None)
         self._policy = policy
         self._cache = engine.open_cache(adapter)
         self._long_rope = False
@@ -85,6 +89,7 @@ class Stepper:
         rows: Sequence[int] = (),
         pick: Pick | None = None,
         parents: tuple[int, ...] | None = None,
+        rough: bool = False,
     ) -> StepResult:
         """One call, on the cheapest graph. A chain joins the cache; of a tree, what `accept` then names."""
         context = self.context_for(len(self.ids) + len(tokens))
@@ -100,6 +105,7 @@ class Stepper:
             self._moves,
             self._long_rope,
             self._embeddings(tokens),
+            rough,
         )
         started = perf_counter()
         try:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from qnn_llama.errors import ContextOverflow, UsageError
 from qnn_llama.model.steps import Pick
+from qnn_llama.runner.draft_model import DraftModel
 from qnn_llama.runner.drafts import Drafter
 from qnn_llama.runner.generator import TokenGenerator
 from qnn_llama.runner.grammar import Grammar
@@ -30,6 +31,7 @@ class TurnSetup:
     drafter: Drafter
     slides: bool
     cancelled: Callable[[], bool]
+    draft_model: DraftModel | None
 
     def begin(self, prompt: Conversation | list[int], given: dict[str, Any]) -> Turn:
         model, tokenizer = self.model, self.model.tokenizer
@@ -50,7 +52,9 @@ class TurnSetup:
         guide = Guide(tokenizer, pick, options, grammar, phase)
         drafter = self.drafter if options.speculate else None
         turn = Turn(
-            TokenGenerator(self.stepper, self.prefiller, pick, drafter, guide, self.cancelled),
+            TokenGenerator(
+                self.stepper, self.prefiller, pick, drafter, guide, self.cancelled, self.draft_model
+            ),
             Transcript(tokenizer, options, phase, has_tools, preceding),
             prompt,
             tokenizer.stop_ids,

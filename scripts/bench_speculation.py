@@ -1,7 +1,7 @@
 """Tokens per call and memory traffic per token with speculation, greedy, each prompt in a new session.
 
-The prompts beside this script are model-written, and the drafter wasn't tuned on them. For replies under a
-schema, give `--prompts scripts/extraction_prompts.jsonl --compare`.
+The prompts beside this script are model-written. The drafter's constants were chosen on speculation_prompts.jsonl and
+never on unseen_prompts.jsonl, the default. Replies under a schema: `--prompts scripts/extraction_prompts.jsonl`.
 """
 
 import json
@@ -11,17 +11,20 @@ from pathlib import Path
 import typer
 
 import qnn_llama
-from qnn_llama.bundle import Bundle
-from qnn_llama.evaluation.traffic import calls_traffic
 from qnn_llama.runner.stats import Stats
 
-PROMPTS = Path(__file__).with_name("speculation_prompts.jsonl")
+PROMPTS = Path(__file__).with_name("unseen_prompts.jsonl")
 
 
 def tokens_per_call(replies: list[Stats]) -> float:
     """A reply's first token comes with its prefill, so it isn't counted. Nor is an end token."""
     tokens = sum(max(stats.generated_tokens - 1, 0) for stats in replies)
     return tokens / max(sum(stats.decode_calls for stats in replies), 1)
+
+
+def megabytes_per_token(replies: list[Stats]) -> float:
+    """With the prompts' prefill, any draft model and the CPU's share of the head."""
+    return sum(stats.ddr_bytes for stats in replies) / sum(stats.generated_tokens for stats in replies) / 1e6
 
 
 def main(
@@ -32,39 +35,40 @@ def main(
     compare: bool = typer.Option(False, help="Also decode without speculation, and count equal replies."),
 ) -> None:
     kinds: dict[str, list[Stats]] = defaultdict(list)
-    equal = plain_calls = 0
+    plain_kinds: dict[str, list[Stats]] = defaultdict(list)
+    equal = 0
     with qnn_llama.load(bundle, engine) as model:
         for case in map(json.loads, prompts.read_text(encoding="utf-8").splitlines()):
             options = {"max_new_tokens": max_new_tokens, "temperature": 0, "json_schema": case.get("schema")}
             with model.session() as session:
                 reply = session.chat(case["prompt"], **options)
-                if compare:
-                    session.undo()
+            if compare:
+                with model.session() as session:
                     plain = session.chat(case["prompt"], speculate=False, **options)
-                    equal += plain.tokens == reply.tokens
-                    plain_calls += plain.stats.decode_calls
+                equal += plain.tokens == reply.tokens
+                plain_kinds[case["kind"]].append(plain.stats)
             kinds[case["kind"]].append(reply.stats)
             typer.echo(
                 f"{case['kind']:10} {tokens_per_call([reply.stats]):5.2f} {reply.text!r:.90}", err=True
             )
 
+    print(json.dumps(summary(kinds)))
+    if compare:
+        print(json.dumps({"equal_replies": equal, "without_speculation": summary(plain_kinds)}))
+
+
+def summary(kinds: dict[str, list[Stats]]) -> dict[str, object]:
     replies = [stats for group in kinds.values() for stats in group]
-    generated = sum(stats.generated_tokens for stats in replies)
-    calls = [kind for stats in replies for kind in stats.calls]
-    opened = Bundle(bundle)
-    decoding = calls_traffic(opened, (kind for kind in calls if kind.phase == "decode"))
-    result = {
-        "engine": engine,
-        "tokens_per_call": {k: round(tokens_per_call(v), 2) for k, v in (kinds | {"all": replies}).items()},
+    groups = kinds | {"all": replies}
+    return {
+        "tokens_per_call": {kind: round(tokens_per_call(group), 2) for kind, group in groups.items()},
+        "mb_per_token": {kind: round(megabytes_per_token(group), 1) for kind, group in groups.items()},
         "replies": len(replies),
-        "equal_without_speculation": equal if compare else None,
-        "generated_tokens": generated,
-        "decode_calls": sum(stats.decode_calls for stats in replies),
-        "decode_calls_without_speculation": plain_calls if compare else None,
-        "mb_per_token_decoding": round(decoding / (generated - len(replies)) / 1e6, 1),
-        "mb_per_token_with_prefill": round(calls_traffic(opened, calls) / generated / 1e6, 1),
+        **{
+            key: sum(getattr(s, key) for s in replies)
+            for key in ("generated_tokens", "decode_calls", "draft_calls")
+        },
     }
-    print(json.dumps(result))
 
 
 if __name__ == "__main__":

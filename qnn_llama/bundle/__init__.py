@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.chips import Chip, find_chip
 from qnn_llama.bundle.folder import CheckedFolder
-from qnn_llama.bundle.manifest import FORMAT, MANIFEST, Binary, read_manifest
+from qnn_llama.bundle.manifest import DRAFT_FOLDER, FORMAT, MANIFEST, Binary, read_manifest
 from qnn_llama.bundle.weights import EMBEDDING_FILE, load_weights, weight_files
 from qnn_llama.errors import BundleError, UsageError
 from qnn_llama.files import user_path
@@ -30,12 +30,14 @@ ENCODINGS_FILE = "encodings.json"
 RANGES_FILE = "ranges.json"
 TRANSFORMS_FILE = "transforms.safetensors"
 TABLES_FILE = "tables.safetensors"
+CONTINUATIONS_FILE = "continuations.safetensors"
 ENCODINGS = TypeAdapter(dict[str, Encoding])
 RANGES = TypeAdapter(dict[str, Range])
 TWIN_FOLDER = "emulator"
 _OWN_FILES = re.compile(
-    r"(manifest|tokenizer|encodings|ranges)\.json|(transforms|tables)\.safetensors|emulator(/.*)?"
-    r"|weights/(embedding|head|(layer|encoder)_\d+)\.safetensors|binaries(/[A-Z][A-Z0-9]+)?/(layers|head|encoder)_\d+_\d+\.(bin|pte)"
+    r"draft|(draft/)?((manifest|tokenizer|encodings|ranges)\.json|(transforms|tables|continuations)\.safetensors"
+    r"|emulator(/.*)?|weights/(embedding|(rough_)?head|(layer|encoder)_\d+)\.safetensors"
+    r"|binaries(/[A-Z][A-Z0-9]+)?/(layers|head|rough|encoder)_\d+_\d+\.(bin|pte))"
 )
 
 
@@ -92,6 +94,12 @@ class Bundle(CheckedFolder):
     @property
     def adapters(self) -> Adapters:
         return Adapters(self.path, self.fingerprint)
+
+    @property
+    def draft(self) -> "Bundle | None":
+        if self.manifest.draft is None:
+            return None
+        return Bundle(self.file(f"{DRAFT_FOLDER}/{MANIFEST}").parent).for_chip(self.chip)
 
     def weights(self, file: str) -> dict[str, Weight]:
         return load_weights(self.file(file))

@@ -32,6 +32,9 @@ class CheckedFolder:
             self._trusted.add(name)
         return self.path / name
 
+    def optional_file(self, name: str) -> Path | None:
+        return self.file(name) if name in self._files else None
+
     def is_intact(self, name: str) -> bool:
         return name in self._files and sha256(self.path / name) == self._files[name].sha256
 

@@ -23,6 +23,7 @@ from qnn_llama.text.spec import Chat
 MANIFEST = "manifest.json"
 FORMAT = "qnn-llama-bundle"
 FORMAT_VERSION = 2
+DRAFT_FOLDER = "draft"
 MAX_MANIFEST_BYTES = 64 << 20
 
 
@@ -76,8 +77,9 @@ def find_graph(binaries: Sequence[Binary], call: Call) -> tuple[Binary, Compiled
 
 def moved_bytes(plan: Plan, binaries: Sequence[Binary], step: Step) -> int:
     """What a step moves between the NPU and memory, by the compiler's figures."""
-    routes = (plan.step(step.shape), *plan.heads_for(len(step.rows)))
-    return calls_bytes(binaries, [call for route in routes for call in route.calls])
+    routes = (plan.step(step.shape), *plan.heads_for(len(step.rows), step.rough))
+    on_cpu = 0 if plan.heads or step.rough else len(step.rows) * plan.scored_bytes(plan.vocabulary)
+    return calls_bytes(binaries, [call for route in routes for call in route.calls]) + on_cpu
 
 
 def calls_bytes(binaries: Sequence[Binary], calls: Sequence[Call]) -> int:
@@ -140,12 +142,21 @@ class Quantization:
     algorithms: tuple[str, ...]
     notes: tuple[str, ...]  # steps left out, and warnings
     calibration_tokens: int
+    shortlist: int = 0  # that the rough head needs, even if the layout doesn't use it; 0 if there is none
 
 
 @dataclass(frozen=True)
 class FileRecord:
     size: int
     sha256: str
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The draft model, which is a bundle or a pack of its own in DRAFT_FOLDER."""
+
+    name: str
+    cost: float  # the bytes that one of its steps moves, over those of the model's own
 
 
 @dataclass(frozen=True)
@@ -165,13 +176,14 @@ class Manifest:
     export_seconds: float
     other_socs: tuple[str, ...] = ()
     own_quality: Quality | None = None  # of sim, on the held-out share of --calib
+    draft: Draft | None = None
 
 
 _ADAPTER = TypeAdapter(Manifest)
 
 
 def file_records(folder: Path) -> dict[str, FileRecord]:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
     return {p.relative_to(folder).as_posix(): FileRecord(p.stat().st_size, sha256(p)) for p in paths}
 
 

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from qnn_llama.bundle import TABLES_FILE
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.folder import CheckedFolder
-from qnn_llama.bundle.manifest import MAX_MANIFEST_BYTES, Binary, FileRecord
+from qnn_llama.bundle.manifest import DRAFT_FOLDER, MAX_MANIFEST_BYTES, Binary, Draft, FileRecord
 from qnn_llama.bundle.weights import weights_of
 from qnn_llama.errors import BundleError
 from qnn_llama.files import user_path, write_text
@@ -29,6 +29,7 @@ from qnn_llama.text.spec import Chat, TokenizerSpec
 MANIFEST, CHECKSUM = "pack.json", "pack.sha256"
 # Not .gz: Android's Gradle plugin unpacks and renames every asset that ends so.
 TOKENIZER_FILE, SYSTEM_FILE = "tokenizer.json.gzip", "system.session"
+HEAD_FILE = "head.safetensors"
 FORMAT, FORMAT_VERSION = "qnn-llama-pack", 1
 MAX_TOKENIZER_BYTES = 256 << 20
 _REMEDY = "Copy the pack again, or run `qnn-llama pack` again."
@@ -55,6 +56,7 @@ class PackManifest:
     chat: Chat
     system: str | None
     files: dict[str, FileRecord]
+    draft: Draft | None = None
 
 
 _ADAPTER = TypeAdapter(PackManifest)
@@ -101,7 +103,7 @@ class Pack(CheckedFolder):
         path = user_path(path).absolute()
         self.manifest = read_pack_manifest(path)
         super().__init__(path, self.manifest.files, _REMEDY)
-        self.check_present(self.manifest.files.keys() - {binary.file for binary in self.manifest.binaries})
+        self.check_present(name for name in self.manifest.files if not name.endswith(".bin"))
         self.plan, self.socs = self.manifest.plan, tuple(self.manifest.chips)
         self.adapters = Adapters(path, self.manifest.fingerprint)
 
@@ -116,6 +118,10 @@ class Pack(CheckedFolder):
     @cached_property
     def tables(self) -> dict[str, Floats]:
         return load_file(self.file(TABLES_FILE))
+
+    @property
+    def draft(self) -> "Pack | None":
+        return None if self.manifest.draft is None else Pack(self.file(f"{DRAFT_FOLDER}/{MANIFEST}").parent)
 
     @property
     def opening(self) -> Path | None:

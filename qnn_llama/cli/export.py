@@ -54,10 +54,22 @@ def export(
             show_default="the model's",
         ),
     ] = None,
+    draft: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="A smaller model with the same tokenizer, to guess tokens ahead."),
+    ] = None,
+    exact_head: Annotated[
+        bool | None,
+        typer.Option(
+            "--exact-head/--rough-head",
+            help="Read the whole head for each token, or a rough one.",
+            show_default="rough",
+        ),
+    ] = None,
     ptq: Annotated[
         str | None, _tuning("16a8w, 16a4w, 16a4w_block, 8a8w, 16a16w or fp16.", show_default="16a8w")
     ] = None,
-    effort: Annotated[str | None, _tuning("fast or best.", show_default="fast")] = None,
+    effort: Annotated[str | None, _tuning("fast, best or max.", show_default="fast")] = None,
     calib: Annotated[list[Path] | None, _tuning("Your own text or conversations. May be repeated.")] = None,
     cache_bits: Annotated[int | None, _tuning("8 or 16.")] = None,
     head_bits: Annotated[int | None, _tuning("4, 8 or 16.")] = None,

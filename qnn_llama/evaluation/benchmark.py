@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.errors import ContextOverflow
-from qnn_llama.evaluation.traffic import calls_traffic, step_traffic
+from qnn_llama.evaluation.traffic import step_traffic
 from qnn_llama.model.steps import StepShape
 from qnn_llama.progress import Progress
 from qnn_llama.runner.model import Model
@@ -58,7 +58,7 @@ def benchmark(
     decoded, count = sum(max(0, each.generated_tokens - 1) for each in stats), sum(k.count for k in calls)
     if decoded and count:
         floors = (kind.count * step_traffic(bundle, StepShape(1, kind.context)).floor_bytes for kind in calls)
-        moved, floor = calls_traffic(bundle, calls) / decoded, sum(floors) / count
+        moved, floor = sum(each.decode_ddr_bytes for each in stats) / decoded, sum(floors) / count
     else:  # every reply ended at once
         plain = step_traffic(bundle, bundle.layout.shapes[0])
         moved, floor = plain.total_bytes, plain.floor_bytes

@@ -7,36 +7,39 @@ from typing import Any
 
 import numpy as np
 
-from qnn_llama.bundle import Bundle
+from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle
 from qnn_llama.bundle.manifest import Binary, CompiledPort, FileRecord
+from qnn_llama.bundle.pack import HEAD_FILE as PACKED_HEAD_FILE
 from qnn_llama.bundle.pack import Pack
-from qnn_llama.bundle.weights import EMBEDDING_FILE
+from qnn_llama.bundle.weights import EMBEDDING_FILE, HEAD_FILE
 
 
 def bundle_footprint(bundle: Bundle) -> dict[str, Any]:
     """Of the pack that it would give, less that pack's manifest."""
-    files, binaries = bundle.manifest.files, bundle.manifest.binaries
-    if not binaries:
+    files, rough = bundle.manifest.files, bool(bundle.plan.shortlist)
+    if not bundle.manifest.binaries:
         return {"download_bytes": None, "device_memory_bytes": None}
-    tables, embedding = sum(table.nbytes for table in bundle.tables.values()), files[EMBEDDING_FILE].size
+    binaries = [binary for binary in bundle.manifest.binaries if not (rough and binary.stage.kind == "head")]
+    names = {EMBEDDING_FILE, CONTINUATIONS_FILE, *[HEAD_FILE] * rough} & files.keys()
+    on_cpu = sum(files[name].size for name in names) + sum(table.nbytes for table in bundle.tables.values())
     tokenizer = len(gzip.compress(bundle.tokenizer.tokenizer_json.encode(), compresslevel=6))
     adapters = sum(bundle.adapters.path(name).stat().st_size for name in bundle.adapters.checksums())
-    return {
-        "download_bytes": sum(files[b.file].size for b in binaries)
-        + embedding
-        + tables
-        + tokenizer
-        + adapters,
-        "device_memory_bytes": embedding + tables + _loaded_bytes(binaries, files),
+    own = {
+        "download_bytes": sum(files[b.file].size for b in binaries) + on_cpu + tokenizer + adapters,
+        "device_memory_bytes": on_cpu + _loaded_bytes(binaries, files),
     }
+    draft = bundle_footprint(bundle.draft) if bundle.draft else {}
+    return {name: size + draft.get(name, 0) for name, size in own.items()}
 
 
 def pack_footprint(pack: Pack) -> dict[str, Any]:
     files, tables = pack.manifest.files, sum(table.nbytes for table in pack.tables.values())
-    embedding = sum(files[name].size for name in pack.manifest.embedding)
+    names = {*pack.manifest.embedding, CONTINUATIONS_FILE, PACKED_HEAD_FILE} & files.keys()
+    memory = sum(files[name].size for name in names) + tables + _loaded_bytes(pack.manifest.binaries, files)
     return {
         "download_bytes": sum(path.stat().st_size for path in pack.path.rglob("*") if path.is_file()),
-        "device_memory_bytes": embedding + tables + _loaded_bytes(pack.manifest.binaries, files),
+        "device_memory_bytes": memory
+        + (pack_footprint(pack.draft)["device_memory_bytes"] if pack.draft else 0),
     }
 
 

@@ -25,6 +25,7 @@ MOST_PREFILLED = 4096  # a longer cache is filled by repeating these entries
 class Outputs:
     logits: Floats  # [rows, vocabulary]
     entries: CacheEntries  # of the step's own tokens, and the states after them
+    queries: Floats | None = None  # of a rough step
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,13 @@ class Probe:
         view, count = self.step.view, len(self.step.tokens)
         with closing(engine.open_cache(self.adapter)) as cache:
             cache.write(view, self.past)
-            logits = cache.run(self.step).logits
+            result = cache.run(self.step)
             entries = cache.read(view.length + count)
         for name in (each.name for each in engine.plan.caches):
             own = entries[name][:, -count:]  # a ring may hold fewer than that
             entries[name] = np.pad(own, ((0, 0), (count - own.shape[1], 0), (0, 0)))
-        assert logits is not None
-        return Outputs(logits, entries)
+        assert result.logits is not None
+        return Outputs(result.logits, entries, result.queries)
 
     def __str__(self) -> str:
         view = self.step.view

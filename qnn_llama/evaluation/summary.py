@@ -11,11 +11,11 @@ from qnn_llama.bundle.pack import Pack
 from qnn_llama.bundle.weights import encoder_file
 from qnn_llama.evaluation.footprint import bundle_footprint, pack_footprint
 from qnn_llama.evaluation.timing import estimated_seconds
-from qnn_llama.evaluation.traffic import moved_by_calls, step_traffic
+from qnn_llama.evaluation.traffic import moved_by_step, step_traffic
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.plan import Plan
 from qnn_llama.quantizers.recipe import Recipe, matrix_bytes, matrix_shapes
-from qnn_llama.runner.generator import MAX_DRAFT_WIDTH
+from qnn_llama.runner.stepper import MAX_DRAFT_WIDTH
 
 
 def summarize(bundle: Bundle) -> dict[str, Any]:
@@ -31,6 +31,8 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "socs": list(bundle.socs),
         "adapters": list(bundle.adapters.checksums()),
         "speculation": _speculation(bundle.plan),
+        "draft": manifest.draft and asdict(manifest.draft),
+        "shortlist": bundle.plan.shortlist,
         "images": _images(bundle.plan, manifest.binaries and bundle.binaries, seconds),
         "adapter_rank": bundle.layout.adapter_rank,
         "compiled": bool(manifest.binaries),
@@ -71,7 +73,7 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
             "context": step.context,
             "estimated_seconds": seconds[step.name],
         }
-        | moved_by_calls(binaries, pack.plan.usual_calls(step))
+        | moved_by_step(pack.plan, binaries, step)
         for step in pack.plan.steps
     ]
     return {
@@ -83,6 +85,8 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
         "emulator": manifest.emulator,
         "system": manifest.system,
         "speculation": _speculation(pack.plan),
+        "draft": manifest.draft and asdict(manifest.draft),
+        "shortlist": pack.plan.shortlist,
         "images": _images(pack.plan, binaries, seconds),
         "adapters": list(pack.adapters.checksums()),
         "context_binaries": [binary.file for binary in manifest.binaries],

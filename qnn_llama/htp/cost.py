@@ -1,6 +1,7 @@
 """What the compiler needs for a stage, estimated from measurements of it."""
 
 from qnn_llama.model.config import ModelConfig
+from qnn_llama.model.decoder import rough_rank
 from qnn_llama.model.layout import Layout, Stage
 
 _IDLE_BYTES = 0.2e9
@@ -15,6 +16,8 @@ def stage_weights(config: ModelConfig, stage: Stage) -> int:
         return sum(map(config.encoder.matrix_weights, stage.span))
     if stage.kind == "head":
         return config.hidden_size * len(stage.span)
+    if stage.kind == "rough":
+        return rough_rank(config) * (len(stage.span) + config.hidden_size)
     return sum(map(config.layer_weights, stage.span))
 
 
@@ -23,7 +26,7 @@ def compiler_bytes(config: ModelConfig, layout: Layout, stage: Stage) -> float:
     if config.encoder and stage.kind == "encoder":
         scores = len(stage.span) * config.encoder.num_heads * config.encoder.format.rows**2
         return _IDLE_BYTES + stage_weights(config, stage) * _BYTES_PER_WEIGHT + scores * _BYTES_PER_SCORE
-    graphs = len(layout.head_widths if stage.kind == "head" else layout.shapes)
+    graphs = len(layout.shapes if stage.kind == "layers" else layout.head_widths)
     weights = stage_weights(config, stage) * (_BYTES_PER_WEIGHT + graphs * _BYTES_PER_WEIGHT_PER_GRAPH)
     heads = len(stage.span) * config.num_heads if stage.kind == "layers" else 0
     scores = sum(max(shape.width, 32) * shape.context for shape in layout.shapes)

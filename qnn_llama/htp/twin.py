@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from qnn_llama.bundle import TWIN_FOLDER, Bundle
 from qnn_llama.bundle.manifest import Binary, Programs
-from qnn_llama.bundle.weights import weight_files
+from qnn_llama.bundle.weights import stage_files
 from qnn_llama.files import cache_folder, sha256, write_text
 from qnn_llama.htp.stages import Build, compiling
 from qnn_llama.progress import Progress
@@ -23,9 +23,8 @@ def emulator_twin(bundle: Bundle, progress: Progress | None = None) -> Programs:
     build = Build(
         bundle.config, bundle.layout, bundle.encodings, bundle.file, (bundle.chip,), for_device=False
     )
-    identity = repr(
-        ([sha256(bundle.file(name)) for name in weight_files(bundle.config)[1:]], build.identity())
-    )
+    files = dict.fromkeys(name for stage in bundle.layout.stages for name in stage_files(stage))
+    identity = repr(([sha256(bundle.file(name)) for name in files], build.identity()))
     home = bundle.path if os.access(bundle.path, os.W_OK) else cache_folder()
     folder = home / TWIN_FOLDER / hashlib.sha256(identity.encode()).hexdigest()[:16]
     folder.parent.mkdir(parents=True, exist_ok=True)

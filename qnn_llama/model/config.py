@@ -8,6 +8,7 @@ from qnn_llama.model.images import EncoderConfig
 
 EMBEDDING = "embedding.weight"
 FINAL_NORM = "final_norm.weight"
+ROUGH_IN, ROUGH_HEAD = "rough_in.weight", "rough_head.weight"  # see quantizers/rough_head.py
 HEAD = "head.weight"
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
@@ -123,6 +124,11 @@ class ModelConfig:
         inner, extra = own.intermediate_size, self.per_layer_size
         shapes |= {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
         return shapes | ({"ple_gate_proj": (extra, hidden), "ple_proj": (hidden, extra)} if extra else {})
+
+    @property
+    def multiplied_weights(self) -> int:
+        """Those that each token is multiplied by."""
+        return sum(map(self.layer_weights, range(len(self.layers)))) + self.vocab_size * self.hidden_size
 
     def layer_weights(self, index: int) -> int:
         """How many there are in its matrices."""

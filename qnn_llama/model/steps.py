@@ -83,6 +83,7 @@ class Step:
     moves: tuple[tuple[int, int], ...] = ()
     long_rope: bool = False  # the sequence is longer than Plan.long_positions_after
     embeddings: Floats | None = None  # [len(tokens), columns], in place of the tokens' rows of the embedding
+    rough: bool = False  # asks for the rough head's logits and for queries. It goes with no Pick
 
     def lineage(self, row: int) -> list[int]:
         """The rows that `row` attends to, oldest first and ending with itself."""
@@ -103,3 +104,4 @@ class StepResult:
     tokens: tuple[int, ...] = ()
     device_seconds: float | None = None  # as timed on a device, without the cable
     ddr_bytes: int = 0  # moved between the NPU and memory, by the compiler's figures; 0 if there are none
+    queries: Floats | None = None  # [rows, hidden] of a rough step: what the head's matrix would multiply

@@ -99,7 +99,7 @@ def add_adapter(
         calibration.shuffled_passages(config, tokenizer, built_in_calibration(), _CALIBRATION_TOKENS) + own
     )
     samples = calibration.as_samples(config, passages)
-    samples.append(calibration.first_tokens(config, samples))
+    samples.append(calibration.first_tokens(tokenizer, samples))
     settings = load_settings(bundle.file(TRANSFORMS_FILE))
     adapted = TransformedModel(lora.merged, settings)
     quantizer = AdapterQuantizer(TransformedModel(base, settings), adapted, rank, bundle.encodings, samples)

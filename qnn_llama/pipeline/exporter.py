@@ -9,7 +9,16 @@ from pathlib import Path
 
 from qnn_llama import bundle as files
 from qnn_llama.bundle import Bundle
-from qnn_llama.bundle.manifest import Binary, Manifest, Quality, StageError, file_records, write_manifest
+from qnn_llama.bundle.manifest import (
+    DRAFT_FOLDER,
+    Binary,
+    Draft,
+    Manifest,
+    Quality,
+    StageError,
+    file_records,
+    write_manifest,
+)
 from qnn_llama.bundle.weights import load_weights, save_arrays
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.errors import BundleError
@@ -25,7 +34,8 @@ from qnn_llama.model.positions import position_tables
 from qnn_llama.pipeline import sizing
 from qnn_llama.pipeline.adapters import Lora, add_adapter, keep_adapters
 from qnn_llama.pipeline.cores import SharedCores, release_freed_memory
-from qnn_llama.pipeline.origins import open_origin, with_cache_of
+from qnn_llama.pipeline.drafts import check_can_draft, draft_cost, draft_request, place_draft
+from qnn_llama.pipeline.origins import FromBundle, open_origin, with_cache_of
 from qnn_llama.pipeline.request import ExportRequest
 from qnn_llama.pipeline.staging import Staging, check_destination, staged, staging_folder
 from qnn_llama.pipeline.support import check_adapters_fit, check_encoder_fits, fit_to_chip
@@ -33,6 +43,7 @@ from qnn_llama.progress import Progress
 from qnn_llama.quantizers.damping import choose_damping
 from qnn_llama.quantizers.encodings import choose_encodings
 from qnn_llama.quantizers.recipe import npu_weight_bytes
+from qnn_llama.quantizers.rough_head import scoring_tables
 from qnn_llama.quantizers.transforms import TransformedModel, load_settings
 from qnn_llama.text.tokenizer import Tokenizer
 
@@ -60,7 +71,15 @@ class Export:
         self._layout = sizing.plan_layout(
             origin.config, self._recipe, shapes, request.shards, self._adapter_rank()
         )
-        self._announce()
+        self._draft = self._draft_export()
+
+    def _draft_export(self) -> "Export | None":
+        output = Staging(staging_folder(self._output)).scratch / DRAFT_FOLDER
+        if (request := draft_request(self._request, self._origin, self._layout, output)) is None:
+            return None
+        draft = Export(request, self._progress)
+        check_can_draft(draft._origin, self._origin, self._layout)
+        return draft
 
     def _adapter_rank(self) -> int:
         """As asked, or else what the earlier bundle and the adapters need."""
@@ -79,6 +98,7 @@ class Export:
         return self._origin.checkpoint or source_checkpoint(Bundle(self._request.model))
 
     def run(self) -> Path:
+        self._announce()
         try:
             with staged(self._output, self._origin.key) as staging:
                 self._build(staging)
@@ -119,10 +139,13 @@ class Export:
 
     def _build(self, staging: Staging) -> None:
         origin, config, folder = self._origin, self._origin.config, staging.bundle
+        draft = self._build_draft(folder)
         quantization, ranges = origin.write_weights(staging, self._output, self._progress)
         quantization = with_cache_of(quantization, self._recipe)
         layout = replace(
-            self._layout, damped_from=None if self._recipe.half else choose_damping(config, ranges)
+            self._layout,
+            damped_from=None if self._recipe.half else choose_damping(config, ranges),
+            shortlist=0 if self._wants_exact_head() else quantization.shortlist,
         )
         encodings = choose_encodings(
             config, ranges, quantization.activations, layout.adapter_rank, layout.damped_from
@@ -131,6 +154,7 @@ class Export:
         write_text(folder / files.ENCODINGS_FILE, files.ENCODINGS.dump_json(encodings, indent=1).decode())
         write_text(folder / files.TOKENIZER_FILE, origin.tokenizer.tokenizer_json)
         tables = position_tables(config, layout.shapes[-1].context, layout.damped_from is not None)
+        tables |= scoring_tables(config, encodings) if layout.shortlist else {}
         save_arrays(folder / files.TABLES_FILE, tables)
 
         release_freed_memory()
@@ -152,8 +176,22 @@ class Export:
             binaries=binaries,
             files=file_records(folder),
             export_seconds=time.perf_counter() - self._started,
+            draft=draft,
         )
         write_manifest(folder, manifest)
+
+    def _wants_exact_head(self) -> bool:
+        """As asked, or else as in the bundle that is compiled again."""
+        if self._request.exact_head is None and isinstance(self._origin, FromBundle):
+            return not self._origin.earlier.layout.shortlist
+        return bool(self._request.exact_head)
+
+    def _build_draft(self, folder: Path) -> Draft | None:
+        shutil.rmtree(folder / DRAFT_FOLDER, ignore_errors=True)  # an interrupted export may have had another
+        if self._draft is None:
+            return None
+        place_draft(self._draft.run(), folder)
+        return Draft(self._draft._origin.name, draft_cost(self._draft._origin, self._origin, self._layout))
 
     def _add_adapters(self, bundle: Bundle) -> None:
         for name, lora in self._loras.items():

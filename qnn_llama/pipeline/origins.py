@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qnn_llama.bundle import TRANSFORMS_FILE, Bundle, is_bundle
+from qnn_llama.bundle import CONTINUATIONS_FILE, TRANSFORMS_FILE, Bundle, is_bundle
 from qnn_llama.bundle.manifest import MANIFEST, Quantization, Source
-from qnn_llama.bundle.weights import weight_files
+from qnn_llama.bundle.weights import ROUGH_HEAD_FILE, weight_files
 from qnn_llama.checkpoint import Checkpoint, open_checkpoint
 from qnn_llama.errors import BundleError, CheckpointError, UsageError
 from qnn_llama.files import replacing, user_path
@@ -69,7 +69,7 @@ class FromCheckpoint:
         budget = _budget_bytes(self.config, self.recipe, asked.size_budget_mb)
         pictured += built_in_pictured(tokenizer, self.config.encoder.format) if self.config.encoder else []
         self._job = QuantizationJob(
-            self.checkpoint, tokenizer, self.recipe, methods, interleaved(general, own), budget, pictured
+            self.checkpoint, tokenizer, self.recipe, methods, interleaved(general, own), budget, pictured, own
         )
         self.earlier: Bundle | None = None
 
@@ -108,6 +108,7 @@ class FromCheckpoint:
             algorithms=self._job.methods.names(),
             notes=tuple(self.notes),
             calibration_tokens=done.calibration_tokens,
+            shortlist=done.shortlist,
         ), done.ranges
 
 
@@ -139,7 +140,8 @@ class FromBundle:
         ):
             raise UsageError(
                 f"{request.model} is a bundle, already quantized to {made.ptq}. From it, export can change the chip, "
-                f"context, prefill, shards and cache bits. For anything else, export {source.name} again."
+                f"context, prefill, shards, cache bits, head and draft model. "
+                f"For anything else, export {source.name} again."
             )
         recipe = Recipe(made.matrices, made.activations)
         return cls(bundle, bundle.config, bundle.tokenizer, recipe, source, made.key, source.name, made.ptq)
@@ -161,6 +163,9 @@ def with_cache_of(quantization: Quantization, recipe: Recipe) -> Quantization:
 
 def _copy_weights(bundle: Bundle, staging: Staging, progress: Progress) -> Weights:
     files = {name: bundle.file(name) for name in (*weight_files(bundle.config), TRANSFORMS_FILE)}
+    files |= {
+        name: path for name in (ROUGH_HEAD_FILE, CONTINUATIONS_FILE) if (path := bundle.optional_file(name))
+    }
     ranges = bundle.ranges
     progress.note(f"Reusing the quantized weights of {bundle.path}.")
     (staging.bundle / "weights").mkdir(exist_ok=True)

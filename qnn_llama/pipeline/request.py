@@ -63,6 +63,8 @@ class ExportRequest:
     adapters: tuple[tuple[str, str], ...] = ()  # each one's name and source
     adapter_rank: int | None = None
     image_size: int | None = None
+    draft: str | None = None  # "" for none, even if the model is a bundle that has one
+    exact_head: bool | None = None
 
     def check(self) -> None:
         """Refuse what is wrong whatever the model is, before anything slow is imported or downloaded."""

@@ -33,6 +33,7 @@ class AdbEngine:
     """
 
     name, settings = "adb", ""
+    head_rows = None  # the agent runs the whole head
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ from qnn_llama.bundle.manifest import Binary
 from qnn_llama.errors import EngineError, UsageError
 from qnn_llama.model.plan import Plan
 from qnn_llama.model.steps import CacheEntries, CacheView, Floats, Step, StepResult
+from qnn_llama.runner.shortlist import HeadRows
 
 
 class Cache(Protocol):
@@ -47,6 +48,10 @@ class Engine(Protocol):
 
     def open_cache(self, adapter: str | None = None) -> Cache:
         """An empty cache, independent of all others. Several threads may each use their own."""
+
+    @property
+    def head_rows(self) -> HeadRows | None:
+        """Only an engine that has these takes rough steps."""
 
     @property
     def binaries(self) -> Sequence[Binary]:

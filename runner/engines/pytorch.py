@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from qnn_llama.bundle import Bundle
-from qnn_llama.bundle.weights import weight_files
+from qnn_llama.bundle.weights import stage_files
 from qnn_llama.model.config import EMBEDDING, ModelConfig, settings_hash
 from qnn_llama.model.fixed_point import QuantizedWeights
 from qnn_llama.model.graph import Tensor
@@ -108,8 +108,8 @@ def _float_embedding(checkpoint: "Checkpoint") -> Callable[[Sequence[int]], Floa
 
 
 def sim_engine(bundle: Bundle) -> HostEngine:
-    files = weight_files(bundle.config)[1:]  # without the embedding
-    named = (item for file in files for item in bundle.weights(file).items())
+    files = (name for stage in bundle.layout.stages for name in stage_files(stage))
+    named = (item for file in dict.fromkeys(files) for item in bundle.weights(file).items())
     weights = QuantizedWeights(named, is_half(bundle.encodings))
     backend = PyTorchBackend(bundle.config, bundle.layout, weights, bundle.encodings)
     return bundle_engine("sim", bundle, backend)

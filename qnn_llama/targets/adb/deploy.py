@@ -47,12 +47,14 @@ class Deployment:
             progress.note(f"{phone} is an x86, so it runs the HTP emulator. Its times aren't a phone's.")
             libraries = [Upload.of(path, Path(name).name) for name, path in host_libraries().items()]
             agent, twin = host_agent(progress), emulator_twin(bundle, progress)
-            binaries, programs = twin.binaries, [Upload.of(twin.folder / b.file) for b in twin.binaries]
+            binaries = _without_rough_head(twin.binaries)
+            programs = [Upload.of(twin.folder / binary.file) for binary in binaries]
         else:
             agent, sdk = android_agent()
             paths = agent_libraries(agent, sdk, bundle.chip, bundle.manifest.qairt_version)
             libraries = [Upload.of(path) for path in paths]
-            binaries, programs = bundle.binaries, [recorded(binary.file) for binary in bundle.binaries]
+            binaries = _without_rough_head(bundle.binaries)
+            programs = [recorded(binary.file) for binary in binaries]
         weights = sum(upload.path.stat().st_size for upload in programs)
         check_memory(phone, weights + _cache_bytes(binaries), progress)
 
@@ -66,7 +68,10 @@ class Deployment:
         }
         pushed = tuple(replace(binary, file=Path(binary.file).name) for binary in binaries)
         embedding = (Path(EMBEDDING_FILE).name,)
-        self.description = Description(bundle.fingerprint, bundle.plan, pushed, embedding, TABLES_FILE)
+        plan = replace(bundle.plan, rough_heads=(), shortlist=0)
+        if bundle.plan.shortlist or bundle.manifest.draft:
+            progress.note("Over adb the whole head runs, and no draft model. A pack in an app is faster.")
+        self.description = Description(bundle.fingerprint, plan, pushed, embedding, TABLES_FILE)
         self._adapters, self._embed = adapters, bundle.embed
 
     def start(self) -> Agent:
@@ -84,6 +89,10 @@ class Deployment:
 
 def open_adb_engine(bundle: Bundle, serial: str | None, progress: Progress) -> AdbEngine:
     return Deployment(bundle, serial, progress).engine()
+
+
+def _without_rough_head(binaries: Sequence[Binary]) -> list[Binary]:
+    return [binary for binary in binaries if binary.stage.kind != "rough"]
 
 
 def _cache_bytes(binaries: Sequence[Binary]) -> int:

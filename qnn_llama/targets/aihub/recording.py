@@ -64,7 +64,8 @@ def sim_calls(bundle: Bundle) -> Iterator[Recording]:
                 cache.run(Step(widest, SmartMask().view(0, shape.context), ids[:cached]))
                 recorder.calls.clear()
                 tokens = ids[cached : cached + shape.width]
-                cache.run(Step(shape, SmartMask().view(cached, shape.context), tokens, rows))
+                for rough in {False, bool(layout.shortlist)}:
+                    cache.run(Step(shape, SmartMask().view(cached, shape.context), tokens, rows, rough=rough))
             yield from (made for call, made in recorder.calls.items() if call not in seen)  # heads repeat
             seen |= recorder.calls.keys()
         if format := bundle.plan.images:

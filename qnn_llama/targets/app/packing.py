@@ -9,11 +9,11 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from qnn_llama.bundle import TABLES_FILE, Bundle, adapters, pack
+from qnn_llama.bundle import CONTINUATIONS_FILE, TABLES_FILE, Bundle, adapters, pack
 from qnn_llama.bundle.chips import Chip
-from qnn_llama.bundle.manifest import Binary, Programs, file_records
+from qnn_llama.bundle.manifest import DRAFT_FOLDER, Binary, Programs, file_records
 from qnn_llama.bundle.pack import Pack, PackedChip, PackManifest
-from qnn_llama.bundle.weights import EMBEDDING_FILE, save_arrays
+from qnn_llama.bundle.weights import EMBEDDING_FILE, HEAD_FILE, save_arrays
 from qnn_llama.errors import BundleError, ContextOverflow, UsageError
 from qnn_llama.evaluation.timing import estimated_seconds
 from qnn_llama.files import check_swappable, readable_size, replacing_folder
@@ -28,8 +28,8 @@ from qnn_llama.text.tokenizer import Tokenizer
 
 ASSET_PACK_BYTES = 1_500_000_000  # the most that one of Google Play's asset packs may hold
 _OWN_FILES = re.compile(
-    r"pack\.(json|sha256)|tokenizer\.json\.gzip|(tables|embedding_\d+)\.safetensors|system\.session"
-    r"|[A-Z][A-Z0-9]+/(layers|head|encoder)_\d+_\d+\.bin"
+    r"(draft/)?(pack\.(json|sha256)|tokenizer\.json\.gzip|(tables|head|continuations|embedding_\d+)\.safetensors"
+    r"|system\.session|[A-Z][A-Z0-9]+/(layers|head|rough|encoder)_\d+_\d+\.bin)"
 )
 
 
@@ -49,7 +49,20 @@ def write_pack(
     opening = None if system is None else _system_ids(bundle, system)
     programs = [emulator_twin(each, progress) if emulator else _device_programs(each) for each in bundles]
     with replacing_folder(output) as folder:
-        binaries = tuple(_copy(binary, each.folder, folder) for each in programs for binary in each.binaries)
+        plan = bundle.plan
+        if plan.shortlist:  # the CPU's copy of the head serves for all of it too
+            plan = replace(plan, heads=())
+            shutil.copyfile(bundle.file(HEAD_FILE), folder / pack.HEAD_FILE)
+        binaries = tuple(
+            _copy(binary, each.folder, folder)
+            for each in programs
+            for binary in each.binaries
+            if plan.heads or binary.stage.kind != "head"
+        )
+        if table := bundle.optional_file(CONTINUATIONS_FILE):
+            shutil.copyfile(table, folder / CONTINUATIONS_FILE)
+        if draft := bundle.draft:
+            write_pack(draft, folder / DRAFT_FOLDER, chips, None, emulator, progress)
         embedding = _write_embedding(bundle, folder)
         save_arrays(folder / TABLES_FILE, bundle.tables)
         (folder / pack.TOKENIZER_FILE).write_bytes(
@@ -62,13 +75,14 @@ def write_pack(
             fingerprint=bundle.fingerprint,
             qairt_version=bundle.manifest.qairt_version,
             emulator=emulator,
-            plan=bundle.plan,
+            plan=plan,
             binaries=binaries,
             chips={each.chip.name: _packed_chip(each) for each in bundles},
             embedding=embedding,
             chat=Tokenizer(bundle.tokenizer).chat,
             system=system,
             files=file_records(folder),
+            draft=bundle.manifest.draft,
         )
         pack.write_pack_manifest(folder, manifest)
         for name in names:

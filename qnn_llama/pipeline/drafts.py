@@ -1,0 +1,86 @@
+"""A draft model: exported like any other, for the same chips and contexts, into a folder of the bundle."""
+
+import shutil
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from qnn_llama.bundle import Bundle, is_bundle
+from qnn_llama.bundle.manifest import DRAFT_FOLDER, MANIFEST
+from qnn_llama.errors import UsageError
+from qnn_llama.files import user_path
+from qnn_llama.model.blocks import CACHE
+from qnn_llama.model.decoder import model_states
+from qnn_llama.model.layout import Layout
+from qnn_llama.pipeline.origins import Origin
+from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
+from qnn_llama.quantizers.recipe import cache_bytes, npu_weight_bytes
+from qnn_llama.quantizers.rough_head import can_have_rough_head
+
+
+def draft_request(
+    request: ExportRequest, origin: Origin, layout: Layout, output: Path
+) -> ExportRequest | None:
+    """A bundle keeps the draft model that it has, and a checkpoint is quantized in the model's own scheme."""
+    model = request.draft
+    if model is None and is_bundle(user_path(request.model)) and (kept := Bundle(request.model).draft):
+        model = str(kept.path)
+    if not model:
+        return None
+    quantized = is_bundle(user_path(model))
+    return ExportRequest(
+        model,
+        request.chips,
+        QuantizationRequest()
+        if quantized
+        else QuantizationRequest(origin.ptq, calib=request.quantization.calib),
+        output,
+        contexts=tuple(shape.context for shape in layout.shapes),
+        prefill=max(layout.shapes).width,
+        adapter_rank=0,
+        image_size=None if quantized else 0,
+        draft="",
+    )
+
+
+def check_can_draft(draft: Origin, model: Origin, layout: Layout) -> None:
+    for each in (model, draft):
+        if model_states(each.config):
+            raise UsageError(
+                f"{each.name} has layers with a state, from which a rejected draft can't be taken back. "
+                "Leave --draft out."
+            )
+    if max(layout.shapes).width == 1:
+        raise UsageError(
+            "With --prefill 1 no graph is wide enough to check drafts. Leave it out, or --draft."
+        )
+    ours, theirs = (Tokenizer.from_str(each.tokenizer.tokenizer_json).get_vocab() for each in (model, draft))
+    # A fine-tune may add tokens of its own at the end.
+    if differing := [token for token, number in theirs.items() if ours.get(token) != number]:
+        raise UsageError(
+            f"{draft.name} can't draft for {model.name}: their tokenizers differ in {len(differing)} tokens, such "
+            f"as {min(differing)!r}. Give --draft a smaller model of the same family."
+        )
+    if (cost := draft_cost(draft, model, layout)) >= 0.5:
+        raise UsageError(
+            f"{draft.name} reads {cost:.0%} as many bytes as {model.name}, so drafting with it would be slower "
+            "than without. Give --draft a much smaller model, or leave it out."
+        )
+
+
+def draft_cost(draft: Origin, model: Origin, layout: Layout) -> float:
+    def step_bytes(origin: Origin) -> int:
+        recipe, plan = origin.recipe, Layout.whole(origin.config, layout.shapes).plan(origin.config)
+        weights = npu_weight_bytes(
+            origin.config, recipe.matrices, rough=can_have_rough_head(origin.config, recipe)
+        )
+        return weights + cache_bytes(plan, recipe.activations[CACHE], layout.shapes[0].context)
+
+    return step_bytes(draft) / step_bytes(model)
+
+
+def place_draft(source: Path, bundle: Path) -> None:
+    """Only what export wrote: an emulator's twin or a user's files stay behind."""
+    for name in (MANIFEST, *Bundle(source).manifest.files):
+        (bundle / DRAFT_FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, bundle / DRAFT_FOLDER / name)
