@@ -6,21 +6,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from qnn_llama.bundle import TABLES_FILE, pack
+from qnn_llama.bundle import CONTINUATIONS_FILE, TABLES_FILE, pack
 from qnn_llama.bundle.adapters import Adapters
-from qnn_llama.bundle.manifest import Binary, CompiledGraph, CompiledPort, Traffic, file_records
+from qnn_llama.bundle.manifest import Binary, CompiledGraph, CompiledPort, Draft, Traffic, file_records
 from qnn_llama.bundle.weights import save_arrays, save_weights
-from qnn_llama.model.config import EMBEDDING, DeltaSizes, Layer, ModelConfig, Rope
+from qnn_llama.model.config import EMBEDDING, HEAD, DeltaSizes, Layer, ModelConfig, Rope
 from qnn_llama.model.layout import Layout, Stage, even_spans, step_shapes
-from qnn_llama.model.ports import HIDDEN_IN
+from qnn_llama.model.ports import HIDDEN_IN, QUERY
 from qnn_llama.model.positions import position_tables
 from qnn_llama.model.quantized import Encoding, Matrix
+from qnn_llama.quantizers.continuations import ContinuationCounts
 from qnn_llama.runner.engines.adb import AdbEngine
 from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.engines.host import HostEngine
 from qnn_llama.runner.remote.agent import Agent
 from qnn_llama.runner.remote.protocol import Description
+from qnn_llama.runner.shortlist import LEVELS, STEPS
 from qnn_llama.text.tokenizer import Tokenizer
 
 FINGERPRINT, EMBEDDING_FILE = "hash", "embedding_0.safetensors"
@@ -76,22 +79,51 @@ class HashModel:
     prefill: int = 5
     adapter_rank: int = 0
     chained: bool = False  # a shard's hidden output has the encoding of the next one's input
+    shortlist: int = 0  # with one, it has a rough head and no other
+    draft: "HashModel | None" = None  # in the folder draft
+    table_of: tuple = ()  # ids, which it gets a table of continuations for
 
     def __post_init__(self):
         config = self.config
         shards = (Stage("layers", 0, 2), Stage("layers", 2, len(config.layers)))
         heads = tuple(Stage("head", *span) for span in even_spans(config.vocab_size, 2, 32))
         self.layout = Layout(
-            step_shapes(self.contexts, self.prefill), shards, heads, adapter_rank=self.adapter_rank
+            step_shapes(self.contexts, self.prefill),
+            shards,
+            heads,
+            adapter_rank=self.adapter_rank,
+            shortlist=self.shortlist,
         )
-        self.binaries = tuple(self._binary(stage) for stage in self.layout.stages)
+        self.binaries = tuple(
+            self._binary(stage)
+            for stage in self.layout.stages
+            if not (self.shortlist and stage.kind == "head")
+        )
         self.plan, self.tables = self.layout.plan(config), position_tables(config, max(self.contexts))
         self.table = random_table(config, self.embedding)
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(exist_ok=True, parents=True)
+        if self.shortlist:
+            self._write_head()
+        if self.table_of:
+            self._write_continuations()
         save_weights(self.folder / EMBEDDING_FILE, {EMBEDDING: self.table})
         save_arrays(self.folder / TABLES_FILE, self.tables)
         self.description = Description(FINGERPRINT, self.plan, self.binaries, (EMBEDDING_FILE,), TABLES_FILE)
         self.adapters = Adapters(self.folder, FINGERPRINT)
+
+    def _write_head(self):
+        self.plan, query = replace(self.plan, heads=()), self._port(QUERY, ()).encoding
+        rows = random_table(replace(self.config, per_layer_size=0), "int8")
+        save_weights(self.folder / pack.HEAD_FILE, {HEAD: rows})
+        levels = np.tanh(np.linspace(-1, 2, 1 << 16, dtype=np.float32)).round(2) * 6  # with ties
+        self.tables |= {LEVELS: levels, STEPS: np.float32([query.scale, 1e-4, 20000])}
+
+    def _write_continuations(self):
+        counts, generator = ContinuationCounts(), torch.Generator().manual_seed(0)
+        ids = torch.tensor(self.table_of)
+        texts = ids[torch.randint(len(ids), (30, 3), generator=generator)].tolist()
+        counts.add(texts, torch.randn(30, len(ids), generator=generator), ids.expand(30, -1))
+        counts.save(self.folder / CONTINUATIONS_FILE)
 
     def add_adapter(self, name, seed):
         ports = [p for binary in self.binaries for p in binary.graphs[0].inputs if p.role == "adapter"]
@@ -107,7 +139,11 @@ class HashModel:
         for binary in self.binaries:
             (self.folder / binary.file).write_text("no context binary")
         (self.folder / pack.TOKENIZER_FILE).write_bytes(gzip.compress(tokenizer.tokenizer_json.encode(), 1))
-        files = {name: record for name, record in file_records(self.folder).items() if "/" not in name}
+        if self.draft:
+            self.draft.write_pack(tokenizer)
+        files = {
+            name: each for name, each in file_records(self.folder).items() if not name.startswith("adapters/")
+        }
         manifest = pack.PackManifest(
             name="hash",
             fingerprint=FINGERPRINT,
@@ -120,6 +156,7 @@ class HashModel:
             chat=Tokenizer(tokenizer).chat,
             system=system,
             files=files,
+            draft=self.draft and Draft("hash", 0.1),
         )
         pack.write_pack_manifest(self.folder, manifest)
         return self.folder
@@ -160,7 +197,7 @@ class HashModel:
             encoding = Encoding.covering(-reach, reach, self.cache, symmetric=True)
         else:  # the hidden input is narrower than the output, so that the engine has to round and to clip
             ranges = {"hidden": (-2, 1.9), "logits": (-9, 7), "mask": (-100, 0), "position": (-1.2, 1.2)}
-            ranges |= dict.fromkeys(("adapter", "embedding", "valid"), (-0.9, 1.1))
+            ranges |= dict.fromkeys(("adapter", "embedding", "valid", "query"), (-0.9, 1.1))
             narrow = port == HIDDEN_IN and not self.chained
             encoding = Encoding.covering(*((-1.3, 1.7) if narrow else ranges[port.role]), self.activations)
         return CompiledPort(**vars(port), shape=shape, encoding=encoding)

@@ -193,6 +193,37 @@ the checkpoint's generation_config.json:
     - {chat: Hi, options: {seed: 1}, error: Usage}
     - {complete: x, options: {seed: 1, max_new_tokens: 99, logit_bias: {"64": 0}}, expect: {finish_reason: stop_string}}
 
+a rough head, and options that reach beyond its shortlist:
+  model: a rough head
+  says: [a, b, c]
+  commands:
+    - {chat: a, options: {max_new_tokens: 12}, expect: {speculated: true}}
+    - {complete: b, options: {max_new_tokens: 12, temperature: 3, seed: 1}}
+    - {complete: b, options: {max_new_tokens: 9, temperature: 3, top_k: 5, seed: 1}}
+    - {complete: b, options: {max_new_tokens: 9, logit_bias: {"70": 3}}}
+    - {complete: b, options: {max_new_tokens: 9, logit_bias: {"64": -3}, presence_penalty: 1}}
+    - {complete: b, options: {max_new_tokens: 9, presence_penalty: -1}}
+    - {complete: b, options: {max_new_tokens: 9, logprobs: 3}}
+    - {complete: b, options: {max_new_tokens: 9, regex: "[a-z]{4}[xy]"}}
+    - {feed: [1, 2]}
+
+a draft model that is far behind, and lacks some ids:
+  model: a draft model
+  says: [a, b]
+  commands:
+    - {complete: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29],
+       options: {max_new_tokens: 60}, expect: {asked_the_draft_model: true}}
+    - {complete: a, options: {max_new_tokens: 9, speculate: false}, expect: {asked_the_draft_model: false}}
+    - {chat: a, options: {max_new_tokens: 9}, expect: {speculated: true, asked_the_draft_model: false}}
+
+every shortcut at once:
+  model: every shortcut
+  says: [a, b]
+  commands:
+    - {chat: a, options: {max_new_tokens: 30}, expect: {asked_the_draft_model: true}}
+    - {undo: }
+    - {chat: b, options: {max_new_tokens: 30, temperature: 1, seed: 2}, expect: {asked_the_draft_model: true}}
+
 snapshots of states:
   model: states
   says: [a, b]

@@ -51,6 +51,13 @@ MODELS = {
         ours(byte_tokenizer()).spec,
         {"config": sharing_config(288), "contexts": (32, 64, 160), "chained": True},
     ),
+    "a table": lambda: (ours(byte_tokenizer()).spec, {"table_of": (64, 65, 66, 220)}),
+    "a rough head": lambda: (thinker(MAY_THINK), {"shortlist": 16}),
+    "a draft model": lambda: (ours(byte_tokenizer()).spec, {"draft": {"config": sharing_config(256)}}),
+    "every shortcut": lambda: (
+        ours(byte_tokenizer()).spec,
+        {"shortlist": 12, "table_of": (64, 65), "draft": {"config": small_config(288), "shortlist": 8}},
+    ),
     "adapters": lambda: (ours(byte_tokenizer()).spec, {"adapter_rank": 2}),
     "generation config": lambda: (
         thinker(CHATML, generation=Generation(("bab",), {64: -1e9}, {"temperature": 2, "top_k": 3}, 40)),
@@ -67,6 +74,8 @@ def packs(tmp_path_factory):
 class Pack:
     def __init__(self, folder, spec, hashes):
         self.folder, self._tokenizer = folder, tokenizers.Tokenizer.from_str(spec.tokenizer_json)
+        if "draft" in hashes:
+            hashes = hashes | {"draft": HashModel(folder / "pack" / "draft", **SIZES | hashes["draft"])}
         model = HashModel(folder / "pack", **{"config": small_config(288, LONG_ROPE)} | SIZES | hashes)
         for seed, name in enumerate(("first", "second") if model.adapter_rank else ()):
             model.add_adapter(name, seed)
@@ -97,6 +106,7 @@ class Pack:
 def facts(reply):
     return reply | {
         "speculated": any(calls["head_rows"] > 1 for calls in reply["stats"]["calls"]),
+        "asked_the_draft_model": reply["stats"]["draft_calls"] > 0,
         "slid": reply["dropped_tokens"] > 0,
         "reasoned": bool(reply["reasoning"]),
         "calls": len(reply["tool_calls"]),
@@ -143,7 +153,19 @@ SAYS = st.sampled_from([["a", "b"], ["a", " ", "é", "\n", *TAGS], ["a", "b", "<
 
 
 @pytest.mark.parametrize(
-    "name", ["bytes", "sentencepiece", "may think", "must think", "states", "a shared ring"]
+    "name",
+    [
+        "bytes",
+        "sentencepiece",
+        "may think",
+        "must think",
+        "states",
+        "a shared ring",
+        "a table",
+        "a rough head",
+        "a draft model",
+        "every shortcut",
+    ],
 )
 def test_random_sequences_of_chat_undo_cancel_save_and_restore(both, packs, name):
     @settings(max_examples=int(os.environ.get("CONFORMANCE_EXAMPLES", 15)), phases=[Phase.generate])

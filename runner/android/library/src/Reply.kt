@@ -68,6 +68,9 @@ class Stats internal constructor(json: JSONObject) {
     val decodeCalls = json.getInt("decode_calls")
     val decodeSeconds = json.getDouble("decode_seconds")
 
+    /** Of a draft model. Their time counts as decoding's. */
+    val draftCalls = json.getInt("draft_calls")
+
     /** Of images that the session didn't hold yet, and the time that those took. */
     val encodedTiles = json.getInt("encoded_tiles")
     val imageSeconds = json.getDouble("image_seconds")
@@ -75,6 +78,6 @@ class Stats internal constructor(json: JSONObject) {
     /** False if the seconds are the emulator's, which say nothing about a phone. */
     val timedOnDevice = json.getBoolean("timed_on_device")
 
-    /** All that the reply moved between the NPU and memory, by the compiler's figures. */
+    /** All that the reply moved to and from memory: the NPU by the compiler's figures, and the CPU's head rows. */
     val ddrBytes = json.getLong("ddr_bytes")
 }

@@ -6,6 +6,7 @@ pub mod backend;
 mod cache;
 mod encoder;
 mod estimate;
+mod highest;
 mod lane;
 pub mod sampler;
 mod states;
@@ -35,6 +36,8 @@ use crate::{Result, ensure, error};
 pub struct StepResult {
     pub logits: Vec<Logits<'static>>,
     pub picks: Vec<Picked>,
+    /// With a rough head's logits comes each row's query.
+    pub queries: Vec<Vec<f32>>,
     /// What the step's graph calls moved, by the compiler's figures.
     pub ddr_bytes: u64,
 }
@@ -175,6 +178,7 @@ impl Engine {
             Usage,
             "A model with states can't take drafts."
         );
+        ensure!(step.pick.is_none() || self.plan().rough_heads.is_empty(), Usage, "A rough head can't pick.");
         cache.check_resumable(view.length)?;
         if let Some((slots, _)) = cache.layout.filter(|_| !step.moves.is_empty()) {
             ensure!(
@@ -259,13 +263,20 @@ impl Engine {
         result.ddr_bytes = result.ddr_bytes.saturating_add(head.ddr_bytes);
         let outputs = head.chains.iter().flat_map(|&chain| &self.wiring.chains[chain][0].outputs);
         for row in 0..rows {
-            let parts = outputs.clone().map(|&place| {
-                let Place::Scratch(index) = place else { unreachable!("outputs go to scratch buffers") };
-                let codes = self.scratch[index].as_deref().expect("an output");
-                let size = codes.len() / head.width;
-                (self.wiring.scratch[index].encoding, codes[row * size..][..size].into())
-            });
-            let logits = Logits(parts.collect());
+            let with_role = |role: Role| {
+                let (ports, scratch) = (&self.wiring.scratch, &self.scratch);
+                outputs.clone().filter_map(move |&place| {
+                    let Place::Scratch(index) = place else { unreachable!("outputs go to scratch buffers") };
+                    let codes = scratch[index].as_deref().expect("an output");
+                    let size = codes.len() / head.width;
+                    (ports[index].role == role)
+                        .then(|| (ports[index].encoding, codes[row * size..][..size].into()))
+                })
+            };
+            result
+                .queries
+                .extend(with_role(Role::Query).next_back().map(|part| Logits(vec![part]).to_floats()));
+            let logits = Logits(with_role(Role::Logits).collect());
             match &step.pick {
                 Some(pick) => result.picks.push(self.picker.pick(&logits, step, pick, &result.picks)?),
                 None => result.logits.push(logits.into_owned()),

@@ -60,7 +60,7 @@ pub struct Logits<'a>(pub Vec<(Encoding, Cow<'a, [u8]>)>);
 
 impl Logits<'_> {
     /// The runs with their first ids, cut to the ids below `limit`.
-    fn runs(&self, limit: usize) -> impl Iterator<Item = (usize, Encoding, &[u8])> {
+    pub(super) fn runs(&self, limit: usize) -> impl Iterator<Item = (usize, Encoding, &[u8])> {
         self.0.iter().scan(0, move |next, (encoding, codes)| {
             let (first, count) = (*next, (codes.len() / encoding.code_size()).min(limit - *next));
             *next += count;
@@ -77,16 +77,6 @@ impl Logits<'_> {
         let mut real = Vec::new();
         self.decode(usize::MAX, &mut real);
         real
-    }
-
-    /// The first of the likeliest ids below `limit`.
-    pub fn likeliest(&self, limit: usize) -> u32 {
-        self.largest_code(limit).unwrap_or_else(|| {
-            let mut scores = Vec::new();
-            self.decode(limit, &mut scores);
-            let best = largest(&scores);
-            scores.iter().position(|&score| score == best).unwrap_or(0)
-        }) as u32
     }
 
     /// Appends the logits of the ids below `limit`.
@@ -150,14 +140,14 @@ impl Picker {
     /// The token that follows the ids `before`. `bias` is added before the repetition penalty, `penalties` after.
     pub fn pick_after(
         &mut self,
-        logits: &Logits,
+        logits: &[f32],
         pick: &Pick,
         before: &[u32],
         bias: &[(u32, f32)],
         penalties: &[(u32, f32)],
     ) -> Result<u32> {
         self.scores.clear();
-        logits.decode(pick.vocabulary, &mut self.scores);
+        self.scores.extend_from_slice(&logits[..pick.vocabulary]);
         add(&mut self.scores, bias);
         penalize(&mut self.scores, before.iter().rev().copied(), &pick.sampling);
         add(&mut self.scores, penalties);
@@ -236,7 +226,7 @@ fn penalize(scores: &mut [f32], newest_first: impl Iterator<Item = u32>, samplin
     }
 }
 
-fn forbid(scores: &mut [f32], allowed: &[u8]) {
+pub fn forbid(scores: &mut [f32], allowed: &[u8]) {
     for (eight, &bits) in scores.chunks_mut(8).zip(allowed.iter().chain(std::iter::repeat(&0))) {
         match bits {
             0 => eight.fill(f32::NEG_INFINITY),
@@ -248,7 +238,7 @@ fn forbid(scores: &mut [f32], allowed: &[u8]) {
 }
 
 /// NaN if any score is. Sixteen running maxima let the compiler use vector instructions.
-fn largest(scores: &[f32]) -> f32 {
+pub fn largest(scores: &[f32]) -> f32 {
     let (blocks, rest) = scores.as_chunks::<16>();
     let mut maxima = [f32::NEG_INFINITY; 16];
     for block in blocks {

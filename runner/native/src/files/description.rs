@@ -30,6 +30,12 @@ pub struct Plan {
     pub states: Vec<StateShape>,
     pub steps: Vec<Sequence>,
     pub heads: Vec<Sequence>,
+    /// In place of the heads: their logits only tell which ids the CPU should score.
+    #[serde(default)]
+    pub rough_heads: Vec<Sequence>,
+    /// How many ids it scores.
+    #[serde(default)]
+    pub shortlist: usize,
     /// None for a model that reads only text.
     pub images: Option<ImageFormat>,
     /// The calls from a tile's pixels to its embeddings.
@@ -181,6 +187,8 @@ pub enum Role {
     /// 1 for a token's row, and 0 for padding.
     Valid,
     Pixels,
+    /// What the head's matrix would multiply.
+    Query,
 }
 
 /// An input or output of a graph.

@@ -1,9 +1,11 @@
 //! The files that the runtime reads and writes: packs, adapters and saved sessions.
 
 pub mod adapter;
+pub mod continuations;
 pub mod description;
 pub mod embedding;
 pub mod encoding;
+pub mod head_rows;
 pub mod pack;
 pub mod saved;
 pub mod tensors;

@@ -12,6 +12,7 @@ use super::tensors::Checksum;
 use crate::{Error, Result, ensure, error};
 
 const MANIFEST: &str = "pack.json";
+const DRAFT_FOLDER: &str = "draft";
 const FORMAT: &str = "qnn-llama-pack";
 const FORMAT_VERSION: u64 = 1;
 const MAX_MANIFEST_BYTES: u64 = 64 << 20;
@@ -33,10 +34,17 @@ pub struct Manifest {
     pub chat: crate::text::chat::Chat,
     pub system: Option<String>,
     pub chips: BTreeMap<String, Chip>,
+    pub draft: Option<Draft>,
     plan: Plan,
     binaries: Vec<Binary>,
     embedding: Vec<PathBuf>,
     files: BTreeMap<PathBuf, FileRecord>,
+}
+
+#[derive(Deserialize)]
+pub struct Draft {
+    /// The bytes that one of its steps moves, over those of the model's own.
+    pub cost: f64,
 }
 
 #[derive(Deserialize)]
@@ -119,6 +127,13 @@ impl Pack {
         })
     }
 
+    /// The draft model's pack.
+    pub fn draft(&self) -> Result<Self> {
+        let manifest = self.file(Path::new(DRAFT_FOLDER).join(MANIFEST))?;
+        let folders: Vec<_> = self.folders.iter().map(|folder| folder.join(DRAFT_FOLDER)).collect();
+        Self::open(manifest.parent().expect("a file in a folder"), &folders, self.verify)
+    }
+
     pub fn lists(&self, name: &str) -> bool {
         self.manifest.files.contains_key(Path::new(name))
     }
@@ -141,9 +156,11 @@ impl Pack {
 
     /// The names and sizes of the files that a device with this chip needs, and lacks or has only a part of.
     pub fn missing(&self, soc: &str) -> Result<Vec<(&Path, u64)>> {
-        let others = self.manifest.binaries.iter().filter(|binary| binary.soc != soc);
-        let (others, mut missing) = (BTreeSet::from_iter(others.map(|binary| &binary.file)), Vec::new());
-        for name in self.manifest.files.keys().filter(|name| !others.contains(name)) {
+        let others = self.manifest.chips.keys().filter(|&chip| chip != soc);
+        let is_for_others =
+            |name: &Path| others.clone().any(|chip| name.iter().any(|part| part == chip.as_str()));
+        let mut missing = Vec::new();
+        for name in self.manifest.files.keys().filter(|name| !is_for_others(name)) {
             let (record, path) = self.locate(name)?;
             if path.and_then(|path| path.metadata().ok()).is_none_or(|file| file.len() != record.size) {
                 missing.push((name.as_path(), record.size));

@@ -2,13 +2,25 @@
 //! method, and this gives the same trees.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use super::grammar::Grammar;
 use super::stepper::common_prefix;
+use crate::files::continuations::Continuations;
 
 /// For each length of n-gram, the weight per follower at which it is trusted as much as all shorter ones.
 const DOUBT: [(usize, f64); 5] = [(6, 0.5), (3, 1.5), (2, 2.0), (1, 3.0), (0, 0.0)];
 const LONGEST: usize = DOUBT[0].0;
+/// The same for the table, but as a weight for all followers together.
+const TABLE_DOUBT: [(usize, f64); 3] = [(3, 1.0), (2, 2.0), (1, 3.0)];
+/// Of what is left for single tokens' frequencies.
+const TABLE_SHARE: f64 = 0.8;
+/// Of a draft model's predictions, against the n-grams'.
+const MODEL_SHARE: f64 = 0.8;
+/// The most guesses after a guess.
+const FOLLOWERS: usize = 8;
+/// Of the likeliest tokens after each row.
+const LEARNED: usize = 3;
 /// Of a row's pick, against a token of the conversation.
 const PICK_WEIGHT: f64 = 0.5;
 const LOOKAHEAD_SHARE: f64 = 0.15;
@@ -20,6 +32,8 @@ const CONFIDENT: f64 = 0.6;
 
 /// Tokens with their weights or chances, in the order in which they first came.
 pub type Weighted = Vec<(u32, f64)>;
+/// A draft model's, by the branch of drafts that they follow.
+pub type Predictions = HashMap<Vec<u32>, Weighted>;
 
 fn last(tokens: &[u32], count: usize) -> &[u32] {
     &tokens[tokens.len().saturating_sub(count)..]
@@ -37,19 +51,22 @@ fn add(weighted: &mut Weighted, token: u32, weight: f64) {
 pub struct Tree {
     pub tokens: Vec<u32>,
     pub parents: Vec<Option<usize>>,
+    /// That each row comes true.
+    pub chances: Vec<f64>,
     /// The tokens up to and including each row.
     ngrams: Vec<Vec<u32>>,
 }
 
 impl Tree {
-    fn add(&mut self, parent: Option<usize>, tokens: &[u32]) {
+    fn add(&mut self, parent: Option<usize>, tokens: &[u32], chance: f64) {
+        self.chances.push(chance);
         self.tokens.extend(tokens.last());
         self.parents.push(parent);
         self.ngrams.push(last(tokens, LONGEST).to_vec());
     }
 
     /// The guesses from the root down to `row`.
-    fn branch(&self, row: usize) -> Vec<u32> {
+    pub fn branch(&self, row: usize) -> Vec<u32> {
         self.parents[row].map_or(Vec::new(), |parent| [self.branch(parent), vec![self.tokens[row]]].concat())
     }
 
@@ -105,7 +122,23 @@ impl Followers {
     }
 }
 
+/// Like `Followers::vote`, from the table.
+fn table_vote(
+    table: &Continuations,
+    ngram: &[u32],
+    chances: &mut Weighted,
+    count: usize,
+    stake: f64,
+    doubt: f64,
+) -> f64 {
+    let Some((total, followers)) = table.after(ngram) else { return stake };
+    let unit = stake / (f64::from(total) + doubt);
+    followers.iter().take(count).for_each(|&(token, weight)| add(chances, token, unit * f64::from(weight)));
+    stake - unit * f64::from(total)
+}
+
 pub struct Drafter {
+    table: Option<Arc<Continuations>>,
     stop_ids: BTreeSet<u32>,
     followers: HashMap<Vec<u32>, Followers>,
     read: Vec<u32>,
@@ -115,21 +148,29 @@ pub struct Drafter {
 }
 
 impl Drafter {
-    pub fn new(stop_ids: BTreeSet<u32>) -> Self {
+    pub fn new(stop_ids: BTreeSet<u32>, table: Option<Arc<Continuations>>) -> Self {
         let (followers, read, lookahead, first_guesses) = Default::default();
-        Self { stop_ids, followers, read, lookahead, first_guesses, hit_rate: 4.0 * WORTHWHILE }
+        Self { table, stop_ids, followers, read, lookahead, first_guesses, hit_rate: 4.0 * WORTHWHILE }
     }
 
     /// The likeliest tree after `ids`, of at most `rows` rows and `depth` guesses in a branch.
-    pub fn draft(&mut self, ids: &[u32], rows: usize, depth: usize, grammar: Option<&Grammar>) -> Tree {
+    pub fn draft(
+        &mut self,
+        ids: &[u32],
+        rows: usize,
+        depth: usize,
+        grammar: Option<&Grammar>,
+        predictions: &Predictions,
+    ) -> Tree {
         self.read_conversation(ids);
         let mut tree = Tree::default();
-        tree.add(None, ids);
+        tree.add(None, ids, 1.0);
         let narrow = |tree: &Tree, row: usize, guesses: Weighted| match grammar {
             Some(grammar) => grammar.narrow(&tree.branch(row), guesses),
             None => guesses,
         };
-        self.first_guesses = narrow(&tree, 0, self.guesses(&tree.ngrams[0], rows - 1, true));
+        self.first_guesses =
+            narrow(&tree, 0, self.guesses(&tree.ngrams[0], rows - 1, predictions.get(&Vec::new()), true));
         let promising = |&(_, chance): &(u32, f64)| self.hit_rate >= WORTHWHILE || chance >= CONFIDENT;
         if depth < 1 || !self.first_guesses.first().is_some_and(promising) {
             return tree;
@@ -141,10 +182,10 @@ impl Drafter {
             let best = (1..frontier.len())
                 .fold(0, |best, next| if frontier[next] < frontier[best] { next } else { best });
             let ((cost, parent, token, level), row) = (frontier.swap_remove(best), tree.tokens.len());
-            tree.add(Some(parent), &[&tree.ngrams[parent][..], &[token]].concat());
+            tree.add(Some(parent), &[&tree.ngrams[parent][..], &[token]].concat(), -cost);
             if level < depth && row + 1 < rows {
-                let followers =
-                    narrow(&tree, row, self.guesses(&tree.ngrams[row], 4.min(rows - row - 1), false));
+                let (count, predicted) = (FOLLOWERS.min(rows - row - 1), predictions.get(&tree.branch(row)));
+                let followers = narrow(&tree, row, self.guesses(&tree.ngrams[row], count, predicted, false));
                 frontier.extend(
                     followers.into_iter().map(|(token, chance)| (cost * chance, row, token, level + 1)),
                 );
@@ -153,18 +194,20 @@ impl Drafter {
         tree
     }
 
-    /// Takes in what the model picked after each row.
-    pub fn learn(&mut self, tree: &Tree, picks: &[u32], accepted: &[usize]) {
+    /// Takes in what the model picked after each row, or found likely there.
+    pub fn learn(&mut self, tree: &Tree, picks: &[Weighted], accepted: &[usize]) {
         // Guesses are scored even while drafting pauses, which is how it resumes.
-        let hit = self.first_guesses.iter().any(|&(token, _)| token == picks[0]);
+        let hit = self.first_guesses.iter().any(|&(token, _)| token == picks[0][0].0);
         self.hit_rate += (f64::from(hit) - self.hit_rate) / 8.0;
         self.lookahead = Followers::default();
         for (row, ngram) in tree.ngrams.iter().enumerate() {
-            if !accepted.contains(&row) {
-                self.count(last(ngram, 3), picks[row], PICK_WEIGHT);
-            }
-            if tree.parents[row].as_ref() == accepted.last() {
-                self.lookahead.add(picks[row], 1.0); // after a wrong guess at the token that is now known
+            for &(token, chance) in picks[row].iter().take(LEARNED) {
+                if !accepted.contains(&row) {
+                    self.count(last(ngram, 3), token, PICK_WEIGHT * chance);
+                }
+                if tree.parents[row].as_ref() == accepted.last() {
+                    self.lookahead.add(token, chance); // after a wrong guess at the token that is now known
+                }
             }
         }
     }
@@ -187,14 +230,33 @@ impl Drafter {
     }
 
     /// The likeliest followers and their chances. Each length of n-gram gets what longer ones leave.
-    fn guesses(&mut self, ngram: &[u32], count: usize, look_ahead: bool) -> Weighted {
-        let (mut chances, mut stake) = (Vec::new(), 1.0);
+    fn guesses(
+        &mut self,
+        ngram: &[u32],
+        count: usize,
+        predicted: Option<&Weighted>,
+        look_ahead: bool,
+    ) -> Weighted {
+        let (mut chances, mut stake) =
+            (Vec::new(), if predicted.is_some() { 1.0 - MODEL_SHARE } else { 1.0 });
+        for &(token, chance) in predicted.into_iter().flatten() {
+            add(&mut chances, token, MODEL_SHARE * chance);
+        }
         for (length, doubt) in DOUBT.into_iter().filter(|&(length, _)| length <= ngram.len()) {
             if length == 0 && look_ahead {
                 self.lookahead.vote(&mut chances, count, stake * LOOKAHEAD_SHARE, 0.0);
             }
+            if let Some(table) = self.table.as_ref().filter(|_| length == 0) {
+                let rest = table_vote(table, &[], &mut chances, count, TABLE_SHARE * stake, 0.0);
+                stake = (1.0 - TABLE_SHARE) * stake + rest;
+            }
             if let Some(followers) = self.followers.get_mut(last(ngram, length)) {
                 stake = followers.vote(&mut chances, count, stake, doubt);
+            }
+            if let Some((table, &(_, doubt))) =
+                self.table.as_ref().zip(TABLE_DOUBT.iter().find(|each| each.0 == length))
+            {
+                stake = table_vote(table, last(ngram, length), &mut chances, count, stake, doubt);
             }
         }
         // Nothing is read after an end token, so a row for one would be wasted.

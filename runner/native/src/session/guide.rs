@@ -9,7 +9,7 @@ use super::grammar::Grammar;
 use super::logprobs::Logprob;
 use super::options::Options;
 use crate::Result;
-use crate::engine::sampler::{Logits, Pick, Picker};
+use crate::engine::sampler::{Pick, Picker};
 use crate::text::chat::ReasoningFormat;
 use crate::text::reasoning::{Phase, Splitter};
 use crate::text::tokenizer::Tokenizer;
@@ -62,6 +62,15 @@ impl<'a> Guide<'a> {
         biased || self.penalties() != (0.0, 0.0) || self.options.logprobs.is_some()
     }
 
+    /// Whether the likeliest `size` ids are enough to pick from, or the options may reach beyond them.
+    pub fn can_shortlist(&self, size: usize) -> bool {
+        let ((frequency, presence), sampling) = (self.penalties(), &self.pick.sampling);
+        let bias = self.options.logit_bias.iter().filter(|&(&id, _)| (id as usize) < self.pick.vocabulary);
+        let lifts = frequency.min(presence).min(sampling.repetition_penalty - 1.0) < 0.0
+            || bias.clone().any(|(_, &bias)| bias > 0.0);
+        !(self.options.logprobs.is_some() || lifts || sampling.top_k.saturating_add(bias.count()) > size / 4)
+    }
+
     pub fn masks(&self) -> bool {
         self.grammar.is_some() || self.options.reasoning_budget.is_some()
     }
@@ -97,20 +106,21 @@ impl<'a> Guide<'a> {
         Ok(Pick { allowed, ..self.pick.clone() })
     }
 
-    /// Picks the token after the ids `before`, and advances.
-    pub fn pick(&mut self, logits: &Logits, before: &[u32]) -> Result<Picked> {
+    /// Picks the token after the ids `before`, and advances. `score` gives the logits for the allowed ids.
+    pub fn pick(&mut self, score: impl FnOnce(&Pick) -> Vec<f32>, before: &[u32]) -> Result<Picked> {
         let (pick, (frequency, presence)) = (self.next_pick()?, self.penalties());
+        let logits = score(&pick);
         let bias: Vec<_> = self.options.logit_bias.iter().map(|(&id, &bias)| (id, bias as f32)).collect();
         let penalties: Vec<_> = self
             .said
             .iter()
             .map(|(&id, &count)| (id, -(f64::from(count) * frequency + presence) as f32))
             .collect();
-        let token = self.picker.pick_after(logits, &pick, before, &bias, &penalties)?;
+        let token = self.picker.pick_after(&logits, &pick, before, &bias, &penalties)?;
         let logprob = self
             .options
             .logprobs
-            .map(|count| Logprob::new(token, &logits.to_floats(), count, &self.tokenizer.vocabulary));
+            .map(|count| Logprob::new(token, &logits, count, &self.tokenizer.vocabulary));
         Ok(Picked { logprob, ..self.advance(token)? })
     }
 

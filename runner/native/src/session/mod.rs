@@ -3,15 +3,18 @@
 //! Mirrors runner/session.py.
 
 mod album;
+mod draft_model;
 mod drafts;
 mod generator;
 mod grammar;
 mod guide;
 mod logprobs;
 mod model;
+mod network;
 mod options;
 mod reply;
 mod replying;
+mod scoring;
 mod sliding;
 mod stats;
 mod stepper;
@@ -23,6 +26,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use album::Album;
+use draft_model::DraftModel;
 use drafts::Drafter;
 pub use logprobs::{Logprob, TokenLogprob};
 use model::Loaded;
@@ -92,6 +96,7 @@ pub struct Session {
     album: Album,
     stepper: Stepper,
     drafter: Drafter,
+    draft_model: Option<DraftModel>,
     canceller: Canceller,
     options: SessionOptions,
     owner: Owner,
@@ -111,17 +116,22 @@ impl Model {
             model: format!("{fingerprint}{checksum}"),
             adapter: options.adapter.clone().unwrap_or_default(),
         };
-        let cache = model.engine().open_cache(adapter.as_ref())?;
+        let cache = model.network.engine().open_cache(adapter.as_ref())?;
         let system = options.system.as_ref().or(pack.manifest.system.as_ref());
         let system: Vec<_> = system.iter().map(|text| message("system", text)).collect();
+        let draft_model = model.draft.clone().map(|(network, cost)| {
+            let cache = network.engine().open_cache(None)?;
+            Ok(DraftModel { stepper: Stepper::new(network, cache, false), cost })
+        });
         let mut session = Session {
             messages: system.clone(),
             system,
             ids: Vec::new(),
             dropped: 0,
-            album: Album::new(model.plan.images.clone()),
-            stepper: Stepper::new(model.clone(), cache, options.token_by_token),
-            drafter: Drafter::new(model.tokenizer.chat.stop_ids.clone()),
+            album: Album::new(model.network.plan.images.clone()),
+            stepper: Stepper::new(model.network.clone(), cache, options.token_by_token),
+            drafter: Drafter::new(model.tokenizer.chat.stop_ids.clone(), model.continuations.clone()),
+            draft_model: draft_model.transpose()?,
             canceller: Canceller::default(),
             model: model.clone(),
             options,
@@ -132,7 +142,7 @@ impl Model {
             session.stepper.restore(&SavedSession::open(
                 &pack.file(SYSTEM_SESSION)?,
                 &session.owner,
-                &model.plan,
+                &model.network.plan,
             )?)?;
         }
         Ok(session)
@@ -193,7 +203,7 @@ impl Session {
         let result = self.stepper.prefill(&kept, true, None, &|| false)?;
         self.dropped += whole.len() - kept.len();
         self.ids = kept;
-        Ok(result.expect("no cancelling").logits[0].to_floats())
+        Ok(self.stepper.all_logits(&result.expect("no cancelling"), 0))
     }
 
     /// Takes back the user's last message and all after it. Returns that message, to edit or ask again.
@@ -245,7 +255,7 @@ impl Session {
 
     /// Becomes a saved session, with no prefill.
     pub fn restore(&mut self, path: &Path) -> Result<()> {
-        let saved = SavedSession::open(path, &self.owner, &self.model.plan)?;
+        let saved = SavedSession::open(path, &self.owner, &self.model.network.plan)?;
         let (name, length, capacity) = (path.display(), saved.ids.len(), self.stepper.capacity);
         ensure!(
             length <= capacity,

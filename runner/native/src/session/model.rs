@@ -3,19 +3,20 @@
 use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use super::grammar::Grammars;
-use crate::engine::Engine;
+use super::network::Network;
 use crate::engine::backend::Loader;
-use crate::files::description::Plan;
+use crate::files::continuations::Continuations;
 use crate::files::pack::{Machine, Pack};
 use crate::text::tokenizer::Tokenizer;
 use crate::{Result, ensure, error, npu};
 
+const CONTINUATIONS: &str = "continuations.safetensors";
 const MAX_TOKENIZER_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Default, Deserialize, PartialEq)]
@@ -74,15 +75,16 @@ pub struct Model(pub(super) Arc<Loaded>);
 
 pub(super) struct Loaded {
     pub pack: Pack,
-    pub plan: Plan,
+    pub network: Arc<Network>,
+    /// A draft model, and its cost.
+    pub draft: Option<(Arc<Network>, f64)>,
+    pub continuations: Option<Arc<Continuations>>,
     pub tokenizer: Arc<Tokenizer>,
-    pub kv_updater: KvUpdater,
     pub emulated: bool,
     pub load_seconds: f64,
     /// Built for the first constrained reply.
     grammars: OnceLock<Result<Grammars>>,
     soc: String,
-    engine: Mutex<Engine>,
 }
 
 impl Model {
@@ -100,16 +102,31 @@ impl Model {
         let started = Instant::now();
         machine.soc = options.soc.clone().or(machine.soc);
         let pack = Pack::open(folder, &options.more_folders, options.verify)?;
-        let description = pack.description(&machine)?;
-        let mut engine =
-            Engine::new(description, loader).map_err(|cause| pack.contradiction(&cause.message))?;
+        let loader = Arc::new(Mutex::new(loader));
+        let open = |pack: &Pack| {
+            let loader = loader.clone();
+            let shared: Loader = Box::new(move |binaries, chains| {
+                loader.lock().unwrap_or_else(PoisonError::into_inner)(binaries, chains)
+            });
+            Network::open(pack, &machine, options.kv_updater, shared).map(Arc::new)
+        };
+        let network = open(&pack)?;
+        let draft =
+            pack.manifest.draft.as_ref().map(|draft| Ok((open(&pack.draft()?)?, draft.cost))).transpose()?;
+        if draft.as_ref().is_some_and(|(draft, _)| !can_draft(draft, &network)) {
+            return Err(pack.contradiction("its draft model has other steps, or a state"));
+        }
+        let table = pack.lists(CONTINUATIONS).then(|| pack.file(CONTINUATIONS)).transpose()?;
+        let table = table.map(|path| Continuations::open(&path, network.plan.vocabulary)).transpose();
+        let continuations = table.map_err(|cause| pack.contradiction(&cause.message))?.map(Arc::new);
         let tokenizer = read_tokenizer(&pack)?.into();
-        engine.load()?;
+        network.engine().load()?;
+        draft.iter().try_for_each(|(draft, _)| draft.engine().load())?;
         Ok(Self(Arc::new(Loaded {
             soc: pack.chip_for(&machine)?.to_owned(),
-            plan: engine.plan().clone(),
-            engine: Mutex::new(engine),
-            kv_updater: options.kv_updater,
+            network,
+            draft,
+            continuations,
             emulated: machine.emulated,
             load_seconds: started.elapsed().as_secs_f64(),
             grammars: OnceLock::new(),
@@ -127,12 +144,12 @@ impl Model {
         ModelInfo {
             name: manifest.name.clone(),
             soc: model.soc.clone(),
-            context: model.capacity(),
-            vocabulary: model.plan.vocabulary,
+            context: model.network.capacity(),
+            vocabulary: model.network.plan.vocabulary,
             adapters: model.pack.adapters(),
             system: manifest.system.clone(),
             has_template: model.tokenizer.has_template(),
-            reads_images: model.plan.images.is_some(),
+            reads_images: model.network.plan.images.is_some(),
             emulated: model.emulated,
             load_seconds: model.load_seconds,
         }
@@ -140,23 +157,13 @@ impl Model {
 }
 
 impl Loaded {
-    /// A panic leaves only scratch buffers half written, which each call fills anew.
-    pub fn engine(&self) -> MutexGuard<'_, Engine> {
-        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn grammars(&self) -> Result<&Grammars> {
         self.grammars.get_or_init(|| Grammars::new(&self.tokenizer)).as_ref().map_err(Clone::clone)
     }
 
-    /// The longest context.
-    pub fn capacity(&self) -> usize {
-        self.plan.steps.iter().map(|step| step.context as usize).max().unwrap_or(0)
-    }
-
     pub fn check_ids(&self, ids: &[u32]) -> Result<()> {
         ensure!(!ids.is_empty(), Usage, "The prompt is empty. Give at least one token.");
-        let size = self.plan.vocabulary;
+        let size = self.network.plan.vocabulary;
         match ids.iter().find(|&&id| id >= size) {
             Some(stray) => {
                 Err(error!(Usage, "The model has no token {stray}. Its ids run from 0 to {}.", size - 1))
@@ -164,6 +171,13 @@ impl Loaded {
             None => Ok(()),
         }
     }
+}
+
+fn can_draft(draft: &Network, model: &Network) -> bool {
+    let shapes = |network: &Network| {
+        BTreeSet::from_iter(network.plan.steps.iter().map(|step| (step.width, step.context)))
+    };
+    draft.plan.states.is_empty() && shapes(draft) == shapes(model)
 }
 
 fn read_tokenizer(pack: &Pack) -> Result<Tokenizer> {

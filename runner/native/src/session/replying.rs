@@ -53,7 +53,7 @@ impl Session {
             phase => phase,
         };
         let continues = conversation.is_none() || options.continue_final_message;
-        let vocabulary = tokenizer.vocabulary.size.min(model.plan.vocabulary as usize);
+        let vocabulary = tokenizer.vocabulary.size.min(model.network.plan.vocabulary as usize);
         let pick = Pick {
             sampling: options.sampling(),
             vocabulary,
@@ -67,6 +67,7 @@ impl Session {
             generator: Generator {
                 stepper: &mut self.stepper,
                 drafter: options.speculate.unwrap_or(true).then_some(&mut self.drafter),
+                draft_model: self.draft_model.as_mut(),
                 guide: Guide::new(tokenizer, pick, &options, grammar, phase),
                 canceller,
             },
@@ -79,7 +80,7 @@ impl Session {
             ids,
         };
         if !turn.make_room()? {
-            return Err(overflow(&turn, model.capacity()));
+            return Err(overflow(&turn, model.network.capacity()));
         }
         model.check_ids(&turn.ids)?;
         let prompt_tokens = turn.ids.len();
@@ -164,7 +165,7 @@ fn encode<'a>(
 }
 
 fn default_limit(model: &Loaded, prompt_tokens: usize) -> Result<usize> {
-    let capacity = model.capacity();
+    let capacity = model.network.capacity();
     let Some(total) =
         model.tokenizer.chat.generation.max_length.filter(|total| (1..capacity).contains(total))
     else {

@@ -37,11 +37,15 @@ pub struct Stats {
     pub decode_seconds: f64,
     pub timed_on_device: bool,
     pub calls: Vec<Calls>,
-    /// All that the reply's graph calls moved between the NPU and memory, by the compiler's figures.
+    /// What all calls moved to and from memory by the compiler's figures, and the CPU's head rows.
     pub ddr_bytes: u64,
     /// Of images that the session didn't hold yet.
     pub encoded_tiles: usize,
     pub image_seconds: f64,
+    /// Of a draft model. Their seconds and bytes count as decoding's.
+    pub draft_calls: usize,
+    /// The part of `ddr_bytes` after the first token.
+    pub decode_ddr_bytes: u64,
 }
 
 impl Stats {
@@ -57,14 +61,22 @@ impl Stats {
             Some(calls) => calls.count += 1,
             None => self.calls.push(kind),
         }
-        self.ddr_bytes = self.ddr_bytes.saturating_add(ddr_bytes);
+        self.spend(phase, seconds, ddr_bytes);
         if phase == Phase::Prefill {
             self.prefill_tokens += step.tokens.len();
             self.prefill_calls += 1;
-            self.prefill_seconds += seconds;
         } else {
             self.decode_calls += 1;
+        }
+    }
+
+    pub(super) fn spend(&mut self, phase: Phase, seconds: f64, ddr_bytes: u64) {
+        self.ddr_bytes = self.ddr_bytes.saturating_add(ddr_bytes);
+        if phase == Phase::Prefill {
+            self.prefill_seconds += seconds;
+        } else {
             self.decode_seconds += seconds;
+            self.decode_ddr_bytes = self.decode_ddr_bytes.saturating_add(ddr_bytes);
         }
     }
 }

@@ -2,19 +2,22 @@
 //! prefiller.py and policies.py.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::album::Photo;
-use super::model::{KvUpdater, Loaded};
+use super::model::KvUpdater;
+use super::network::Network;
 use super::stats::{Phase, Stats};
 use crate::Result;
 use crate::engine::sampler::{PENALTY_TOKENS, Pick};
 use crate::engine::step::{CacheView, Step};
 use crate::engine::{Cache, StepResult};
 use crate::files::saved::{self, Message, Owner, SavedImage, SavedSession};
+
+/// A wider graph is a prefill graph, which costs more than drafts win back.
+const MAX_DRAFT_WIDTH: usize = 32;
 
 pub fn common_prefix<T: PartialEq>(first: &[T], second: &[T]) -> usize {
     let length = first.len().min(second.len());
@@ -24,9 +27,9 @@ pub fn common_prefix<T: PartialEq>(first: &[T], second: &[T]) -> usize {
     first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }
 
-fn encode_tile(model: &Loaded, tile: &[u8], stats: &mut Stats) -> Result<Vec<f32>> {
-    let (started, format) = (Instant::now(), model.plan.images.as_ref().expect("a model that sees"));
-    let encoded = model.engine().encode_tile(format.patch_rows(tile))?;
+fn encode_tile(network: &Network, tile: &[u8], stats: &mut Stats) -> Result<Vec<f32>> {
+    let (started, format) = (Instant::now(), network.plan.images.as_ref().expect("a model that sees"));
+    let encoded = network.engine().encode_tile(format.patch_rows(tile))?;
     stats.encoded_tiles += 1;
     stats.image_seconds += started.elapsed().as_secs_f64();
     stats.ddr_bytes = stats.ddr_bytes.saturating_add(encoded.ddr_bytes);
@@ -42,11 +45,12 @@ pub struct Stepper {
     /// The latest tokens can be forgotten at no cost, as rejected drafts must be.
     pub can_rewind: bool,
     pub widths: BTreeSet<usize>,
+    pub draft_width: Option<usize>,
     contexts: BTreeSet<usize>,
     /// A call costs a pass over the weights whatever its width, so prefill takes the widest graph.
     chunk: usize,
     cache: Cache,
-    model: Arc<Loaded>,
+    pub network: Arc<Network>,
     long_positions: bool,
     slots: usize,
     /// The images of `ids`, in order.
@@ -56,19 +60,20 @@ pub struct Stepper {
 }
 
 impl Stepper {
-    pub fn new(model: Arc<Loaded>, cache: Cache, token_by_token: bool) -> Self {
-        let widths: BTreeSet<_> = model.plan.steps.iter().map(|step| step.width as usize).collect();
+    pub fn new(network: Arc<Network>, cache: Cache, token_by_token: bool) -> Self {
+        let widths: BTreeSet<_> = network.plan.steps.iter().map(|step| step.width as usize).collect();
         Self {
             ids: Vec::new(),
             stats: Stats::default(),
             phase: Phase::Prefill,
-            capacity: model.capacity(),
-            can_rewind: model.plan.states.is_empty(),
-            contexts: model.plan.steps.iter().map(|step| step.context as usize).collect(),
+            capacity: network.capacity(),
+            can_rewind: network.plan.states.is_empty(),
+            contexts: network.plan.steps.iter().map(|step| step.context as usize).collect(),
             chunk: widths.last().copied().filter(|_| !token_by_token).unwrap_or(1),
+            draft_width: widths.range(2..=MAX_DRAFT_WIDTH).next().copied(),
             widths,
             cache,
-            model,
+            network,
             long_positions: false,
             slots: 0,
             photos: Vec::new(),
@@ -81,7 +86,7 @@ impl Stepper {
     }
 
     fn switch(&self) -> Option<usize> {
-        self.model.plan.long_positions_after.map(|length| length as usize)
+        self.network.plan.long_positions_after.map(|length| length as usize)
     }
 
     /// The tokens that can follow `length` before a larger context or another position table takes over.
@@ -111,7 +116,7 @@ impl Stepper {
     /// Names the sequence's images. All images have the same ids, so the cache is cut where they first differ.
     pub fn show(&mut self, photos: &[Arc<Photo>]) {
         let same = photos.iter().zip(&self.photos).take_while(|(new, old)| new.key == old.key).count();
-        if let Some(format) = &self.model.plan.images
+        if let Some(format) = &self.network.plan.images
             && same < photos.len().max(self.photos.len())
         {
             let rows = photos[..same].iter().map(|photo| format.image_rows(&photo.grid)).sum();
@@ -123,12 +128,12 @@ impl Stepper {
 
     /// The k-th image token of the sequence takes the k-th row of its images. Any further ones are just tokens.
     fn embeddings(&mut self, tokens: &[u32]) -> Result<Option<Vec<f32>>> {
-        let (model, format) = (&*self.model, self.model.plan.images.as_ref());
+        let (network, format) = (&*self.network, self.network.plan.images.as_ref());
         let Some(format) = format.filter(|format| !self.photos.is_empty() && tokens.contains(&format.token))
         else {
             return Ok(None);
         };
-        let (mut embeddings, size) = (model.engine().embed(tokens), model.plan.hidden_size as usize);
+        let (mut embeddings, size) = (network.engine().embed(tokens), network.plan.hidden_size as usize);
         let marked = embeddings.chunks_mut(size).zip(tokens).filter(|(_, id)| **id == format.token);
         let (mut marked, mut fed) =
             (marked.peekable(), self.ids.iter().filter(|&&id| id == format.token).count());
@@ -141,7 +146,7 @@ impl Stepper {
                         .zip(&mut marked)
                         .for_each(|(row, (target, _))| target.copy_from_slice(row))
                 };
-                photo.with_embeddings(|tile| encode_tile(model, tile, &mut self.stats), copy)?;
+                photo.with_embeddings(|tile| encode_tile(network, tile, &mut self.stats), copy)?;
             }
             fed = fed.saturating_sub(count);
         }
@@ -187,7 +192,7 @@ impl Stepper {
     pub fn run(
         &mut self,
         tokens: &[u32],
-        rows: Range<usize>,
+        rows: impl Iterator<Item = usize>,
         mut pick: Option<Pick>,
         parents: Option<&[Option<usize>]>,
     ) -> Result<StepResult> {
@@ -207,7 +212,7 @@ impl Stepper {
             pick,
             embeddings: self.embeddings(tokens)?,
         };
-        let mut engine = self.model.engine();
+        let mut engine = self.network.engine();
         let started = Instant::now();
         let result = engine.run(&mut self.cache, &step);
         drop(engine);
@@ -230,17 +235,19 @@ impl Stepper {
 
     /// Writes the ids and all that the cache holds for them. No entry may lie scattered.
     pub fn save(&mut self, path: &Path, owner: &Owner, messages: &[Message]) -> Result<()> {
-        let (length, plan) = (self.ids.len(), &self.model.plan);
+        let (length, plan) = (self.ids.len(), &self.network.plan);
         if self.slots == 0 {
             self.slots = self.context_for(0);
             let view = self.view(0, self.slots);
-            self.model.engine().reset(&mut self.cache, &view)?; // no step has laid it out
+            self.network.engine().reset(&mut self.cache, &view)?; // no step has laid it out
         }
         let mut images = Vec::<SavedImage>::new();
         for photo in &self.photos {
             if images.iter().all(|image| image.key != photo.key) {
-                let rows = photo
-                    .with_embeddings(|tile| encode_tile(&self.model, tile, &mut self.stats), <[_]>::to_vec)?;
+                let rows = photo.with_embeddings(
+                    |tile| encode_tile(&self.network, tile, &mut self.stats),
+                    <[_]>::to_vec,
+                )?;
                 images.push(SavedImage { key: photo.key.clone(), grid: photo.grid.clone(), rows });
             }
         }
@@ -250,7 +257,7 @@ impl Stepper {
             }
             let (codes, encoding) = (
                 self.cache.read(number, length).expect("entries"),
-                self.model.engine().kept_encoding(number),
+                self.network.engine().kept_encoding(number),
             );
             let mut real = vec![0.0; codes.len() / encoding.code_size()];
             encoding.decode(&codes, &mut real);
@@ -267,9 +274,9 @@ impl Stepper {
         self.truncate(0);
         self.slots = self.context_for(length);
         self.long_positions = self.switch().is_some_and(|switch| length > switch);
-        let (view, engine) = (self.view(length, self.slots), self.model.engine());
+        let (view, engine) = (self.view(length, self.slots), self.network.engine());
         engine.reset(&mut self.cache, &view)?;
-        for lane in 0..self.model.plan.kept().count() {
+        for lane in 0..self.network.plan.kept().count() {
             let (real, encoding) = (saved.entries(lane), engine.kept_encoding(lane));
             let mut codes = vec![0; real.len() * encoding.code_size()];
             encoding.encode(&real, &mut codes);
@@ -280,7 +287,7 @@ impl Stepper {
     }
 
     fn view(&self, length: usize, slots: usize) -> CacheView {
-        match self.model.kv_updater {
+        match self.network.kv_updater {
             KvUpdater::SmartMask => CacheView { slots, length, start: 0, first_slot: 0 },
             KvUpdater::ShiftPointer => CacheView { slots, length, start: length, first_slot: slots - length },
         }
