@@ -16,6 +16,7 @@ from qnn_llama.model.samples import (
     Sample,
     embed_samples,
     passed_on,
+    run_layer,
     sample_graph,
     stream_after,
     stream_inputs,
@@ -30,6 +31,7 @@ from qnn_llama.quantizers.ranges import RangeRecorder
 from qnn_llama.quantizers.recipe import Recipe, bits_of
 from qnn_llama.quantizers.sum_steps import with_finer_sums
 from qnn_llama.quantizers.transforms import TransformedModel
+from qnn_llama.quantizers.tuning import STREAM, Example, tune_layer
 
 StageResult = tuple[dict[str, Weight], dict[str, Range]]
 _LOGIT_ROWS = 64  # of each of a few samples: the head is as costly as several layers, and its range is steady
@@ -83,6 +85,7 @@ class LayerwiseQuantizer:
         config = self.model.config
         groups = [matrices for matrices in layer_regions(config, index).values() if matrices]
         pieces = [_cut_before_groups(sample_graph(config, index, s), groups) for s in self.samples]
+        entering = list(streams.quantized) if self.methods.tuning else []
         ours, theirs = (self._start(index, stream) for stream in (streams.quantized, streams.exact))
         recorder = RangeRecorder()
         for step, group in enumerate([[], *groups]):
@@ -109,9 +112,36 @@ class LayerwiseQuantizer:
         streams.quantized, streams.exact = (
             [stream_after(config, index, v) for v in each] for each in (ours, theirs)
         )
+        if entering and (better := self._tuned(index, stored, rounded, entering, streams, output_moments)):
+            stored |= better
+            rounded |= {name: torch.from_numpy(each.real()).to(self.device) for name, each in better.items()}
+            recorder, quick = RangeRecorder(), QuickWeights(rounded)
+            for number, (sample, stream) in enumerate(zip(self.samples, entering, strict=True)):
+                streams.quantized[number] = run_layer(
+                    config, index, quick, sample, stream.to(self.device), observer=recorder.observer(sample)
+                )
         ranges = recorder.ranges()
         graph = sample_graph(config, index, self.samples[0])
         return with_finer_sums(config, graph, stored, ranges, self.recipe), ranges
+
+    def _tuned(
+        self,
+        index: int,
+        stored: dict[str, Weight],
+        rounded: Values,
+        entering: list[torch.Tensor],
+        streams: Streams,
+        moments: Values,
+    ) -> dict[str, Matrix]:
+        matrices = {
+            name: each for name, each in stored.items() if isinstance(each, Matrix) and each.bits <= 8
+        }
+        examples = [
+            Example(self.samples[number], entering[number].to(self.device), streams.exact[number])
+            for number in self._ordinary_samples()
+        ]
+        moment = moments[STREAM].to(self.device)
+        return tune_layer(self.model.config, index, rounded, matrices, examples, moment) if matrices else {}
 
     def head(self, streams: Streams) -> StageResult:
         config, format = self.model.config, self.recipe.matrices["head"]

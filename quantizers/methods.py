@@ -32,11 +32,14 @@ class Methods:
     def memory_bytes(self, config: ModelConfig) -> int:
         """At the peak, roughly: a layer's weights several times over, the activations, and the head."""
         streams = 4 * (1 + self.correction) * self.tokens * _carried_columns(config)
+        tuned = (
+            4 * self.tokens * config.embedding_size + 2 * layer_working_bytes(config) if self.tuning else 0
+        )
         moments = 16 * _widest_input(config) ** 2 if self.gptq_bits else 0
         head = config.vocab_size * max(
             config.hidden_size * 8 * self.output_curvature, config.embedding_size * 2
         )
-        return max(layer_working_bytes(config) + streams + moments, head + streams)
+        return max(layer_working_bytes(config) + streams + max(moments, tuned), head + streams)
 
     def scratch_bytes(self, config: ModelConfig) -> int:
         shapes = (
@@ -86,7 +89,7 @@ def choose_methods(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
     # The widest matrix's input moment needs several tokens for each of its columns.
     affordable = _STREAM_BYTES // (8 * _carried_columns(config))
     widest = _widest_input(config)
-    wanted = {"fast": min(16 * widest, 16384), "best": 32 * widest, "max": 48 * widest}[effort]
+    wanted = {"fast": min(16 * widest, 16384), "best": 32 * widest, "max": 64 * widest}[effort]
     fast = replace(rounding, tokens=max(_RANGE_TOKENS, min(wanted, affordable)), gptq_bits=4, correction=True)
     if effort == "fast":
         # More text helps more than any algorithm does, and a small model can write it quickly.

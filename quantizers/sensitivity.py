@@ -26,12 +26,13 @@ from qnn_llama.quantizers.products import QuickWeights, add_moment, factor
 from qnn_llama.quantizers.recipe import Recipe
 from qnn_llama.quantizers.resuming import save_tensors
 from qnn_llama.quantizers.transforms import TransformedModel
+from qnn_llama.quantizers.tuning import STREAM, token_sizes
 
 
 @dataclass(frozen=True)
 class LayerSensitivity:
     index: int
-    output_moments: Values  # [out, out] by matrix
+    output_moments: Values  # [out, out] by matrix, and for the layer's whole output by STREAM
     rounding_costs: dict[str, float]  # by matrix: the KL that rounding it alone, to the nearest, would add
     noise_costs: dict[str, float]  # by quantity: the KL that noise of variance 1 on it would add
 
@@ -62,6 +63,10 @@ def measure_sensitivity(
             source = inputs[str(number)].to(device).requires_grad_()
             with torch.enable_grad():
                 output, values = layer.forward(sample, source)
+            if moments:
+                columns = max(WIDEST_MOMENT, model.config.hidden_size)  # per-layer embeddings follow
+                rows = passed_back[number][0, 0, :, :columns] * token_sizes(output)
+                result.output_moments[STREAM] = add_moment(result.output_moments.get(STREAM), rows, rows)
             passed_back[number], *found = torch.autograd.grad(
                 output, [source, *values.values()], passed_back[number]
             )

@@ -104,11 +104,11 @@ def run_measured(command: list[str]) -> tuple[float, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", choices=["smollm2", *SHAPES])
+    parser.add_argument("model", help=f"smollm2, {', '.join(SHAPES)}, or any model that export takes")
     parser.add_argument("work", type=Path, help="a folder for the checkpoint and the bundle")
     parser.add_argument("--layers", type=int, help="in place of the shape's own number")
     options, passed_on = parser.parse_known_args()
-    source = DEFAULT_MODEL
+    source = DEFAULT_MODEL if options.model == "smollm2" else options.model
     if options.model in SHAPES:
         config = (
             COMMON | SHAPES[options.model] | ({"num_hidden_layers": options.layers} if options.layers else {})

@@ -160,7 +160,8 @@ def run_layer(
     graph, gains = sample_graph(config, layer, sample, rank, damped_from), sample.first_token_gains()
     before, after = (damped_from is not None and index >= damped_from for index in (layer - 1, layer))
     inputs = stream_inputs(config, layer, stream * gains if before else stream)
-    inputs |= sample.position_inputs(config) | {FIRST_TOKEN.name: gains}
+    inputs |= {name: value.to(stream.device) for name, value in sample.position_inputs(config).items()}
+    inputs[FIRST_TOKEN.name] = gains
     for tensor in graph.inputs:
         if adapter and encodings and (port := graph.ports[tensor.name]).role == "adapter":
             inputs[port.name] = torch.from_numpy(
