@@ -24,7 +24,8 @@ class HeadRows:
     """The head's 8-bit matrix, on the CPU."""
 
     def __init__(self, weights: Mapping[str, Weight], tables: Mapping[str, Floats]) -> None:
-        assert isinstance(matrix := weights[HEAD], Matrix)
+        matrix = weights[HEAD]
+        assert isinstance(matrix, Matrix)
         self._codes, self._levels = matrix.codes, tables[LEVELS]
         self._input_scale, self._scale, self._zero_point = tables[STEPS]
         self._factors = matrix.scales * self._input_scale * np.float32(SUM_STEP)

@@ -13,9 +13,9 @@ import typer
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.weights import ROUGH_HEAD_FILE
+from qnn_llama.evaluation.reference import float_checkpoint
 from qnn_llama.evaluation.scoring import evaluation_samples
 from qnn_llama.evaluation.streaming import Simulation, measure
-from qnn_llama.evaluation.subject import float_checkpoint
 from qnn_llama.model.decoder import rough_head_graph
 from qnn_llama.model.fixed_point import QuantizedWeights
 from qnn_llama.model.interpreter import Interpreter
@@ -51,9 +51,10 @@ def main(path: Path, text: Annotated[Path | None, typer.Argument()] = None, wind
         lambda: None,
     )
     print(quality)
+    shares = torch.tensor(lost)
     print(
         f"A shortlist of {count} changes {sum(changed)} of {len(changed)} greedy tokens. At temperature 1 it "
-        f"leaves out {torch.tensor(lost).mean():.2%} of the probability; the median is {torch.tensor(lost).median():.2%}."
+        f"leaves out {shares.mean():.2%} of the probability; the median is {shares.median():.2%}."
     )
 
 
