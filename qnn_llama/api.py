@@ -186,7 +186,9 @@ def _drafting(
         stack.callback(engine.close)
         table, cost = folder.optional_file(CONTINUATIONS_FILE), folder.manifest.draft
         drafting = Drafting(
-            table and Continuations(table), draft and open_draft(draft), cost.cost if cost else 0.0
+            Continuations(table) if table else None,
+            open_draft(draft) if draft else None,
+            cost.cost if cost else 0.0,
         )
         stack.pop_all()
     return drafting

@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from qnn_llama.bundle.weights import save_arrays
 from qnn_llama.checkpoint import Checkpoint
@@ -52,7 +54,7 @@ class ContinuationCounts:
             [each for each in self._weights[key].most_common(_MOST_KEPT) if each[1] >= _LIGHTEST]
             for key in keys
         ]
-        arrays = {
+        arrays: dict[str, NDArray[Any]] = {
             "ngrams": np.array(keys, np.int64),
             "starts": np.cumsum([0, *map(len, kept)], dtype=np.int32),
             "totals": np.array([self._weights[key].total() for key in keys], np.float32),

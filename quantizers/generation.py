@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from qnn_llama.checkpoint import Checkpoint
+from qnn_llama.memory import release_freed_memory
 from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD, ModelConfig
 from qnn_llama.model.interpreter import Interpreter
 from qnn_llama.model.layout import Layout, Stage
@@ -133,6 +134,7 @@ def continue_prompts(
                 due, drawn_tokens(logits / _TEMPERATURE, generator).tolist(), strict=True
             ):
                 texts[number].append(token)
+        release_freed_memory()
         advance()
     return texts
 

@@ -25,6 +25,7 @@ from qnn_llama.bundle.weights import (
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.errors import CheckpointError
 from qnn_llama.files import write_text
+from qnn_llama.memory import release_freed_memory
 from qnn_llama.model.decoder import model_states
 from qnn_llama.model.quantized import Range
 from qnn_llama.model.samples import Sample
@@ -253,6 +254,7 @@ class _Run:
             (self.scratch / f"streams_{stage - 1}").unlink(missing_ok=True)
             # A layer with no input norm sees the stage before it again, but only on the samples.
             ranges = RANGES.validate_json(done.read_bytes()) | ranges
+            release_freed_memory()
             advance()
         return ranges
 

@@ -1,19 +1,13 @@
 """Shares the host's cores and memory between PyTorch and the compilers that run beside it."""
 
-import ctypes
-import platform
 from collections.abc import Callable
 from threading import Lock
 
 import torch
 
+from qnn_llama.memory import release_freed_memory
+
 Advance = Callable[[], None]
-
-
-def release_freed_memory() -> None:
-    """glibc keeps what was freed, which is better spent on the compilers."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class SharedCores:

@@ -29,11 +29,12 @@ from qnn_llama.files import write_text
 from qnn_llama.htp.compiler import qairt_version, unshared_note
 from qnn_llama.htp.libraries import host_problem
 from qnn_llama.htp.stages import Build, background_compilers, compiling
+from qnn_llama.memory import release_freed_memory
 from qnn_llama.model.layout import default_contexts, default_shapes
 from qnn_llama.model.positions import position_tables
 from qnn_llama.pipeline import sizing
 from qnn_llama.pipeline.adapters import Lora, add_adapter, keep_adapters
-from qnn_llama.pipeline.cores import SharedCores, release_freed_memory
+from qnn_llama.pipeline.cores import SharedCores
 from qnn_llama.pipeline.drafts import check_can_draft, draft_cost, draft_request, place_draft
 from qnn_llama.pipeline.origins import FromBundle, open_origin, with_cache_of
 from qnn_llama.pipeline.request import ExportRequest
