@@ -102,7 +102,7 @@ def test_each_family_runs_on_the_emulator(family, tmp_path):
 @pytest.mark.skipif(not os.environ.get("ALL_FAMILIES"), reason="takes minutes; set ALL_FAMILIES=1")
 @pytest.mark.parametrize("family", ["olmo3", "lfm2", "qwen3.5", "gemma4"])
 @pytest.mark.parametrize(
-    "options", [{"ptq": "16a4w_block", "effort": "best"}, {"ptq": "8a8w"}, {"ptq": "fp16"}], ids=str
+    "options", [{"ptq": "16a4w_block", "effort": "max"}, {"ptq": "8a8w"}, {"ptq": "fp16"}], ids=str
 )
 def test_each_kind_of_layer_passes_verify_in_other_schemes(family, options, tmp_path):
     path = export(tiny.save_checkpoint(tmp_path / "model", FAMILIES[family]()), tmp_path, **options)

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import torch
 from hypothesis import given
@@ -27,18 +29,20 @@ def test_a_simulated_product_is_the_integer_product_at_any_width(seed, widths, c
     target = Encoding.covering(real.min(), real.max(), "uint16")
     stored = QuantizedWeights([("m.weight", Matrix(weights, np.ones(5, np.float32), bits))], half=False)
 
-    def product(rows):
+    def product(rows, has_byte_products=False):
         builder = GraphBuilder()
         x = builder.input(Port("x", "hidden"), (1, 1, *rows.shape), "x", "region")
         y = builder.linear(x, "m", range(5), "y")
         builder.output(Port("y", "hidden"), y)
         encodings = {x.encoding_name: source, y.encoding_name: target}
-        run = Interpreter(builder.finish("product"), stored, encodings)
+        with patch("qnn_llama.model.fixed_point.has_byte_products", return_value=has_byte_products):
+            run = Interpreter(builder.finish("product"), stored, encodings)
         return run({"x": torch.from_numpy(source.decode(rows))[None, None]})["y"][0, 0].numpy()
 
     together = product(codes)
     assert np.abs(together - real).max() <= 1.05 * target.scale  # the zero point is rounded too
     assert np.array_equal(together, np.concatenate([product(rows) for rows in np.split(codes, [1, 2, 18])]))
+    assert all(np.array_equal(together[:rows], product(codes[:rows], True)) for rows in (1, 70))
 
 
 @given(low=st.floats(-1e4, 0), high=st.floats(1e-3, 1e4))

@@ -183,7 +183,7 @@ def test_an_export_interrupted_at_every_stage_resumes_to_the_same_weights(
     monkeypatch.setattr(
         "qnn_llama.pipeline.origins.built_in_calibration", lambda: ["So little that more is generated."]
     )
-    options = SMALL | {"ptq": "16a4w_block", "effort": "best"}
+    options = SMALL | {"ptq": "16a4w_block", "effort": "max"}
     clean = Bundle(qnn_llama.export(checkpoint, output=tmp_path / "clean" / "out", **options))
     before = contents(earlier)
     stops = [("Generating calibration text", 3), ("Measuring outliers", 1), ("Measuring sensitivity", 3)]
