@@ -107,8 +107,8 @@ def test_a_draft_model_changes_no_token(model, prompt, options):
 
 def test_a_good_draft_model_saves_calls_and_its_bytes_count(model, drafted):
     session = model.session()
-    for question in ("Why?", "And?"):
-        stats = session.chat(question, max_new_tokens=16).stats
+    for more in ([5, 6, 7], [8, 9]):
+        stats = session.complete(session.tokens + more, max_new_tokens=16).stats
         assert stats.decode_calls <= 8 < stats.draft_calls
         dearest = summarize(Bundle(drafted))["graphs"][1]
         assert stats.decode_ddr_bytes > 1.3 * stats.decode_calls * dearest["ddr_read_bytes"]
@@ -123,12 +123,10 @@ def test_the_table_has_the_models_predictions_and_nothing_of_the_users_data(mode
 
 
 def test_the_emulator_passes_verify_and_a_damaged_scale_does_not(drafted, monkeypatch):
-    assert {c.name: c.status for c in qnn_llama.verify(drafted).checks}.items() >= {
-        "rough head": "passed"
-    }.items()
+    assert {c.stage: c.status for c in qnn_llama.verify(drafted).checks}["rough head"] == "passed"
     scores = HeadRows.logits
     monkeypatch.setattr(HeadRows, "logits", lambda self, query: scores(self, query * 1.1))
-    assert [c.name for c in qnn_llama.verify(drafted).checks if c.status == "failed"] == ["rough head"]
+    assert [c.stage for c in qnn_llama.verify(drafted).checks if c.status == "failed"] == ["rough head"]
 
 
 def test_a_pack_has_no_whole_head_for_the_npu_and_gives_the_emulators_tokens(drafted, pack):
@@ -161,6 +159,9 @@ def test_compiling_again_keeps_the_draft_model_and_can_change_the_head(model, dr
     assert reply.tokens == expected.tokens and reply.stats.draft_calls
     qnn_llama.export(exact.path, soc="SM8650", draft="", output=exact.path)
     assert (Bundle(exact.path).plan.shortlist, (exact.path / "draft").exists()) == (0, False)
+    shutil.copytree(drafted / "draft", exact.path / "draft")
+    with pytest.raises(BundleError, match="draft is yours"):
+        qnn_llama.export(exact.path, soc="SM8650", output=exact.path)
 
 
 def test_a_damaged_draft_model_is_named(drafted, tmp_path):

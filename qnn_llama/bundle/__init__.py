@@ -35,7 +35,8 @@ ENCODINGS = TypeAdapter(dict[str, Encoding])
 RANGES = TypeAdapter(dict[str, Range])
 TWIN_FOLDER = "emulator"
 _OWN_FILES = re.compile(
-    r"draft|(draft/)?((manifest|tokenizer|encodings|ranges)\.json|(transforms|tables|continuations)\.safetensors"
+    r"draft(/weights|/binaries(/[A-Z][A-Z0-9]+)?)?"
+    r"|(draft/)?((manifest|tokenizer|encodings|ranges)\.json|(transforms|tables|continuations)\.safetensors"
     r"|emulator(/.*)?|weights/(embedding|(rough_)?head|(layer|encoder)_\d+)\.safetensors"
     r"|binaries(/[A-Z][A-Z0-9]+)?/(layers|head|rough|encoder)_\d+_\d+\.(bin|pte))"
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from qnn_llama.bundle import is_bundle, is_own_file
+from qnn_llama.bundle.manifest import DRAFT_FOLDER, MANIFEST
 from qnn_llama.errors import BundleError
 from qnn_llama.files import check_swappable, publish, write_text
 
@@ -38,6 +39,12 @@ def check_destination(output: Path) -> None:
     if output.exists() and not (output.is_dir() and (is_bundle(output) or not any(output.iterdir()))):
         raise BundleError(f"{output} isn't a bundle, so it is left alone. Choose another folder with -o.")
     check_swappable(output, BundleError)
+    draft = output / DRAFT_FOLDER
+    if (
+        os.path.lexists(draft)
+        and f'"{DRAFT_FOLDER}/{MANIFEST}"'.encode() not in (output / MANIFEST).read_bytes()
+    ):
+        raise BundleError(f"{draft} is yours, but a bundle keeps that name for its draft model. Rename it.")
     root = staging_folder(output)
     ours = root.is_dir() and ((root / _LOCK).exists() or (root / _MARK).exists() or not any(root.iterdir()))
     if root.exists() and not ours:
@@ -86,10 +93,11 @@ def _carry_over(output: Path, bundle: Path) -> None:
     for folder in sorted(output.rglob("*")):
         name = folder.relative_to(output)
         if folder.is_dir() and not folder.is_symlink() and not is_own_file(name):
-            (bundle / name).mkdir(exist_ok=True)
+            (bundle / name).mkdir(parents=True, exist_ok=True)
     for path in _users_files(output):
         target = bundle / path.relative_to(output)
         if not target.exists():  # an adapter that this export made takes the place of its namesake
+            target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(path, target, follow_symlinks=False)
             except OSError:
