@@ -148,8 +148,7 @@ def load(
             )
         pack = Pack(path)
         spec = pack.tokenizer
-        packed_engine = npu_engine(pack)
-        drafting = _drafting(pack, pack.draft, npu_engine, packed_engine)
+        packed_engine, drafting = _open_engines(pack, pack.draft, npu_engine)
         return Model(packed_engine, spec, kv_updater, time.perf_counter() - started, pack.opening, drafting)
     if engine == "float" and not is_bundle(user_path(path)):
         check_torch("The float engine")
@@ -170,28 +169,23 @@ def load(
             f"sizes with `qnn-llama export {path} --soc {bundle.chip.name} --context N`."
         )
     spec = bundle.tokenizer
-    opened = open_engine(bundle, engine, serial=serial, checkpoint=checkpoint, progress=progress)
-    draft = bundle.draft if engine in ("sim", "htp") else None
-    drafting = _drafting(bundle, draft, partial(open_engine, name=engine, progress=progress), opened)
+    opener = partial(open_engine, name=engine, serial=serial, checkpoint=checkpoint, progress=progress)
+    opened, drafting = _open_engines(bundle, bundle.draft if engine in ("sim", "htp") else None, opener)
     # A device times its own load, which leaves out pushing.
     seconds = getattr(opened, "load_seconds", time.perf_counter() - started)
     return Model(opened, spec, kv_updater, seconds, drafting=drafting)
 
 
-def _drafting(
-    folder: Bundle | Pack, draft: Folder | None, open_draft: Callable[[Folder], Engine], engine: Engine
-) -> Drafting:
-    """If it fails, it closes the model's own `engine`."""
-    with ExitStack() as stack:
-        stack.callback(engine.close)
-        table, cost = folder.optional_file(CONTINUATIONS_FILE), folder.manifest.draft
-        drafting = Drafting(
-            Continuations(table) if table else None,
-            open_draft(draft) if draft else None,
-            cost.cost if cost else 0.0,
-        )
-        stack.pop_all()
-    return drafting
+def _open_engines(
+    folder: Folder, draft: Folder | None, opener: Callable[[Folder], Engine]
+) -> tuple[Engine, Drafting]:
+    file, record = folder.optional_file(CONTINUATIONS_FILE), folder.manifest.draft
+    table, engine = Continuations(file) if file else None, opener(folder)
+    with ExitStack() as unless_opened:
+        unless_opened.callback(engine.close)
+        drafting = Drafting(table, opener(draft) if draft else None, record.cost if record else 0.0)
+        unless_opened.pop_all()
+    return engine, drafting
 
 
 def evaluate(

@@ -29,6 +29,7 @@ _LIGHTEST = 0.03
 _REPLY_TOKENS = 64
 _WEIGHT_TOKENS = 2.2e12  # weights times tokens that may be spent on a table: about a minute on two cores
 _FEWEST_REPLIES = 32  # fewer would cost nearly as much, as each step reads all weights
+_MOST_REPLIES = 256  # for a tiny model, sampling costs more than its weights do
 _READ_ROWS = 512
 
 
@@ -78,6 +79,7 @@ def count_replies(
     """From the float model's own answers to the built-in requests, if it is small enough to give them quickly."""
     config = checkpoint.config
     count = int(min(_WEIGHT_TOKENS / config.multiplied_weights, config.vocab_size / 3)) // _REPLY_TOKENS
+    count = min(count, _MOST_REPLIES)
     if count < _FEWEST_REPLIES or not generation.stays_in_memory(config, len(config.layers)):
         return
     fitting = (seed for seed in seeds() if isinstance(seed, str) != tokenizer.has_template)

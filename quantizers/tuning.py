@@ -19,8 +19,8 @@ from qnn_llama.quantizers.products import QuickWeights
 
 STREAM = "stream"  # the name of a layer's own moment, beside its matrices'
 _HELD_OUT = 16  # one sample in this many only judges whether tuning helped
-_CODE_TRAVEL = 0.75  # in codes: how far a weight would move in all, if every gradient agreed
-_SCALE_TRAVEL = 0.03  # the same for the logarithm of a row's scale
+_CODE_TRAVEL = 2.0  # in codes: how far a weight would move in all, if every gradient agreed
+_SCALE_TRAVEL = 0.05  # the same for the logarithm of a row's scale
 _MOMENT_DAMPING = 0.1
 _FIRST_TOKEN_WEIGHT = 16.0  # every later token attends to it
 

@@ -14,9 +14,6 @@ from qnn_llama.runner.stats import Tally
 from qnn_llama.runner.stepper import Stepper
 
 _SCORED_IDS = 64  # of its rough head's likeliest
-_WORTH = (
-    1.0  # the tokens that asking about a row adds if the row comes true, and n-grams had no idea what follows
-)
 
 
 class DraftModel:
@@ -39,7 +36,7 @@ class DraftModel:
             unasked = [
                 row for row, each in enumerate(branches) if each not in predictions and len(each) < depth
             ]
-            gain = _WORTH * sum(_doubt(tree, row) for row in unasked)
+            gain = sum(_doubt(tree, row) for row in unasked)
             # The call must add a larger share to the expected tokens than to the bytes.
             if gain * spent <= sum(tree.chances) * self._cost:
                 break

@@ -19,7 +19,7 @@ from qnn_llama.runner.stepper import common_prefix
 # For each length of n-gram, the weight per follower at which it is trusted as much as all shorter ones.
 DOUBT = {6: 0.5, 3: 1.5, 2: 2.0, 1: 3.0, 0: 0.0}
 LONGEST = max(DOUBT)
-TABLE_DOUBT = {3: 1.0, 2: 2.0, 1: 3.0}  # the same for the table, but as a weight for all followers together
+TABLE_DOUBT = {3: 3.0, 2: 4.0, 1: 4.0}  # the same for the table, but as a weight for all followers together
 TABLE_SHARE = 0.8  # of what is left for single tokens' frequencies
 MODEL_SHARE = 0.8  # of a draft model's predictions, against the n-grams'
 FOLLOWERS = 8  # the most guesses after a guess

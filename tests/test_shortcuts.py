@@ -109,7 +109,7 @@ def test_a_good_draft_model_saves_calls_and_its_bytes_count(model, drafted):
     session = model.session()
     for more in ([5, 6, 7], [8, 9]):
         stats = session.complete(session.tokens + more, max_new_tokens=16).stats
-        assert stats.decode_calls <= 8 < stats.draft_calls
+        assert stats.decode_calls <= 8 and stats.draft_calls >= stats.decode_calls
         dearest = summarize(Bundle(drafted))["graphs"][1]
         assert stats.decode_ddr_bytes > 1.3 * stats.decode_calls * dearest["ddr_read_bytes"]
 

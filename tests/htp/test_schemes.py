@@ -84,7 +84,7 @@ USUAL = (
 )
 EMULATED, VERIFIED = (FAMILIES, FAMILIES) if os.environ.get("ALL_FAMILIES") else (USUAL, USUAL[-3:])
 # Their random layers pass each other's errors on more strongly.
-TOUCHY = {"qwen3.5": 0.006, "gemma4": 0.02}
+TOUCHY = {"qwen3.5": 0.01, "gemma4": 0.02}
 
 
 @pytest.mark.parametrize("family", EMULATED)

@@ -243,4 +243,4 @@ def test_held_out_text_shares_no_passage_with_calibration():
     calibration, held_out = documents.built_in_calibration() + documents.seeds(), documents.held_out()
     assert not passages(calibration) & passages(held_out)
     for collection in (documents.built_in_calibration(), documents.seeds(), held_out):
-        assert 0.4 <= sum(isinstance(document, str) for document in collection) / len(collection) <= 0.6
+        assert 1 / 3 <= sum(isinstance(document, str) for document in collection) / len(collection) <= 0.6

@@ -116,7 +116,9 @@ def test_a_c_program_streams_a_reply_and_is_clean_under_the_sanitizers(
     ]
     linking = [f"-I{runtime}/include", f"-L{runtime}/lib", "-lqnn_llama", f"-Wl,-rpath,{runtime}/lib"]
     subprocess.run(["gcc", source, "-o", program, *flags, *linking], check=True)
-    done = subprocess.run([program, emulator_pack, tmp_path / "saved"], env={}, capture_output=True)
+    # Up to GCC 13 the leak checker misreads a loaded library's thread storage at some addresses, and crashes.
+    env = {"ASAN_OPTIONS": "intercept_tls_get_addr=0"}
+    done = subprocess.run([program, emulator_pack, tmp_path / "saved"], env=env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-4000:]
     lines = [
         line for line in done.stdout.split(b"\n") if line[:1] in (b"{", b"[", b'"') and b"[INFO]" not in line

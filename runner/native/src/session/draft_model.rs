@@ -9,8 +9,6 @@ use crate::engine::sampler::Pick;
 
 /// Of its rough head's likeliest.
 const SCORED_IDS: usize = 64;
-/// The tokens that asking about a row adds if the row comes true, and n-grams had no idea what follows.
-const WORTH: f64 = 1.0;
 
 pub struct DraftModel {
     pub stepper: Stepper,
@@ -39,7 +37,7 @@ impl DraftModel {
             let is_unasked =
                 |&row: &usize| !predictions.contains_key(&branches[row]) && branches[row].len() < depth;
             let unasked: Vec<_> = (0..branches.len()).filter(is_unasked).collect();
-            let gain = WORTH * unasked.iter().map(|&row| doubt(&tree, row)).sum::<f64>();
+            let gain = unasked.iter().map(|&row| doubt(&tree, row)).sum::<f64>();
             // The call must add a larger share to the expected tokens than to the bytes.
             if gain * spent <= tree.chances.iter().sum::<f64>() * self.cost {
                 break;

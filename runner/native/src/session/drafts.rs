@@ -12,7 +12,7 @@ use crate::files::continuations::Continuations;
 const DOUBT: [(usize, f64); 5] = [(6, 0.5), (3, 1.5), (2, 2.0), (1, 3.0), (0, 0.0)];
 const LONGEST: usize = DOUBT[0].0;
 /// The same for the table, but as a weight for all followers together.
-const TABLE_DOUBT: [(usize, f64); 3] = [(3, 1.0), (2, 2.0), (1, 3.0)];
+const TABLE_DOUBT: [(usize, f64); 3] = [(3, 3.0), (2, 4.0), (1, 4.0)];
 /// Of what is left for single tokens' frequencies.
 const TABLE_SHARE: f64 = 0.8;
 /// Of a draft model's predictions, against the n-grams'.
