@@ -2,6 +2,7 @@
 
 uv run --with onnx scripts/bench_time.py
 uv run --with onnx scripts/bench_time.py llama-3.2-1b --bits 4 --contexts 4096 --widths 1 16 32 64 128 256
+uv run --with onnx scripts/bench_time.py llama-3.2-1b --bits 4 --contexts 4096 --widths 128 --by-op
 
 The compiler gives a time only for chips such as QCS9100, and only to ONNX Runtime. So the layer's QNN ops are
 written as a quantized ONNX model, which ONNX Runtime turns back into those ops. 4-bit weights have no blocks here.
@@ -11,6 +12,8 @@ import argparse
 import csv
 import os
 import tempfile
+from collections import defaultdict
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -149,7 +152,21 @@ def compiler_estimate(ops: list[QnnOp]) -> tuple[float, int]:
     return events["Simulated (Accelerator exec time us)"] / 1e6, moved
 
 
-def compare(shape: str, bits: int, context: int, width: int) -> float:
+def print_each_op(ops: list[QnnOp]) -> None:
+    """The compiler times only whole graphs. So each op is a graph here, and pays for reading and writing memory."""
+    alike = defaultdict(list)
+    for op in ops:
+        if op.type not in ("Reshape", "Split", "Concat"):
+            alike[op.type, tuple(tensor.shape for tensor in op.inputs)].append(op)
+    for (kind, shapes), (op, *others) in alike.items():
+        inputs = [each if each.kind == "STATIC" else replace(each, kind="APP_WRITE") for each in op.inputs]
+        outputs = [replace(each, kind="APP_READ") for each in op.outputs]
+        seconds, moved = compiler_estimate([replace(op, inputs=inputs, outputs=outputs)])
+        times = f"{seconds * 1e6:.0f} us each, where its bytes take {moved / QCS9100_GB_S / 1e3:.0f}"
+        print(f"  {1 + len(others)} x {kind} {' '.join(map(str, shapes))}: {times}", flush=True)
+
+
+def compare(shape: str, bits: int, context: int, width: int, by_op: bool) -> float:
     sizes = SHAPES[shape]
     config = ModelConfig("llama", 64, *sizes, context, 1e-5, (Rope(sizes[-1]),), (Layer(),))
     random, graph = (
@@ -175,13 +192,16 @@ def compare(shape: str, bits: int, context: int, width: int) -> float:
         )
 
     encodings = {tensor.encoding_name: encoding(tensor) for tensor in graph.tensors()}
-    seconds, moved = compiler_estimate(Lowering(weights, encodings, has_blocks=True).lower(graph))
+    ops = Lowering(weights, encodings, has_blocks=True).lower(graph)
+    seconds, moved = compiler_estimate(ops)
     formula = graph_seconds(graph, moved, QCS9100_GB_S)
     cells = (shape, f"{bits} bits", f"context {context}", f"width {width}", f"{moved / 1e6:.1f} MB")
     print(
         " | ".join([*cells, f"compiler {seconds * 1e6:.0f} us", f"formula {formula / seconds - 1:+.0%}"]),
         flush=True,
     )
+    if by_op:
+        print_each_op(ops)
     return abs(formula / seconds - 1)
 
 
@@ -191,11 +211,13 @@ def main() -> None:
     parser.add_argument("--bits", nargs="+", type=int, choices=(4, 8), default=[4, 8])
     parser.add_argument("--contexts", nargs="+", type=int, default=[1024, 4096])
     parser.add_argument("--widths", nargs="+", type=int, default=[1, 128])
+    parser.add_argument("--by-op", action="store_true")
     options = parser.parse_args()
     onnxruntime.set_default_logger_severity(3)
     onnxruntime.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
     errors = [
-        compare(*case) for case in product(options.shapes, options.bits, options.contexts, options.widths)
+        compare(*case, options.by_op)
+        for case in product(options.shapes, options.bits, options.contexts, options.widths)
     ]
     print(f"The formula is off by {np.mean(errors):.0%} on average, and by {max(errors):.0%} at most.")
 
