@@ -4,8 +4,8 @@ uv run scripts/bench_export.py smollm2 WORK
 uv run scripts/bench_export.py llama-3.2-1b WORK --context 4096 --ptq 16a4w_block
 uv run scripts/bench_export.py llama-3.2-1b WORK --layers 2
 
-A Llama shape gets SmolLM2's tokenizer and random weights, its head's with a falling spectrum as after training: a flat one
-would get no rough head. Other options go to `qnn-llama export`.
+A Llama shape gets SmolLM2's tokenizer and random weights, its head's with a falling spectrum as after training:
+a flat one would get no rough head. Other options go to `qnn-llama export`.
 """
 
 import argparse
