@@ -22,6 +22,9 @@ _DERIVED = frozenset(
 _LATER_HEADROOM = 1.6
 _FIRST_HEADROOM = 1.1
 _ADAPTER_HEADROOM = 1.5  # on top of those, for the activations of adapters that aren't known yet
+# Most heads attend mainly to a few tokens whose values are small, and the rounding of those reaches every later token.
+# So 8-bit values give up their rare peaks for a finer step: beyond this many spreads, and down to half of the range.
+_VALUE_SPREADS = 5.0
 _LORA = frozenset({"lora_a", "lora_hidden", "lora_b", "lora_update"})
 # A masked score is clipped to this far below the lowest real one. Its weight, e**-20, is nothing at any context.
 _MASK_GAP = 20.0
@@ -152,6 +155,8 @@ def choose_encoding(
 
 def _bounds(seen: Range, dtype: DataType = "uint16") -> tuple[float, float]:
     first, later = (1.0, 1.0) if dtype == "uint8" else (_FIRST_HEADROOM, _LATER_HEADROOM)
+    if dtype == "uint8" and seen.spread:
+        later = min(1.0, max(0.5, _VALUE_SPREADS * seen.spread / max(map(abs, seen.later))))
     return (
         min(first * seen.first[0], later * seen.later[0]),
         max(first * seen.first[1], later * seen.later[1]),

@@ -30,6 +30,7 @@ class Range:
     later: tuple[float, float]
     # Noise of variance v on every value adds about v * sensitivity to the KL. Zero if it wasn't measured.
     sensitivity: float = 0.0
+    spread: float = 0.0  # the later tokens' root mean square. Measured only for attention's values
 
 
 @dataclass(frozen=True)

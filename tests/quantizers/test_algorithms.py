@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -10,8 +12,10 @@ from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.samples import Sample
 from qnn_llama.quantizers import generation, gptq
 from qnn_llama.quantizers.correction import InputStatistics
+from qnn_llama.quantizers.encodings import choose_encoding
 from qnn_llama.quantizers.grids import round_to_nearest
 from qnn_llama.quantizers.products import add_square, mirrored
+from qnn_llama.quantizers.ranges import RangeRecorder
 from qnn_llama.quantizers.recipe import resolve
 from qnn_llama.quantizers.recipe_file import find_scheme
 from qnn_llama.quantizers.rotation import Rotation
@@ -142,3 +146,17 @@ def test_a_moment_summed_by_stripes_is_the_whole_moment(size):
     first, second = normal(20, size), normal(30, size, seed=1)
     moment = mirrored(add_square(add_square(None, first), second))
     assert torch.allclose(moment, first.T @ first + second.T @ second, rtol=0.02, atol=0.3)  # maybe bfloat16
+
+
+@pytest.mark.parametrize(("peak", "kept"), [(4, 4), (8, 5), (20, 10)])
+def test_only_8_bit_values_give_up_their_rare_peaks(peak, kept):
+    values, recorder = normal(1, 1, 500, 200).clamp(-3.9, 3.9), RangeRecorder()
+    values[0, 0, 7, 7] = peak
+    for kind in ("key", "value"):
+        recorder.observer(Sample((0,) * 500))(SimpleNamespace(quantity=kind), values)
+
+    def reach(kind, dtype):
+        return choose_encoding(None, recorder.ranges(), kind, dtype).bounds[1]
+
+    assert [reach("value", "uint8"), reach("key", "uint8")] == pytest.approx([kept, peak], rel=0.02)
+    assert reach("value", "uint16") > peak
