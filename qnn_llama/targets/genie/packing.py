@@ -85,6 +85,8 @@ class Pack:
         ).hexdigest()
         if note := settings.generation_note(self._tokenizer.spec.generation):
             progress.note(note)
+        if self.bundle.manifest.draft:
+            progress.note("This pack leaves the draft model out. `pack --for app` takes it along.")
         if is_current(output, key):
             progress.note(f"{output} holds this pack already.")
             return
