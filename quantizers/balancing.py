@@ -8,11 +8,12 @@ import torch
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.graph import Tensor
 from qnn_llama.model.interpreter import Values
-from qnn_llama.quantizers.recipe import Recipe
+from qnn_llama.quantizers.recipe import Recipe, block_of
 
 _LIMIT = 16.0  # on any scale, either way: a channel that calibration hardly saw may wake up later
 # The first token's spike may be this many times the other tokens' largest value before its channel is shrunk.
 _SPIKE_ALLOWANCE = 16.0
+_BLOCKED_SPIKE_ALLOWANCE = 128.0  # 4-bit weights hide more of the other tokens' rounding
 _SPIKE_LIMIT = 4.0  # shrinking enlarges the down projection's column, which coarsens every row's grid
 # Peaks are only partly evened out, because the next text will have others.
 _PEAK_FLOOR, _PEAK_POWER = 0.5, 0.75
@@ -54,12 +55,14 @@ def choose_scales(
                 *(each.view(by_key_head).sum(1).flatten() for each in (attended, columns))
             )
     gated = _shared_load(seen.energy["gated"], weights[f"{at}.down_proj.weight"].square().sum(0))
+    blocked = block_of(recipe.matrices[f"{at}.down_proj"]) is not None
     if recipe.activations[f"{at}.down"] == "uint8":  # the activations are now the coarser side
         peaks = seen.first_peak["gated"].maximum(seen.later_peak["gated"])
         gated = _around_one((peaks + _PEAK_FLOOR * peaks.median()) ** _PEAK_POWER)
-    elif recipe.lowest_bits > 4:
+    elif recipe.lowest_bits > 4 or blocked:  # one 4-bit scale for a whole row can't take a larger column
         spike = seen.first_peak["gated"] / gated / (seen.later_peak["gated"] / gated).max().clamp(min=1e-12)
-        gated = gated * (spike / _SPIKE_ALLOWANCE).clamp(1, _SPIKE_LIMIT)
+        allowance = _BLOCKED_SPIKE_ALLOWANCE if blocked else _SPIKE_ALLOWANCE
+        gated = gated * (spike / allowance).clamp(1, _SPIKE_LIMIT)
     return scales | {"gated": gated}
 
 
