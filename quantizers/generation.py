@@ -26,7 +26,8 @@ from qnn_llama.runner.stepper import common_prefix
 
 LENGTH = 192  # longer samples cost more for each token, and tend to repeat themselves
 _SHAPE = StepShape(1, LENGTH)
-_TEMPERATURE = 0.9
+# For each batch in turn. The hotter ones bring rare tokens, which text of other kinds is full of.
+TEMPERATURES = (0.9, 1.1, 1.0, 1.2)
 _RESIDENT_BYTES = 1 << 30  # layers beyond this are read again for every token
 _CACHE_BYTES = 2 << 30
 
@@ -106,6 +107,7 @@ def continue_prompts(
     length: int = LENGTH,
     watch: Callable[[list[list[int]], torch.Tensor], None] | None = None,
     seed: int = 0,
+    temperature: float = TEMPERATURES[0],
 ) -> list[list[int]]:
     """Each prompt, continued to at most LENGTH tokens. It advances once for each position but the last.
 
@@ -131,7 +133,7 @@ def continue_prompts(
             if watch:
                 watch([texts[number] for number in due], logits)
             for number, token in zip(
-                due, drawn_tokens(logits / _TEMPERATURE, generator).tolist(), strict=True
+                due, drawn_tokens(logits / temperature, generator).tolist(), strict=True
             ):
                 texts[number].append(token)
         release_freed_memory()

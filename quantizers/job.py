@@ -48,7 +48,7 @@ from qnn_llama.runner.continuations import MAX_VOCABULARY
 from qnn_llama.runner.pictures import patch_rows
 from qnn_llama.text.tokenizer import Tokenizer
 
-_REVISION = 5  # raise it when the same job would give other weights, so that old ones aren't reused
+_REVISION = 6  # raise it when the same job would give other weights, so that old ones aren't reused
 _TRANSFORM_SAMPLES = 4
 _COST_SAMPLES = 4
 _MOMENT_SAMPLES = 32
@@ -200,9 +200,9 @@ class _Run:
         batches = -(-count // batch)
         advance = self.progress.stage("Generating calibration text", batches * (generation.LENGTH - 1))
         vocabulary, texts = min(job.tokenizer.size, config.vocab_size), []
-        for number in range(batches):
+        for number, heat in zip(range(batches), cycle(generation.TEMPERATURES)):
             texts += generation.continue_prompts(
-                job.checkpoint, prompts[number::batches], vocabulary, self.device, advance
+                job.checkpoint, prompts[number::batches], vocabulary, self.device, advance, temperature=heat
             )
         return list(calibration.packed(config, job.tokenizer, texts))
 
