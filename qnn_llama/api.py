@@ -14,19 +14,19 @@ from qnn_llama.bundle.chips import Chip, find_chip
 from qnn_llama.bundle.manifest import Quality
 from qnn_llama.bundle.pack import Pack, is_pack
 from qnn_llama.errors import UsageError
-from qnn_llama.evaluation.report_file import check_report_path
+from qnn_llama.evaluation.report.report_file import check_report_path
 from qnn_llama.files import user_path
 from qnn_llama.model.layout import default_contexts, default_shapes
 from qnn_llama.progress import Progress
-from qnn_llama.runner.continuations import Continuations
 from qnn_llama.runner.engines.base import Engine
-from qnn_llama.runner.model import Drafting, Model
+from qnn_llama.runner.session.model import Drafting, Model
+from qnn_llama.runner.speculation.continuations import Continuations
 from qnn_llama.targets.engines import check_engine_name, check_torch, open_engine
 
 if TYPE_CHECKING:
-    from qnn_llama.evaluation.findings import Verification
-    from qnn_llama.evaluation.subject import Subject
-    from qnn_llama.evaluation.task import TaskScore
+    from qnn_llama.evaluation.quality.subject import Subject
+    from qnn_llama.evaluation.quality.task import TaskScore
+    from qnn_llama.evaluation.verify.findings import Verification
     from qnn_llama.pipeline.adapters import Adaptation
 
 File = str | Path
@@ -111,7 +111,7 @@ def adapt(
     opened.adapters.check_writable(name)
     check_torch("adapt")
 
-    from qnn_llama.evaluation.reference import source_checkpoint
+    from qnn_llama.evaluation.quality.reference import source_checkpoint
     from qnn_llama.pipeline.adapters import Lora, add_adapter
 
     lora, base = Lora.open(str(adapter)), source_checkpoint(opened, checkpoint)
@@ -205,9 +205,9 @@ def evaluate(
     progress = progress or Progress()
     subject = _subject(bundle, engine, checkpoint, adapter, serial, report, progress)
 
-    from qnn_llama.evaluation.report import write_text_report
-    from qnn_llama.evaluation.scoring import evaluation_samples, score
-    from qnn_llama.quantizers.documents import DataFile
+    from qnn_llama.data.documents import DataFile
+    from qnn_llama.evaluation.quality.scoring import evaluation_samples, score
+    from qnn_llama.evaluation.report.page import write_text_report
 
     file = None if text is None else DataFile(text)
     samples = evaluation_samples(subject.bundle, file, windows, window)
@@ -237,9 +237,9 @@ def evaluate_task(
     progress = progress or Progress()
     subject = _subject(bundle, engine, checkpoint, adapter, serial, report, progress)
 
-    from qnn_llama.evaluation.report import write_task_report
-    from qnn_llama.evaluation.task import score_task
-    from qnn_llama.quantizers.documents import DataFile
+    from qnn_llama.data.documents import DataFile
+    from qnn_llama.evaluation.quality.task import score_task
+    from qnn_llama.evaluation.report.page import write_task_report
 
     result = score_task(subject, file := DataFile(task, images=True), rows, system, options, progress)
     if report:
@@ -262,7 +262,7 @@ def _subject(
         check_report_path(user_path(report))
 
     check_torch("eval")
-    from qnn_llama.evaluation.subject import Subject
+    from qnn_llama.evaluation.quality.subject import Subject
 
     opener = partial(open_engine, opened, serial=serial, progress=progress)
     return Subject(opened, engine, opener, checkpoint, adapter)
@@ -282,7 +282,7 @@ def verify(
     opened = Bundle(bundle, checksums=False)  # it reports a damaged file, and goes on to locate the damage
 
     check_torch("verify")
-    from qnn_llama.evaluation.verification import verify_bundle
+    from qnn_llama.evaluation.verify.verification import verify_bundle
 
     opener = partial(open_engine, opened, engine, serial=serial, progress=progress)
     return verify_bundle(opened, engine, opener, checkpoint, adapter, progress or Progress())

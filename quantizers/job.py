@@ -23,29 +23,30 @@ from qnn_llama.bundle.weights import (
     save_weights,
 )
 from qnn_llama.checkpoint import Checkpoint
+from qnn_llama.data import sequences
+from qnn_llama.data.documents import seeds
 from qnn_llama.errors import CheckpointError
 from qnn_llama.files import write_text
 from qnn_llama.memory import release_freed_memory
 from qnn_llama.model.decoder import model_states
+from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.model.quantized import Range
-from qnn_llama.model.samples import Sample
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers import calibration, generation
-from qnn_llama.quantizers.budget import promote
-from qnn_llama.quantizers.continuations import ContinuationCounts, count_passages, count_replies
-from qnn_llama.quantizers.documents import seeds
-from qnn_llama.quantizers.encoder import encoder_format, quantize_encoder
-from qnn_llama.quantizers.layerwise import LayerwiseQuantizer, StageResult, Streams
-from qnn_llama.quantizers.methods import Methods
-from qnn_llama.quantizers.pictured import Pictured
+from qnn_llama.quantizers.calibration import generation
+from qnn_llama.quantizers.calibration.continuations import ContinuationCounts, count_passages, count_replies
+from qnn_llama.quantizers.calibration.image_samples import Pictured
 from qnn_llama.quantizers.products import precision
-from qnn_llama.quantizers.recipe import Recipe
-from qnn_llama.quantizers.resuming import kept, load_streams, save_streams, save_tensors
+from qnn_llama.quantizers.recipes.budget import promote
+from qnn_llama.quantizers.recipes.methods import Methods
+from qnn_llama.quantizers.recipes.recipe import Recipe
 from qnn_llama.quantizers.rough_head import can_have_rough_head, fit_rough_head, head_inputs
-from qnn_llama.quantizers.sensitivity import measure_sensitivity
-from qnn_llama.quantizers.transforms import TransformedModel, load_settings, measure_transforms
-from qnn_llama.runner.continuations import MAX_VOCABULARY
-from qnn_llama.runner.pictures import patch_rows
+from qnn_llama.quantizers.rounding.encoder import encoder_format, quantize_encoder
+from qnn_llama.quantizers.rounding.layerwise import LayerwiseQuantizer, StageResult, Streams
+from qnn_llama.quantizers.rounding.resuming import kept, load_streams, save_streams, save_tensors
+from qnn_llama.quantizers.rounding.sensitivity import measure_sensitivity
+from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings, measure_transforms
+from qnn_llama.runner.images.tiles import patch_rows
+from qnn_llama.runner.speculation.continuations import MAX_VOCABULARY
 from qnn_llama.text.tokenizer import Tokenizer
 
 _REVISION = 6  # raise it when the same job would give other weights, so that old ones aren't reused
@@ -121,7 +122,7 @@ class _Run:
         passages = list(job.passages)
         if job.methods.generated_text:
             passages += kept(self.scratch / "generated.json", list[tuple[int, ...]], self._generate)
-        samples = calibration.as_samples(config, passages)
+        samples = sequences.as_samples(config, passages)
         # Activations of 8 bits are balanced by their peaks, which take more text to find.
         model = self._transform(samples[: _TRANSFORM_SAMPLES * (4 if job.recipe.narrow else 1)])
         recipe = job.recipe
@@ -135,7 +136,7 @@ class _Run:
         if job.budget_bytes:
             recipe = promote(config, recipe, costs, job.budget_bytes)
         pictured, encoder_ranges = self._encoder(model)
-        samples += [*pictured, calibration.first_tokens(job.tokenizer, samples)]
+        samples += [*pictured, sequences.first_tokens(job.tokenizer, samples)]
         ranges = self._round(LayerwiseQuantizer(model, recipe, job.methods, samples, self.device))
         if config.encoder:  # images' embeddings enter the decoder too, and are far larger than tokens'
             images = encoder_ranges[f"encoder.{config.encoder.blocks - 1}.output"]
@@ -194,7 +195,7 @@ class _Run:
         job, batch = self.job, generation.batch_size(self.job.checkpoint)
         config = job.checkpoint.config
         count = max(0, (job.methods.tokens - sum(map(len, job.passages))) // generation.LENGTH)
-        openings = [calibration.encode_document(job.tokenizer, seed) for seed in seeds()]
+        openings = [sequences.encode_document(job.tokenizer, seed) for seed in seeds()]
         # A stride that shares no factor with the number of seeds visits them all, requests and documents mixed.
         prompts = list(islice(cycle(openings), 0, count * 37, 37))
         batches = -(-count // batch)
@@ -204,7 +205,7 @@ class _Run:
             texts += generation.continue_prompts(
                 job.checkpoint, prompts[number::batches], vocabulary, self.device, advance, temperature=heat
             )
-        return list(calibration.packed(config, job.tokenizer, texts))
+        return list(sequences.packed(config, job.tokenizer, texts))
 
     def _transform(self, samples: Sequence[Sample]) -> TransformedModel:
         job, path = self.job, self.folder / TRANSFORMS_FILE

@@ -11,14 +11,14 @@ import torch
 
 from qnn_llama.model.config import FINAL_NORM, HEAD, ROUGH_HEAD, ROUGH_IN, ModelConfig
 from qnn_llama.model.decoder import head_graph, rough_rank
-from qnn_llama.model.interpreter import FloatWeights, Interpreter
+from qnn_llama.model.pytorch.interpreter import FloatWeights, Interpreter
+from qnn_llama.model.pytorch.samples import vocabulary_blocks
 from qnn_llama.model.quantized import Encoding, Matrix, Range, Weight
-from qnn_llama.model.samples import vocabulary_blocks
 from qnn_llama.model.steps import Floats
-from qnn_llama.quantizers.grids import Grid, round_to_nearest
 from qnn_llama.quantizers.products import add_square, factor, mirrored
-from qnn_llama.quantizers.recipe import Recipe
-from qnn_llama.quantizers.rotation import Rotation
+from qnn_llama.quantizers.recipes.recipe import Recipe
+from qnn_llama.quantizers.rounding.grids import Grid, round_to_nearest
+from qnn_llama.quantizers.transforms.rotation import Rotation
 from qnn_llama.runner.shortlist import LEVELS, STEPS
 
 SHORTEST_LIST = 1024

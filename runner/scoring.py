@@ -6,10 +6,10 @@ from time import perf_counter
 import numpy as np
 
 from qnn_llama.model.steps import Floats, Pick, StepResult
-from qnn_llama.runner.drafts import Guesses
-from qnn_llama.runner.sampler import top_k
+from qnn_llama.runner.engines.sequence import Stepper
+from qnn_llama.runner.sampling.sampler import top_k
 from qnn_llama.runner.shortlist import likeliest
-from qnn_llama.runner.stepper import Stepper
+from qnn_llama.runner.speculation.drafts import Guesses
 
 _GUESSES = 8
 _SOFTNESS = 0.6  # the temperature at which chances tell how often a guess is a greedy reply's token

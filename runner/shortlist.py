@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from qnn_llama.model.config import HEAD
 from qnn_llama.model.quantized import SUM_STEP, Matrix, Weight
 from qnn_llama.model.steps import Floats
-from qnn_llama.runner.sampler import allowed_bits, top_k
+from qnn_llama.runner.sampling.sampler import allowed_bits, top_k
 
 # Tables beside the position tables. `logit_levels` has the logit that each 16-bit output code of the head's matrix
 # stands for, after any soft cap. `logit_steps` has the scale of its input, and the scale and zero point of that output.

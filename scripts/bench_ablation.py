@@ -16,17 +16,17 @@ from qnn_llama import DEFAULT_MODEL
 from qnn_llama.bundle import TRANSFORMS_FILE
 from qnn_llama.bundle.weights import load_weights
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.evaluation.streaming import Simulation, measure
-from qnn_llama.model.samples import Sample
+from qnn_llama.data.documents import built_in_calibration
+from qnn_llama.data.sequences import shuffled_passages
+from qnn_llama.evaluation.quality.streaming import Simulation, measure
+from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers.calibration import shuffled_passages
-from qnn_llama.quantizers.documents import built_in_calibration
-from qnn_llama.quantizers.encodings import choose_encodings, widen_noisy_regions
+from qnn_llama.quantizers.calibration.encodings import choose_encodings, widen_noisy_regions
 from qnn_llama.quantizers.job import QuantizationJob
-from qnn_llama.quantizers.methods import Methods, choose_methods
-from qnn_llama.quantizers.recipe import resolve
-from qnn_llama.quantizers.recipe_file import find_scheme
-from qnn_llama.quantizers.transforms import TransformedModel, load_settings
+from qnn_llama.quantizers.recipes.methods import Methods, choose_methods
+from qnn_llama.quantizers.recipes.recipe import resolve
+from qnn_llama.quantizers.recipes.recipe_file import find_scheme
+from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
 from qnn_llama.text.tokenizer import Tokenizer
 
 WINDOWS, WINDOW = 4, 512

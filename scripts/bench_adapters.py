@@ -18,8 +18,8 @@ from tasks import TASKS, Conversation, conversations
 
 import qnn_llama
 from qnn_llama.bundle import Bundle, is_bundle
-from qnn_llama.evaluation.metrics import kl_divergence
-from qnn_llama.evaluation.traffic import step_traffic
+from qnn_llama.evaluation.quality.metrics import kl_divergence
+from qnn_llama.evaluation.report.traffic import step_traffic
 
 RANK, STEPS, BATCH, TEST_ROWS = 16, 60, 4, 10
 Tokenizer = transformers.PreTrainedTokenizerBase

@@ -13,15 +13,15 @@ import typer
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.weights import ROUGH_HEAD_FILE
-from qnn_llama.evaluation.reference import float_checkpoint
-from qnn_llama.evaluation.scoring import evaluation_samples
-from qnn_llama.evaluation.streaming import Simulation, measure
+from qnn_llama.data.documents import DataFile
+from qnn_llama.evaluation.quality.reference import float_checkpoint
+from qnn_llama.evaluation.quality.scoring import evaluation_samples
+from qnn_llama.evaluation.quality.streaming import Simulation, measure
 from qnn_llama.model.decoder import rough_head_graph
-from qnn_llama.model.fixed_point import QuantizedWeights
-from qnn_llama.model.interpreter import Interpreter
 from qnn_llama.model.ports import HIDDEN_IN, LOGITS
-from qnn_llama.quantizers.documents import DataFile
-from qnn_llama.quantizers.transforms import TransformedModel
+from qnn_llama.model.pytorch.fixed_point import QuantizedWeights
+from qnn_llama.model.pytorch.interpreter import Interpreter
+from qnn_llama.quantizers.transforms.transformed import TransformedModel
 from qnn_llama.runner.shortlist import likeliest
 
 

@@ -19,8 +19,8 @@ from qnn_llama.model.ports import LOGITS, Port
 from qnn_llama.model.positions import position_tables
 from qnn_llama.model.steps import Floats
 from qnn_llama.runner.engines.host import Feed, HostEngine
-from qnn_llama.runner.model import Model
-from qnn_llama.runner.policies import POLICIES
+from qnn_llama.runner.engines.policies import POLICIES
+from qnn_llama.runner.session.model import Model
 from qnn_llama.text.spec import TokenizerSpec
 
 CONFIG = ModelConfig(

@@ -14,10 +14,10 @@ from transformers.image_utils import load_image
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
-from qnn_llama.evaluation.metrics import kl_divergence
-from qnn_llama.runner.model import Model
-from qnn_llama.runner.prefiller import Prefiller
-from qnn_llama.runner.stepper import Stepper
+from qnn_llama.evaluation.quality.metrics import kl_divergence
+from qnn_llama.runner.engines.prefiller import Prefiller
+from qnn_llama.runner.engines.sequence import Stepper
+from qnn_llama.runner.session.model import Model
 
 QUESTION, ANSWER_TOKENS = "Describe this image.", 48
 

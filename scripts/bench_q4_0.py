@@ -11,7 +11,7 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qnn_llama.evaluation.metrics import compare
+from qnn_llama.evaluation.quality.metrics import compare
 
 WINDOWS, WINDOW = 8, 512
 

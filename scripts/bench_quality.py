@@ -13,9 +13,9 @@ import torch
 
 import qnn_llama
 from qnn_llama.bundle import Bundle, is_bundle
-from qnn_llama.evaluation.metrics import kl_divergence
-from qnn_llama.evaluation.scoring import evaluation_samples
-from qnn_llama.quantizers.documents import DataFile
+from qnn_llama.data.documents import DataFile
+from qnn_llama.evaluation.quality.metrics import kl_divergence
+from qnn_llama.evaluation.quality.scoring import evaluation_samples
 
 ROWS = (
     *(

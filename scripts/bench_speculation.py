@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 import qnn_llama
-from qnn_llama.runner.stats import Stats
+from qnn_llama.runner.engines.stats import Stats
 
 PROMPTS = Path(__file__).with_name("unseen_prompts.jsonl")
 

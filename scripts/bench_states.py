@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import qnn_llama
 from qnn_llama.bundle import is_bundle
-from qnn_llama.evaluation.metrics import kl_divergence
+from qnn_llama.evaluation.quality.metrics import kl_divergence
 
 CONTEXT, BATCH, TRAINED_TOKENS = 1024, 4, 128
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}

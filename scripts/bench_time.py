@@ -27,13 +27,13 @@ import onnxruntime
 import onnxruntime_qnn as plugin
 from onnx import helper
 
-from qnn_llama.evaluation.timing import QCS9100_GB_S, graph_seconds
+from qnn_llama.evaluation.report.timing import QCS9100_GB_S, graph_seconds
 from qnn_llama.htp.lowering import ChannelScales, Lowering, QnnOp, QnnTensor
 from qnn_llama.model.config import Layer, ModelConfig, Rope
 from qnn_llama.model.decoder import layers_graph
 from qnn_llama.model.graph import Tensor
 from qnn_llama.model.quantized import Encoding, Matrix
-from qnn_llama.quantizers.encodings import SYMMETRIC, kind_of
+from qnn_llama.quantizers.calibration.encodings import SYMMETRIC, kind_of
 
 # Hidden size, MLP size, heads, key heads and head size. The formula was fitted to the first two.
 SHAPES = {

@@ -14,10 +14,10 @@ import qnn_llama
 from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle
 from qnn_llama.bundle.weights import HEAD_FILE
 from qnn_llama.errors import BundleError, UsageError
-from qnn_llama.evaluation.summary import summarize, summarize_pack
+from qnn_llama.evaluation.report.summary import summarize, summarize_pack
 from qnn_llama.progress import Progress
-from qnn_llama.runner.continuations import ngram_key
 from qnn_llama.runner.shortlist import HeadRows, likeliest
+from qnn_llama.runner.speculation.continuations import ngram_key
 from qnn_llama.targets.app.packing import write_pack
 from support import tiny
 from support.families import FAMILIES

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
+from qnn_llama.checkpoint.config.image_settings import NoEncoder, read_encoder
 from qnn_llama.checkpoint.encoder import EncoderWeights
 from qnn_llama.checkpoint.folding import Folded, lay_out
 from qnn_llama.checkpoint.formats import RawCheckpoint, read_raw
 from qnn_llama.checkpoint.hub import locate
-from qnn_llama.checkpoint.image_settings import NoEncoder, read_encoder
 from qnn_llama.checkpoint.tokenizer import read_tokenizer
 from qnn_llama.checkpoint.wrappers import is_wrapper
 from qnn_llama.errors import UsageError

@@ -7,7 +7,7 @@ from operator import methodcaller
 
 import torch
 
-from qnn_llama.checkpoint.architecture import Architecture
+from qnn_llama.checkpoint.config.architecture import Architecture
 from qnn_llama.checkpoint.weights import LazyTensor
 from qnn_llama.errors import CheckpointError
 from qnn_llama.model.config import EMBEDDING

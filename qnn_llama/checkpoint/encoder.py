@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
+from qnn_llama.checkpoint.config.image_settings import Normalization
 from qnn_llama.checkpoint.folding import Folded
-from qnn_llama.checkpoint.image_settings import Normalization
 from qnn_llama.checkpoint.weights import LazyTensor
 from qnn_llama.errors import CheckpointError
 from qnn_llama.model.images import EncoderConfig

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from qnn_llama.checkpoint.architecture import Architecture
+from qnn_llama.checkpoint.config.architecture import Architecture
+from qnn_llama.checkpoint.config.families import QKV
 from qnn_llama.checkpoint.derived import STORED_EMBEDDING, Derivation, check_shape
-from qnn_llama.checkpoint.families import QKV
 from qnn_llama.checkpoint.settings import listing
 from qnn_llama.checkpoint.weights import LazyTensor
 from qnn_llama.errors import CheckpointError

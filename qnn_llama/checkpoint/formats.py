@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qnn_llama.checkpoint import lora, meta
-from qnn_llama.checkpoint.architecture import Architecture, read_architecture
+from qnn_llama.checkpoint.config.architecture import Architecture, read_architecture
 from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, weight_files
 from qnn_llama.checkpoint.folding import STORED_EMBEDDING, with_tied_head
 from qnn_llama.checkpoint.hub import locate

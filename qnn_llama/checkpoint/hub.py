@@ -4,7 +4,8 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 
-from qnn_llama.checkpoint.architecture import read_architecture
+from qnn_llama.checkpoint.config.architecture import read_architecture
+from qnn_llama.checkpoint.config.image_settings import PROCESSOR_FILES
 from qnn_llama.checkpoint.folder import (
     ADAPTER_CONFIG,
     INDEX_SUFFIX,
@@ -12,7 +13,6 @@ from qnn_llama.checkpoint.folder import (
     shard_names,
     weight_names,
 )
-from qnn_llama.checkpoint.image_settings import PROCESSOR_FILES
 from qnn_llama.checkpoint.settings import read_settings
 from qnn_llama.checkpoint.tokenizer import SIDE_FILES, VOCABULARY_FILES
 from qnn_llama.checkpoint.vocabularies import MERGES_FILE

@@ -7,18 +7,18 @@ from typing import Annotated
 import typer
 
 import qnn_llama
-from qnn_llama.cli.adapt import adapt
-from qnn_llama.cli.bench import bench
-from qnn_llama.cli.doctor import doctor
-from qnn_llama.cli.evaluate import evaluate
-from qnn_llama.cli.export import export
+from qnn_llama.cli.commands.adapt import adapt
+from qnn_llama.cli.commands.bench import bench
+from qnn_llama.cli.commands.doctor import doctor
+from qnn_llama.cli.commands.evaluate import evaluate
+from qnn_llama.cli.commands.export import export
+from qnn_llama.cli.commands.pack import pack
+from qnn_llama.cli.commands.run import run
+from qnn_llama.cli.commands.runtime import build_agent, build_runtime
+from qnn_llama.cli.commands.serve import serve
+from qnn_llama.cli.commands.show import show
+from qnn_llama.cli.commands.verify import verify
 from qnn_llama.cli.output import harmless
-from qnn_llama.cli.pack import pack
-from qnn_llama.cli.run import run
-from qnn_llama.cli.runtime import build_agent, build_runtime
-from qnn_llama.cli.serve import serve
-from qnn_llama.cli.show import show
-from qnn_llama.cli.verify import verify
 from qnn_llama.errors import QnnLlamaError
 
 app = typer.Typer(

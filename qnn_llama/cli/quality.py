@@ -3,7 +3,7 @@
 from typing import Any
 
 from qnn_llama.cli.output import quality_line
-from qnn_llama.evaluation.verdict import WHICH_TO_BELIEVE
+from qnn_llama.evaluation.quality.verdict import WHICH_TO_BELIEVE
 
 
 def quality_lines(facts: dict[str, Any]) -> dict[str, str]:

@@ -50,7 +50,7 @@ class Layout:
     unique_names: bool = True  # of graphs, across binaries. Bundles of format 1 repeat them
     adapter_rank: int = 0
     encoders: tuple[Stage, ...] = ()
-    damped_from: int | None = None  # see quantizers/damping.py
+    damped_from: int | None = None  # see quantizers/transforms/damping.py
     rings: bool = True  # sliding-window layers keep only their window. In bundles of format 1 they keep all
     shortlist: int = 0  # see Plan. 0 for no rough head
 

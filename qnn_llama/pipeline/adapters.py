@@ -17,16 +17,16 @@ from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.lora import read_adapter_settings
 from qnn_llama.checkpoint.settings import listing
 from qnn_llama.checkpoint.weights import list_weights
+from qnn_llama.data import sequences
+from qnn_llama.data.documents import built_in_calibration
 from qnn_llama.errors import BundleError, CheckpointError, UsageError
-from qnn_llama.evaluation.streaming import Simulation, held_out_samples, measure
+from qnn_llama.evaluation.quality.streaming import Simulation, held_out_samples, measure
 from qnn_llama.model.config import EMBEDDING, HEAD
-from qnn_llama.model.samples import Sample, vocabulary_blocks
+from qnn_llama.model.pytorch.samples import Sample, vocabulary_blocks
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers import calibration
-from qnn_llama.quantizers.adapting import AdapterQuantizer
-from qnn_llama.quantizers.documents import built_in_calibration
-from qnn_llama.quantizers.mixing import OwnData
-from qnn_llama.quantizers.transforms import TransformedModel, load_settings
+from qnn_llama.quantizers.calibration.mixing import OwnData
+from qnn_llama.quantizers.rounding.adapting import AdapterQuantizer
+from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
 from qnn_llama.text.tokenizer import Tokenizer
 
 _CALIBRATION_TOKENS, _MEASURED_SAMPLES = 1024, 2
@@ -96,10 +96,10 @@ def add_adapter(
     own_data = OwnData.read(calib)
     own, held_out = own_data.split(config, tokenizer, _CALIBRATION_TOKENS)
     passages = (
-        calibration.shuffled_passages(config, tokenizer, built_in_calibration(), _CALIBRATION_TOKENS) + own
+        sequences.shuffled_passages(config, tokenizer, built_in_calibration(), _CALIBRATION_TOKENS) + own
     )
-    samples = calibration.as_samples(config, passages)
-    samples.append(calibration.first_tokens(tokenizer, samples))
+    samples = sequences.as_samples(config, passages)
+    samples.append(sequences.first_tokens(tokenizer, samples))
     settings = load_settings(bundle.file(TRANSFORMS_FILE))
     adapted = TransformedModel(lora.merged, settings)
     quantizer = AdapterQuantizer(TransformedModel(base, settings), adapted, rank, bundle.encodings, samples)

@@ -14,7 +14,7 @@ from qnn_llama.model.decoder import model_states
 from qnn_llama.model.layout import Layout
 from qnn_llama.pipeline.origins import Origin
 from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
-from qnn_llama.quantizers.recipe import cache_bytes, npu_weight_bytes
+from qnn_llama.quantizers.recipes.recipe import cache_bytes, npu_weight_bytes
 from qnn_llama.quantizers.rough_head import can_have_rough_head
 
 

@@ -22,9 +22,9 @@ from qnn_llama.bundle.manifest import (
 from qnn_llama.bundle.weights import load_weights, save_arrays
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.errors import BundleError
-from qnn_llama.evaluation.reference import source_checkpoint
-from qnn_llama.evaluation.report import write_report
-from qnn_llama.evaluation.streaming import Simulation, held_out_samples, measure
+from qnn_llama.evaluation.quality.reference import source_checkpoint
+from qnn_llama.evaluation.quality.streaming import Simulation, held_out_samples, measure
+from qnn_llama.evaluation.report.page import write_report
 from qnn_llama.files import write_text
 from qnn_llama.htp.compiler import qairt_version, unshared_note
 from qnn_llama.htp.libraries import host_problem
@@ -41,11 +41,11 @@ from qnn_llama.pipeline.request import ExportRequest
 from qnn_llama.pipeline.staging import Staging, check_destination, staged, staging_folder
 from qnn_llama.pipeline.support import check_adapters_fit, check_encoder_fits, fit_to_chip
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers.damping import choose_damping
-from qnn_llama.quantizers.encodings import choose_encodings
-from qnn_llama.quantizers.recipe import npu_weight_bytes
+from qnn_llama.quantizers.calibration.encodings import choose_encodings
+from qnn_llama.quantizers.recipes.recipe import npu_weight_bytes
 from qnn_llama.quantizers.rough_head import scoring_tables
-from qnn_llama.quantizers.transforms import TransformedModel, load_settings
+from qnn_llama.quantizers.transforms.damping import choose_damping
+from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
 from qnn_llama.text.tokenizer import Tokenizer
 
 Measured = tuple[Quality | None, tuple[StageError, ...], Quality | None]  # the last is on the user's data

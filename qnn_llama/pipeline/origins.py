@@ -9,23 +9,23 @@ from qnn_llama.bundle import CONTINUATIONS_FILE, TRANSFORMS_FILE, Bundle, is_bun
 from qnn_llama.bundle.manifest import MANIFEST, Quantization, Source
 from qnn_llama.bundle.weights import ROUGH_HEAD_FILE, weight_files
 from qnn_llama.checkpoint import Checkpoint, open_checkpoint
+from qnn_llama.data import sequences
+from qnn_llama.data.documents import built_in_calibration
 from qnn_llama.errors import BundleError, CheckpointError, UsageError
 from qnn_llama.files import replacing, user_path
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.config import ModelConfig
+from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.model.quantized import Range
-from qnn_llama.model.samples import Sample
 from qnn_llama.pipeline.request import DEFAULT_EFFORT, DEFAULT_SCHEME, ExportRequest, QuantizationRequest
 from qnn_llama.pipeline.staging import Staging
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers import calibration
-from qnn_llama.quantizers.documents import built_in_calibration
-from qnn_llama.quantizers.encodings import widen_noisy_regions
+from qnn_llama.quantizers.calibration.encodings import widen_noisy_regions
+from qnn_llama.quantizers.calibration.image_samples import built_in_pictured
+from qnn_llama.quantizers.calibration.mixing import OwnData, interleaved, own_tokens
 from qnn_llama.quantizers.job import QuantizationJob
-from qnn_llama.quantizers.methods import Methods, choose_methods
-from qnn_llama.quantizers.mixing import OwnData, interleaved, own_tokens
-from qnn_llama.quantizers.pictured import built_in_pictured
-from qnn_llama.quantizers.recipe import Recipe, npu_weight_bytes, resolve
+from qnn_llama.quantizers.recipes.methods import Methods, choose_methods
+from qnn_llama.quantizers.recipes.recipe import Recipe, npu_weight_bytes, resolve
 from qnn_llama.text.spec import TokenizerSpec
 from qnn_llama.text.tokenizer import Tokenizer
 
@@ -50,9 +50,7 @@ class FromCheckpoint:
         self.recipe = resolve(self.config, rules)
         methods = choose_methods(self.config, self.recipe, self._effort)
         tokenizer = Tokenizer(self.tokenizer)
-        general = calibration.shuffled_passages(
-            self.config, tokenizer, built_in_calibration(), methods.tokens
-        )
+        general = sequences.shuffled_passages(self.config, tokenizer, built_in_calibration(), methods.tokens)
         own, held_out = own_data.split(self.config, tokenizer, own_tokens(methods.tokens))
         pictured, image_notes = own_data.pictured(self.config, tokenizer)
         given = sum(map(len, own))
@@ -182,10 +180,10 @@ def _notes(config: ModelConfig) -> list[str]:
 
 def _data_notes(given_tokens: int, has_held_out: bool) -> list[str]:
     notes = []
-    if given_tokens < calibration.THIN_TOKENS:
+    if given_tokens < sequences.THIN_TOKENS:
         notes.append(
             f"Warning: the calibration data is thin, at {given_tokens} tokens, beside the built-in text. "
-            f"Give {calibration.THIN_TOKENS} or more for it to count."
+            f"Give {sequences.THIN_TOKENS} or more for it to count."
         )
     if not has_held_out:
         notes.append(

@@ -11,12 +11,12 @@ from qnn_llama.bundle.adapters import check_name
 from qnn_llama.bundle.chips import Chip
 from qnn_llama.bundle.manifest import read_manifest
 from qnn_llama.errors import BundleError, UsageError
-from qnn_llama.evaluation.report_file import check_report_path
+from qnn_llama.evaluation.report.report_file import check_report_path
 from qnn_llama.htp.libraries import host_problem, library_folder
 from qnn_llama.model.layout import MAX_ADAPTER_RANK, default_shapes
 from qnn_llama.pipeline.staging import check_destination
-from qnn_llama.quantizers.methods import check_effort
-from qnn_llama.quantizers.recipe_file import Rules, find_scheme, read_rules
+from qnn_llama.quantizers.recipes.methods import check_effort
+from qnn_llama.quantizers.recipes.recipe_file import Rules, find_scheme, read_rules
 
 DEFAULT_SCHEME = "16a8w"
 DEFAULT_EFFORT = "fast"

@@ -16,9 +16,8 @@ from qnn_llama.htp.stages import background_compilers, parallel_compilers
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.layout import Layout, Shapes, Stage, even_spans
-from qnn_llama.quantizers.encoder import encoder_format
-from qnn_llama.quantizers.methods import Methods, layer_working_bytes
-from qnn_llama.quantizers.recipe import (
+from qnn_llama.quantizers.recipes.methods import Methods, layer_working_bytes
+from qnn_llama.quantizers.recipes.recipe import (
     Recipe,
     bits_of,
     cache_bytes,
@@ -26,6 +25,7 @@ from qnn_llama.quantizers.recipe import (
     matrix_shapes,
     npu_weight_bytes,
 )
+from qnn_llama.quantizers.rounding.encoder import encoder_format
 
 # Both as ExecuTorch's maintainers and users report them.
 GRAPH_LIMIT_BYTES = 2e9

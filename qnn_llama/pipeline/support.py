@@ -4,8 +4,8 @@ from qnn_llama.bundle.chips import Chip
 from qnn_llama.errors import UsageError
 from qnn_llama.model.blocks import CACHE, STATE
 from qnn_llama.model.config import ModelConfig
-from qnn_llama.quantizers.recipe import Recipe, block_of, resolve
-from qnn_llama.quantizers.recipe_file import schemes
+from qnn_llama.quantizers.recipes.recipe import Recipe, block_of, resolve
+from qnn_llama.quantizers.recipes.recipe_file import schemes
 
 _WIDE_OPERANDS_FROM = 73  # a product of two 16-bit tensors: 16-bit weights, or a 16-bit cache
 

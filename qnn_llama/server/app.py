@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from qnn_llama.errors import QnnLlamaError
-from qnn_llama.runner.model import Model
+from qnn_llama.runner.session.model import Model
 from qnn_llama.server.access import authorize
 from qnn_llama.server.caches import Caches, default_count
 from qnn_llama.server.errors import ApiError

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from qnn_llama.runner.model import Model
-from qnn_llama.runner.session import Session
-from qnn_llama.runner.stepper import common_prefix
+from qnn_llama.runner.engines.sequence import common_prefix
+from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.session.session import Session
 
 DEFAULT_COUNT = 4
 _DEVICE_BYTES = 2**31  # for the caches of an engine whose memory isn't this machine's

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from qnn_llama.runner.logprobs import Logprob, TokenLogprob
-from qnn_llama.runner.reply import Piece, Reply
+from qnn_llama.runner.sampling.logprobs import Logprob, TokenLogprob
+from qnn_llama.runner.session.reply import Piece, Reply
 from qnn_llama.server.requests import ChatRequest, CompletionRequest, GenerationRequest
 from qnn_llama.server.tasks import Started
 from qnn_llama.text.tool_calls import before_any_call

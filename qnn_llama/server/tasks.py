@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from qnn_llama.runner.logprobs import Logprob
-from qnn_llama.runner.model import Model
-from qnn_llama.runner.reply import Options, Piece, Reply
-from qnn_llama.runner.stats import Tally
+from qnn_llama.runner.engines.stats import Tally
+from qnn_llama.runner.sampling.logprobs import Logprob
+from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.session.reply import Options, Piece, Reply
 from qnn_llama.server.caches import Caches
 from qnn_llama.server.errors import ApiError
 from qnn_llama.server.requests import ChatRequest, CompletionRequest, GenerationRequest

@@ -47,7 +47,7 @@ def open_engine(
     if name in ("float", "sim"):
         check_torch(f"The {name} engine")
     if name == "float":
-        from qnn_llama.evaluation.reference import source_checkpoint
+        from qnn_llama.evaluation.quality.reference import source_checkpoint
         from qnn_llama.runner.engines.pytorch import float_engine
 
         return float_engine(source_checkpoint(bundle, checkpoint), bundle.layout.shapes)

@@ -23,7 +23,7 @@ from qnn_llama.model.steps import CacheEntries, CacheView, Floats, Step, StepRes
 from qnn_llama.runner.engines.base import check_adapter, check_step
 from qnn_llama.runner.engines.buffers import CacheBuffer
 from qnn_llama.runner.engines.states import Held, States
-from qnn_llama.runner.sampler import pick_tokens
+from qnn_llama.runner.sampling.sampler import pick_tokens
 from qnn_llama.runner.shortlist import HeadRows
 
 Feed = Callable[[Port], NDArray[Any]]

@@ -10,13 +10,13 @@ import torch
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.weights import stage_files
 from qnn_llama.model.config import EMBEDDING, ModelConfig, settings_hash
-from qnn_llama.model.fixed_point import QuantizedWeights
 from qnn_llama.model.graph import Tensor
-from qnn_llama.model.interpreter import FloatWeights, Interpreter, Values, Weights
 from qnn_llama.model.layout import Layout
 from qnn_llama.model.plan import Call
 from qnn_llama.model.ports import Port
 from qnn_llama.model.positions import MASKED, position_tables
+from qnn_llama.model.pytorch.fixed_point import QuantizedWeights
+from qnn_llama.model.pytorch.interpreter import FloatWeights, Interpreter, Values, Weights
 from qnn_llama.model.quantized import Encoding, is_half
 from qnn_llama.model.steps import Floats, StepShape
 from qnn_llama.runner.engines.host import Feed, HostEngine, bundle_engine

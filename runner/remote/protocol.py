@@ -9,7 +9,7 @@ from typing import Any
 from qnn_llama.bundle.manifest import Binary
 from qnn_llama.model.plan import Plan
 from qnn_llama.model.steps import Pick, Step
-from qnn_llama.runner.sampler import PENALTY_TOKENS
+from qnn_llama.runner.sampling.sampler import PENALTY_TOKENS
 
 MAGIC = b"QLAG"
 VERSION = 2

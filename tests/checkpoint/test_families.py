@@ -4,7 +4,8 @@ import pytest
 import transformers
 
 import qnn_llama
-from qnn_llama.checkpoint import families, open_checkpoint
+from qnn_llama.checkpoint import open_checkpoint
+from qnn_llama.checkpoint.config import families
 from qnn_llama.checkpoint.wrappers import WRAPPERS
 from qnn_llama.errors import CheckpointError
 from support import tiny

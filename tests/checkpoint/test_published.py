@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from qnn_llama.bundle.chips import find_chip
-from qnn_llama.checkpoint.architecture import read_architecture
+from qnn_llama.checkpoint.config.architecture import read_architecture
 from qnn_llama.model.layout import Layout, step_shapes
 from qnn_llama.pipeline import sizing
-from qnn_llama.quantizers.methods import choose_methods
-from qnn_llama.quantizers.recipe import cache_bytes, resolve
-from qnn_llama.quantizers.recipe_file import find_scheme
+from qnn_llama.quantizers.recipes.methods import choose_methods
+from qnn_llama.quantizers.recipes.recipe import cache_bytes, resolve
+from qnn_llama.quantizers.recipes.recipe_file import find_scheme
 
 
 def sized(model_type, layers, hidden, inner, heads, key_heads, vocabulary, **others):

@@ -9,11 +9,11 @@ import pytest
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
-from qnn_llama.evaluation.engine_check import EngineCheck
-from qnn_llama.evaluation.verification import _allowed_kl
+from qnn_llama.evaluation.verify.engine_check import EngineCheck
+from qnn_llama.evaluation.verify.verification import _allowed_kl
 from qnn_llama.htp.emulator import Emulator
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers.recipe_file import schemes
+from qnn_llama.quantizers.recipes.recipe_file import schemes
 from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.targets.engines import open_engine
 from support.logits import some_ids

@@ -5,11 +5,11 @@ import pytest
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
-from qnn_llama.evaluation.reference import source_checkpoint
-from qnn_llama.evaluation.scoring import evaluation_samples
+from qnn_llama.data.documents import DataFile
+from qnn_llama.evaluation.quality.reference import source_checkpoint
+from qnn_llama.evaluation.quality.scoring import evaluation_samples
 from qnn_llama.pipeline.origins import open_origin
 from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
-from qnn_llama.quantizers.documents import DataFile
 from support import tiny, tokenizers
 from support.checkpoints import edit_json
 from support.logits import kl, log_softmax

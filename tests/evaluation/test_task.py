@@ -12,10 +12,10 @@ import torch
 import qnn_llama
 from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.cli import main
-from qnn_llama.evaluation import task
-from qnn_llama.evaluation.matching import paired_interval, same_answer
-from qnn_llama.evaluation.task_rows import Question, read_questions
-from qnn_llama.quantizers.documents import DataFile
+from qnn_llama.data.documents import DataFile
+from qnn_llama.evaluation.quality import task
+from qnn_llama.evaluation.quality.matching import paired_interval, same_answer
+from qnn_llama.evaluation.quality.task_rows import Question, read_questions
 from qnn_llama.text.tokenizer import Tokenizer
 from support import tiny
 from support.adapters import save_lora

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qnn_llama.evaluation.timing import QCS9100_GB_S, graph_seconds
+from qnn_llama.evaluation.report.timing import QCS9100_GB_S, graph_seconds
 from qnn_llama.model.config import Layer, ModelConfig, Rope
 from qnn_llama.model.decoder import layers_graph
 

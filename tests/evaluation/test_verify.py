@@ -9,7 +9,7 @@ import pytest
 import qnn_llama
 from qnn_llama.bundle.weights import load_weights, save_weights
 from qnn_llama.htp import twin
-from qnn_llama.model import interpreter
+from qnn_llama.model.pytorch import interpreter
 from support import tiny
 
 pytestmark = pytest.mark.htp
@@ -125,6 +125,8 @@ def test_another_checkpoint_is_refused(sound, checkpoint):
 @pytest.mark.parametrize(("engine", "words"), [("htp", "x86-64 Linux"), ("npu", "runs a pack")])
 def test_an_engine_that_cant_run_is_refused_before_the_long_stages(sound, monkeypatch, engine, words):
     monkeypatch.setattr("qnn_llama.htp.libraries.host_problem", lambda: "this is Darwin on arm64")
-    monkeypatch.setattr("qnn_llama.evaluation.verification.check_float", lambda *_: pytest.fail("It began."))
+    monkeypatch.setattr(
+        "qnn_llama.evaluation.verify.verification.check_float", lambda *_: pytest.fail("It began.")
+    )
     with pytest.raises(qnn_llama.QnnLlamaError, match=words):
         qnn_llama.verify(sound, engine)

@@ -13,13 +13,13 @@ import qnn_llama
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.weights import load_weights, save_weights
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.evaluation.encoder_check import EncoderCheck
+from qnn_llama.data.documents import DataFile
+from qnn_llama.evaluation.verify.encoder_check import EncoderCheck
 from qnn_llama.htp.emulator import Emulator
-from qnn_llama.model import interpreter
+from qnn_llama.model.pytorch import interpreter
 from qnn_llama.pipeline.origins import open_origin
 from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers.documents import DataFile
 from support.vision import asking, photo, reference_inputs, save_seeing_model
 
 ANSWER = {"role": "assistant", "content": "Red."}

@@ -12,14 +12,14 @@ from qnn_llama.bundle.weights import save_weights
 from qnn_llama.htp.compiler import CompileJob, compile_binary
 from qnn_llama.htp.emulator import Emulator
 from qnn_llama.htp.program import write_program
-from qnn_llama.model.fixed_point import QuantizedWeights
 from qnn_llama.model.graph import GraphBuilder
-from qnn_llama.model.interpreter import Interpreter
 from qnn_llama.model.layout import Stage
 from qnn_llama.model.plan import Call
 from qnn_llama.model.ports import Port
+from qnn_llama.model.pytorch.fixed_point import QuantizedWeights
+from qnn_llama.model.pytorch.interpreter import Interpreter
 from qnn_llama.model.quantized import Encoding
-from qnn_llama.quantizers.grids import round_to_nearest
+from qnn_llama.quantizers.rounding.grids import round_to_nearest
 from qnn_llama.runner.engines.compiled import CompiledBackend
 
 pytestmark = pytest.mark.htp

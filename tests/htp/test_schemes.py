@@ -7,7 +7,7 @@ import pytest
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
-from qnn_llama.evaluation.summary import summarize
+from qnn_llama.evaluation.report.summary import summarize
 from support import tiny
 from support.families import FAMILIES
 from support.logits import kl, some_ids

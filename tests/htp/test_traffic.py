@@ -4,7 +4,7 @@ import pytest
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
-from qnn_llama.evaluation.traffic import step_traffic
+from qnn_llama.evaluation.report.traffic import step_traffic
 from support import tiny
 
 pytestmark = pytest.mark.htp

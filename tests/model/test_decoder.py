@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.model.decoder import layers_graph
-from qnn_llama.model.interpreter import FloatWeights, Interpreter
 from qnn_llama.model.layout import even_spans
+from qnn_llama.model.pytorch.interpreter import FloatWeights, Interpreter
 
 
 @pytest.mark.parametrize("width", [1, 5])

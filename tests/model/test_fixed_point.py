@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qnn_llama.model.fixed_point import QuantizedWeights
 from qnn_llama.model.graph import GraphBuilder
-from qnn_llama.model.interpreter import Interpreter
 from qnn_llama.model.ports import Port
+from qnn_llama.model.pytorch.fixed_point import QuantizedWeights
+from qnn_llama.model.pytorch.interpreter import Interpreter
 from qnn_llama.model.quantized import Encoding, Matrix
 
 
@@ -35,7 +35,7 @@ def test_a_simulated_product_is_the_integer_product_at_any_width(seed, widths, c
         y = builder.linear(x, "m", range(5), "y")
         builder.output(Port("y", "hidden"), y)
         encodings = {x.encoding_name: source, y.encoding_name: target}
-        with patch("qnn_llama.model.fixed_point.has_byte_products", return_value=has_byte_products):
+        with patch("qnn_llama.model.pytorch.fixed_point.has_byte_products", return_value=has_byte_products):
             run = Interpreter(builder.finish("product"), stored, encodings)
         return run({"x": torch.from_numpy(source.decode(rows))[None, None]})["y"][0, 0].numpy()
 

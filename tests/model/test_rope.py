@@ -4,7 +4,7 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from qnn_llama.checkpoint.rope_settings import read_rope
+from qnn_llama.checkpoint.config.rope_settings import read_rope
 from qnn_llama.model.rope import rope_tables
 
 TRAINED = {"original_max_position_embeddings": 2048}

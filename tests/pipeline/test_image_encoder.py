@@ -7,10 +7,10 @@ import torch
 import qnn_llama
 from qnn_llama.bundle import Bundle
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.evaluation.reference import source_checkpoint
+from qnn_llama.evaluation.quality.reference import source_checkpoint
 from qnn_llama.pipeline import sizing
-from qnn_llama.quantizers.transforms import TransformedModel, load_settings
-from qnn_llama.runner.pictures import cut_tiles, patch_rows
+from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
+from qnn_llama.runner.images.tiles import cut_tiles, patch_rows
 from support.checkpoints import edit_json
 from support.vision import asking, photo, reference_embeddings, reference_inputs, save_seeing_model
 

@@ -14,8 +14,8 @@ from qnn_llama.files import readable_size, write_text
 from qnn_llama.model.layout import step_shapes
 from qnn_llama.pipeline.sizing import plan_layout
 from qnn_llama.quantizers.job import QuantizationJob
-from qnn_llama.quantizers.recipe import resolve
-from qnn_llama.quantizers.recipe_file import find_scheme
+from qnn_llama.quantizers.recipes.recipe import resolve
+from qnn_llama.quantizers.recipes.recipe_file import find_scheme
 from support import tiny
 
 SMALL = {"soc": "SM8650", "context": 32, "prefill": 1}

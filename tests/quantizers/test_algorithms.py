@@ -7,19 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.evaluation.streaming import float_head, float_layers
+from qnn_llama.evaluation.quality.streaming import float_head, float_layers
+from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.model.quantized import Encoding
-from qnn_llama.model.samples import Sample
-from qnn_llama.quantizers import generation, gptq
-from qnn_llama.quantizers.correction import InputStatistics
-from qnn_llama.quantizers.encodings import choose_encoding
-from qnn_llama.quantizers.grids import round_to_nearest
+from qnn_llama.quantizers.calibration import generation
+from qnn_llama.quantizers.calibration.encodings import choose_encoding
+from qnn_llama.quantizers.calibration.ranges import RangeRecorder
 from qnn_llama.quantizers.products import add_square, mirrored
-from qnn_llama.quantizers.ranges import RangeRecorder
-from qnn_llama.quantizers.recipe import resolve
-from qnn_llama.quantizers.recipe_file import find_scheme
-from qnn_llama.quantizers.rotation import Rotation
-from qnn_llama.quantizers.transforms import TransformedModel, measure_transforms
+from qnn_llama.quantizers.recipes.recipe import resolve
+from qnn_llama.quantizers.recipes.recipe_file import find_scheme
+from qnn_llama.quantizers.rounding import gptq
+from qnn_llama.quantizers.rounding.correction import InputStatistics
+from qnn_llama.quantizers.rounding.grids import round_to_nearest
+from qnn_llama.quantizers.transforms.rotation import Rotation
+from qnn_llama.quantizers.transforms.transformed import TransformedModel, measure_transforms
 from support import tiny
 from support.families import FAMILIES
 from support.logits import log_softmax, some_ids, worst_error

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qnn_llama.quantizers.balancing import ChannelStatistics, choose_scales
-from qnn_llama.quantizers.recipe import Recipe
+from qnn_llama.quantizers.recipes.recipe import Recipe
+from qnn_llama.quantizers.transforms.balancing import ChannelStatistics, choose_scales
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,13 @@ from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.manifest import Quality
 from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.cli.quality import quality_lines
-from qnn_llama.evaluation.summary import summarize
-from qnn_llama.evaluation.verdict import warning
+from qnn_llama.data import sequences
+from qnn_llama.data.documents import read_documents
+from qnn_llama.evaluation.quality.verdict import warning
+from qnn_llama.evaluation.report.summary import summarize
 from qnn_llama.pipeline import exporter
 from qnn_llama.pipeline.origins import open_origin
 from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
-from qnn_llama.quantizers import calibration
-from qnn_llama.quantizers.documents import read_documents
 from qnn_llama.quantizers.job import QuantizationJob
 from qnn_llama.text.tokenizer import Tokenizer
 from support import tiny
@@ -32,8 +32,8 @@ def test_calibration_sees_role_tokens_and_first_and_late_positions(tmp_path):
         ({"role": "user", "content": f"Question {n}?"}, {"role": "assistant", "content": "Yes."})
         for n in range(99)
     ]
-    passages = calibration.shuffled_passages(checkpoint.config, Tokenizer(checkpoint.tokenizer), chats, 2000)
-    samples = calibration.as_samples(checkpoint.config, passages)
+    passages = sequences.shuffled_passages(checkpoint.config, Tokenizer(checkpoint.tokenizer), chats, 2000)
+    samples = sequences.as_samples(checkpoint.config, passages)
     assert [len(sample.ids) for sample in samples] == [512] * 4
     assert tiny.byte_tokenizer().decode(samples[0].ids).startswith("<|im_start|>user\nQuestion")
     assert min(sample.first_position for sample in samples) == 0
@@ -73,7 +73,7 @@ def test_text_that_is_already_in_the_template_keeps_its_role_tokens(checkpoint, 
         json.dumps({"text": theirs.apply_chat_template(CHAT, tokenize=False)})
     )
     (document,) = read_documents(tmp_path / "rows.jsonl")
-    ids = calibration.encode_document(Tokenizer(open_checkpoint(checkpoint).tokenizer), document)
+    ids = sequences.encode_document(Tokenizer(open_checkpoint(checkpoint).tokenizer), document)
     assert ids == theirs.apply_chat_template(CHAT, return_dict=False)
 
 
@@ -90,9 +90,9 @@ def test_tools_and_calls_are_rendered_as_in_training_or_else_kept_as_text(checkp
     (document,) = read_documents(tmp_path / "rows.jsonl")
     theirs, spec = tiny.byte_tokenizer(template), open_checkpoint(checkpoint).tokenizer
     messages = [CHAT[0], {"role": "assistant", "content": "", "tool_calls": [{"function": call}]}]
-    ids = calibration.encode_document(Tokenizer(replace(spec, chat_template=template)), document)
+    ids = sequences.encode_document(Tokenizer(replace(spec, chat_template=template)), document)
     assert ids == theirs.apply_chat_template(messages, tools=tools, return_dict=False)
-    plain = theirs.decode(calibration.encode_document(Tokenizer(spec), document))
+    plain = theirs.decode(sequences.encode_document(Tokenizer(spec), document))
     assert "Finds a parcel" in plain and '{"id": 7}' in plain
 
 

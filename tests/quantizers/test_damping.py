@@ -7,11 +7,11 @@ from tokenizers.processors import TemplateProcessing
 import qnn_llama
 from qnn_llama.bundle import TRANSFORMS_FILE, Bundle
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.evaluation.streaming import Simulation, measure
-from qnn_llama.model.samples import Sample
+from qnn_llama.evaluation.quality.streaming import Simulation, measure
+from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers.encodings import choose_encodings
-from qnn_llama.quantizers.transforms import TransformedModel, load_settings
+from qnn_llama.quantizers.calibration.encodings import choose_encodings
+from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
 from qnn_llama.targets.genie.packing import Pack, PackOptions
 from qnn_llama.targets.genie.runtime import generate_tokens
 from support import tiny

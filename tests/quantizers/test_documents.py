@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qnn_llama.data import documents, json_stream
+from qnn_llama.data.documents import DataFile, read_documents
 from qnn_llama.errors import UsageError
-from qnn_llama.quantizers import documents, json_stream
-from qnn_llama.quantizers.documents import DataFile, read_documents
 
 CHAT = ({"role": "user", "content": "Café?\n\nNow"}, {"role": "assistant", "content": "Oui\u2028."})
 ASKED, ANSWER = (message["content"] for message in CHAT)

@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from qnn_llama.checkpoint import open_checkpoint
+from qnn_llama.data.documents import built_in_calibration
+from qnn_llama.data.sequences import shuffled_passages
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers.calibration import shuffled_passages
-from qnn_llama.quantizers.documents import built_in_calibration
 from qnn_llama.quantizers.job import QuantizationJob
-from qnn_llama.quantizers.methods import choose_methods
-from qnn_llama.quantizers.recipe import resolve
-from qnn_llama.quantizers.recipe_file import find_scheme
+from qnn_llama.quantizers.recipes.methods import choose_methods
+from qnn_llama.quantizers.recipes.recipe import resolve
+from qnn_llama.quantizers.recipes.recipe_file import find_scheme
 from qnn_llama.text.tokenizer import Tokenizer
 
 

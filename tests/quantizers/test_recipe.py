@@ -2,8 +2,8 @@ import pytest
 
 from qnn_llama import UsageError
 from qnn_llama.model.config import Layer, ModelConfig, Rope
-from qnn_llama.quantizers.recipe import matrix_bytes, resolve
-from qnn_llama.quantizers.recipe_file import Rules, find_scheme, read_rules
+from qnn_llama.quantizers.recipes.recipe import matrix_bytes, resolve
+from qnn_llama.quantizers.recipes.recipe_file import Rules, find_scheme, read_rules
 
 CONFIG = ModelConfig("llama", 288, 48, 128, 4, 2, 16, 512, 1e-5, (Rope(16),), (Layer(),) * 12)
 

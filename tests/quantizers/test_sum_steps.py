@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from qnn_llama.model.fixed_point import QuantizedWeights
 from qnn_llama.model.graph import GraphBuilder
 from qnn_llama.model.ports import Port
+from qnn_llama.model.pytorch.fixed_point import QuantizedWeights
 from qnn_llama.model.quantized import Range
-from qnn_llama.quantizers.encodings import choose_encoding
-from qnn_llama.quantizers.grids import round_to_nearest
-from qnn_llama.quantizers.recipe import Recipe
-from qnn_llama.quantizers.sum_steps import with_finer_sums
+from qnn_llama.quantizers.calibration.encodings import choose_encoding
+from qnn_llama.quantizers.recipes.recipe import Recipe
+from qnn_llama.quantizers.rounding.grids import round_to_nearest
+from qnn_llama.quantizers.rounding.sum_steps import with_finer_sums
 
 
 @pytest.mark.parametrize(("spike", "columns", "bits"), [(8, 64, 4), (7000, 64, 4), (7000, 48, 8)])

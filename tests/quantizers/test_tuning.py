@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.model.interpreter import FloatWeights
-from qnn_llama.model.samples import Sample, embed_samples, run_layer
-from qnn_llama.quantizers.grids import round_to_nearest
-from qnn_llama.quantizers.transforms import TransformedModel
-from qnn_llama.quantizers.tuning import Example, tune_layer
+from qnn_llama.model.pytorch.interpreter import FloatWeights
+from qnn_llama.model.pytorch.samples import Sample, embed_samples, run_layer
+from qnn_llama.quantizers.rounding.grids import round_to_nearest
+from qnn_llama.quantizers.rounding.tuning import Example, tune_layer
+from qnn_llama.quantizers.transforms.transformed import TransformedModel
 from support import tiny
 from support.families import FAMILIES
 

@@ -5,7 +5,7 @@ import pytest
 
 import qnn_llama
 from qnn_llama import ContextOverflow, EngineError
-from qnn_llama.runner.model import Model
+from qnn_llama.runner.session.model import Model
 from support.spy import UPDATERS, Spy, random_ids
 
 pytestmark = pytest.mark.htp

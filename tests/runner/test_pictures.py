@@ -12,7 +12,7 @@ from PIL import Image
 
 from qnn_llama import UsageError
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.runner.pictures import cut_tiles, read_picture
+from qnn_llama.runner.images.tiles import cut_tiles, read_picture
 from support.vision import asking, photo, reference_inputs, save_seeing_model
 
 PROCESSORS = {

@@ -3,7 +3,7 @@ import pytest
 
 import qnn_llama
 from qnn_llama import CacheLost, ContextOverflow, EngineError, UsageError
-from qnn_llama.runner.model import Model
+from qnn_llama.runner.session.model import Model
 from support import tiny
 from support.spy import UPDATERS, assert_close, assert_exact, assert_greedy, random_ids, spied
 

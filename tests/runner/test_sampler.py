@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from qnn_llama import EngineError
 from qnn_llama.model.steps import CacheView, Pick, Sampling, Step, StepShape
-from qnn_llama.runner.drafts import Tree
-from qnn_llama.runner.sampler import PENALTY_TOKENS, draw, pick_tokens
+from qnn_llama.runner.sampling.sampler import PENALTY_TOKENS, draw, pick_tokens
+from qnn_llama.runner.speculation.drafts import Tree
 
 
 def pick(logits, sampling, length=0, token=0, **fields):

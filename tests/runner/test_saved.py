@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from qnn_llama import ContextOverflow, UsageError
-from qnn_llama.runner import saved
+from qnn_llama.runner.session import saved
 from support import tiny
 from support.checkpoints import edit_json
 from support.spy import UPDATERS, assert_exact, spied

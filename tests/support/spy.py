@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn_llama import CacheLost
 from qnn_llama.api import load
-from qnn_llama.runner.model import Model
+from qnn_llama.runner.session.model import Model
 from support import tiny
 
 UPDATERS = ["smart_mask", "shift_pointer"]

@@ -17,7 +17,7 @@ from qnn_llama.model.layout import Layout, Stage, even_spans, step_shapes
 from qnn_llama.model.ports import HIDDEN_IN, QUERY
 from qnn_llama.model.positions import position_tables
 from qnn_llama.model.quantized import Encoding, Matrix
-from qnn_llama.quantizers.continuations import ContinuationCounts
+from qnn_llama.quantizers.calibration.continuations import ContinuationCounts
 from qnn_llama.runner.engines.adb import AdbEngine
 from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.engines.host import HostEngine

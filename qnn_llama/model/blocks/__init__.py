@@ -65,7 +65,7 @@ class Scope:
         return self.damped_from is not None and index >= self.damped_from
 
     def damped(self, x: Tensor) -> Tensor:
-        """With the row of position 0 scaled down. quantizers/damping.py says why."""
+        """With the row of position 0 scaled down. quantizers/transforms/damping.py says why."""
         gain = self.graph.input(FIRST_TOKEN, (1, 1, self.width, 1), "pattern", RESIDUAL)
         at, _, kind = x.quantity.rpartition(".")
         return self.graph.binary("multiply", x, self.graph.convert(gain, x.region), f"{at}.damped_{kind}")

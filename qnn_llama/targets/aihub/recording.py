@@ -9,16 +9,16 @@ import numpy as np
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.manifest import Binary, CompiledGraph, find_graph
+from qnn_llama.data.documents import held_out
 from qnn_llama.model.plan import Call
 from qnn_llama.model.ports import Port
 from qnn_llama.model.steps import Floats, Step
-from qnn_llama.quantizers.documents import held_out
-from qnn_llama.quantizers.drawings import drawings
+from qnn_llama.quantizers.calibration.synthetic_images import drawings
 from qnn_llama.runner.engines.compiled import input_codes
 from qnn_llama.runner.engines.host import Backend, Feed
+from qnn_llama.runner.engines.policies import SmartMask
 from qnn_llama.runner.engines.pytorch import sim_engine
-from qnn_llama.runner.pictures import patch_rows
-from qnn_llama.runner.policies import SmartMask
+from qnn_llama.runner.images.tiles import patch_rows
 from qnn_llama.targets.aihub.jobs import Codes
 from qnn_llama.text.tokenizer import Tokenizer
 

@@ -15,14 +15,14 @@ from qnn_llama.bundle.manifest import DRAFT_FOLDER, Binary, Programs, file_recor
 from qnn_llama.bundle.pack import Pack, PackedChip, PackManifest
 from qnn_llama.bundle.weights import EMBEDDING_FILE, HEAD_FILE, save_arrays
 from qnn_llama.errors import BundleError, ContextOverflow, UsageError
-from qnn_llama.evaluation.timing import estimated_seconds
+from qnn_llama.evaluation.report.timing import estimated_seconds
 from qnn_llama.files import check_swappable, readable_size, replacing_folder
 from qnn_llama.htp.compiler import shares_weights
 from qnn_llama.htp.libraries import host_problem
 from qnn_llama.htp.twin import emulator_twin
 from qnn_llama.progress import Progress
-from qnn_llama.runner.model import Model
-from qnn_llama.runner.stepper import common_prefix
+from qnn_llama.runner.engines.sequence import common_prefix
+from qnn_llama.runner.session.model import Model
 from qnn_llama.targets.engines import open_engine
 from qnn_llama.text.tokenizer import Tokenizer
 

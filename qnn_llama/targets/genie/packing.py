@@ -15,7 +15,7 @@ from qnn_llama.model.layout import default_shapes
 from qnn_llama.model.quantized import Encoding, is_half
 from qnn_llama.model.steps import StepShape
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers.recipe import npu_weight_bytes
+from qnn_llama.quantizers.recipes.recipe import npu_weight_bytes
 from qnn_llama.targets.genie import settings
 from qnn_llama.targets.genie.folder import check_replaceable, is_current, writing
 from qnn_llama.targets.genie.graphs import Part, graph_name, part_graph, with_genies_own
@@ -161,7 +161,7 @@ def _encodings(bundle: Bundle, cache_bits: int | None) -> Mapping[str, Encoding]
         return bundle.encodings
     if cache_bits != 8:
         raise UsageError(f"pack can only narrow a cache to 8 bits. Leave out --cache-bits {cache_bits}.")
-    from qnn_llama.quantizers.encodings import choose_encodings
+    from qnn_llama.quantizers.calibration.encodings import choose_encodings
 
     return choose_encodings(
         bundle.config, bundle.ranges, activations | {CACHE: "uint8"}, damped_from=bundle.layout.damped_from

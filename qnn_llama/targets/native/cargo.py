@@ -85,7 +85,10 @@ def compiled(ndk: Path | None, progress: Progress, also: Sequence[str] = ()) -> 
 def _copy_sources(work: Path) -> Path:
     """cargo writes a lock file beside the sources, and an installed package may be read-only."""
     folder = work / "sources" / hashlib.sha256(bytes(SOURCES)).hexdigest()[:12]  # one for each installation
-    for name, content in source_files().items():
+    files = source_files()
+    for stale in {path.relative_to(folder) for path in folder.rglob("*.rs")} - files.keys():
+        (folder / stale).unlink()  # beside a folder of its name, a module's earlier file is an error
+    for name, content in files.items():
         copy = folder / name
         if not (copy.is_file() and copy.read_bytes() == content):  # a file with a new time is compiled again
             copy.parent.mkdir(parents=True, exist_ok=True)

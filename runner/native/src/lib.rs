@@ -2,17 +2,13 @@
 //!
 //! An app loads a [`Model`] and opens a [`Session`] on it. include/qnn_llama.h offers the same to C.
 
-pub mod agent;
-pub mod engine;
+pub mod bindings;
+pub mod engines;
 mod error;
 pub mod files;
 pub mod images;
 pub mod npu;
 
-#[cfg(feature = "sessions")]
-pub mod ffi;
-#[cfg(feature = "sessions")]
-mod jni;
 #[cfg(feature = "sessions")]
 pub mod session;
 #[cfg(feature = "sessions")]

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from qnn_llama.model.ports import KvCache
 from qnn_llama.runner.engines.buffers import CacheBuffer
-from qnn_llama.runner.policies import POLICIES
+from qnn_llama.runner.engines.policies import POLICIES
 
 KEYS, VALUES = KvCache("k", "keys", 0, 2, 4, axis=3), KvCache("v", "values", 0, 2, 4, axis=2)
 SLOTS = 12

@@ -9,7 +9,7 @@ import pytest
 
 from qnn_llama import EngineError
 from qnn_llama.model.steps import Pick, Sampling, Step, StepShape
-from qnn_llama.runner.policies import POLICIES
+from qnn_llama.runner.engines.policies import POLICIES
 from support.engines import ENGINES, open_model
 from support.logits import some_ids, worst_error
 from support.tiny import reference_logits

@@ -6,8 +6,8 @@ import pytest
 from qnn_llama import EngineError
 from qnn_llama.model.ports import State
 from qnn_llama.model.steps import Step, StepShape
+from qnn_llama.runner.engines.policies import SmartMask
 from qnn_llama.runner.engines.states import MAX_SNAPSHOTS, States
-from qnn_llama.runner.policies import SmartMask
 from support import tiny
 from support.families import FAMILIES
 from support.spy import assert_exact, random_ids, spied

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from qnn_llama.errors import EngineError
 from qnn_llama.model.steps import Pick, Sampling, Step, StepShape
-from qnn_llama.runner.policies import POLICIES
+from qnn_llama.runner.engines.policies import POLICIES
 from qnn_llama.runner.remote.agent import Agent
 from qnn_llama.runner.remote.protocol import HEADER
-from qnn_llama.runner.sampler import pick_tokens
+from qnn_llama.runner.sampling.sampler import pick_tokens
 from support.stand_in import HashModel, sharing_config, small_config, stateful_config
 
 SMART, SHIFT = POLICIES["smart_mask"], POLICIES["shift_pointer"]

@@ -12,7 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from qnn_llama.model.config import Rope
-from qnn_llama.runner.policies import POLICIES
+from qnn_llama.runner.engines.policies import POLICIES
 from qnn_llama.text.spec import Generation
 from support.stand_in import HashModel, sharing_config, small_config, stateful_config
 from support.templates import HERMES, MAY_THINK, MUST_THINK

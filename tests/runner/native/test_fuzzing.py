@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-import qnn_llama.runner.model
+import qnn_llama.runner.session.model
 from qnn_llama.model.steps import CacheView, Pick, Sampling, Step, StepShape
 from qnn_llama.runner.remote.protocol import HEADER, Request, step_request
 from qnn_llama.targets.native.cargo import SOURCES, find_cargo
@@ -47,7 +47,7 @@ def pack_seeds(model):
 
 
 def saved_seeds(model):
-    with qnn_llama.runner.model.Model(model.host_engine(), None).session("Brief.") as session:
+    with qnn_llama.runner.session.model.Model(model.host_engine(), None).session("Brief.") as session:
         session.feed([1, 2])
         session.save(model.folder / "seed")
     return [(model.folder / "seed").read_bytes()]

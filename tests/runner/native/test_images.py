@@ -14,7 +14,7 @@ from PIL import Image
 
 import qnn_llama
 from qnn_llama.model.images import ImageFormat
-from qnn_llama.runner.pictures import cut_tiles, patch_rows, read_picture
+from qnn_llama.runner.images.tiles import cut_tiles, patch_rows, read_picture
 from support.native import need_programs
 from support.vision import photo
 

@@ -4,8 +4,8 @@ use std::error::Error;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use qnn_llama::engine::backend::{Backend, Failure, Region, SharedMemory};
-use qnn_llama::engine::sampler::draw;
+use qnn_llama::engines::backend::{Backend, Failure, Region, SharedMemory};
+use qnn_llama::engines::sampler::draw;
 use qnn_llama::files::description::{Graph, Port, Role};
 use qnn_llama::files::pack::Machine;
 use qnn_llama::files::tensors::TensorFile;
@@ -118,7 +118,7 @@ impl Backend for Reciter {
 pub fn run(pack: &Path, text: &str, options: &str) -> Result<(), Box<dyn Error>> {
     let (recital, options): (Arc<Mutex<Recital>>, Options) = (Arc::default(), parse_options(options)?);
     let (shared, head) = (recital.clone(), pack.join("head.safetensors"));
-    let loader: qnn_llama::engine::backend::Loader = Box::new(move |binaries, chains| {
+    let loader: qnn_llama::engines::backend::Loader = Box::new(move |binaries, chains| {
         let chains =
             chains.iter().map(|chain| chain.iter().map(|call| call.graph(binaries).clone()).collect());
         let bell = |id: u64| ((0..4).map(|term| draw(term, id)).sum::<f64>() * 8000.0) as u16;

@@ -127,7 +127,7 @@ struct Driver {
 
 pub fn serve() -> std::result::Result<(), Box<dyn Error>> {
     use std::io::Write;
-    let (mut driver, mut output) = (Driver::default(), qnn_llama::agent::take_stdout()?);
+    let (mut driver, mut output) = (Driver::default(), qnn_llama::bindings::agent::take_stdout()?);
     for line in stdin().lines() {
         let result = match driver.carry_out(serde_json::from_str(&line?)?) {
             Ok(value) => json!({"value": value}),

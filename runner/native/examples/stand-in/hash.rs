@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use qnn_llama::engine::backend::{Backend, Failure, Loader, Region, SharedMemory};
+use qnn_llama::engines::backend::{Backend, Failure, Loader, Region, SharedMemory};
 use qnn_llama::files::description::{Graph, Port, Role};
 use qnn_llama::files::encoding::DataType;
 use qnn_llama::{ensure, error};

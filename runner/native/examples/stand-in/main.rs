@@ -16,7 +16,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["agent", script] => {
             let script: hash::Script = serde_json::from_str(script)?;
-            Ok(qnn_llama::agent::serve(stdin(), stdout(), || {
+            Ok(qnn_llama::bindings::agent::serve(stdin(), stdout(), || {
                 hash::loader(script.clone(), Default::default())
             })?)
         }

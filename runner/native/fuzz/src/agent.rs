@@ -3,7 +3,7 @@
 
 use std::io::sink;
 
-use qnn_llama::agent::serve;
+use qnn_llama::bindings::agent::serve;
 use qnn_llama_fuzz::loader;
 
 fn frame(line: &[u8]) -> Vec<u8> {

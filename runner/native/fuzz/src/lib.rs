@@ -6,7 +6,7 @@ pub mod hash;
 use std::path::Path;
 
 use qnn_llama::Result;
-use qnn_llama::engine::backend::Loader;
+use qnn_llama::engines::backend::Loader;
 use qnn_llama::files::description::Description;
 use qnn_llama::files::pack::{Machine, Pack};
 

@@ -4,8 +4,8 @@
 use std::fs;
 
 use qnn_llama::Result;
-use qnn_llama::engine::Engine;
-use qnn_llama::engine::step::{CacheView, Step};
+use qnn_llama::engines::Engine;
+use qnn_llama::engines::step::{CacheView, Step};
 use qnn_llama::files::tensors::Checksum;
 
 const FILES: [&str; 3] = ["pack.json", "embedding_0.safetensors", "tables.safetensors"];

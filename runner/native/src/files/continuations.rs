@@ -1,4 +1,4 @@
-//! What the model tends to say after a few tokens. runner/continuations.py describes the file.
+//! What the model tends to say after a few tokens. runner/speculation/continuations.py describes the file.
 
 use std::path::Path;
 

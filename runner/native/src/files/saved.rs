@@ -1,4 +1,4 @@
-//! A session on disk, in the format of runner/saved.py: ids, keys and values, with the messages as metadata.
+//! A session on disk, in the format of runner/session/saved.py: ids, keys and values, with the messages as metadata.
 //!
 //! Version 1 has one tensor for the keys of all layers and one for their values. Where a model's entries differ in
 //! shape, or there are images, version 2 has a tensor for each. They are float32, up to four times the cache, so they pass through

@@ -72,7 +72,7 @@ pub fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
     bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes))
 }
 
-/// SHA-256. With tensors in alphabetical order, it equals the checksum in runner/saved.py.
+/// SHA-256. With tensors in alphabetical order, it equals the checksum in runner/session/saved.py.
 pub struct Checksum(Sha256);
 
 impl Checksum {

@@ -1,4 +1,4 @@
-//! Prepares a photo for the image encoder. Mirrors runner/pictures.py, to the byte.
+//! Prepares a photo for the image encoder. Mirrors runner/images/tiles.py, to the byte.
 
 mod resize;
 mod tiles;

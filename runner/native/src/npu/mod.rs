@@ -14,8 +14,8 @@ use ort_sys::{
     OrtMemType, OrtMemoryInfo, OrtMemoryInfoDeviceType, OrtSession, OrtValue,
 };
 
-use crate::engine::backend::{Backend, Failure, Loader, Region, SharedMemory};
-use crate::engine::wiring::Chain;
+use crate::engines::backend::{Backend, Failure, Loader, Region, SharedMemory};
+use crate::engines::wiring::Chain;
 use crate::files::description::Binary;
 use crate::files::encoding::DataType;
 use crate::files::pack::Machine;

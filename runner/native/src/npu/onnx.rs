@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use crate::engine::wiring::Chain;
+use crate::engines::wiring::Chain;
 use crate::files::description::{Binary, Port};
 use crate::files::encoding::DataType;
 

@@ -1,6 +1,6 @@
 //! The images of a conversation. A message names each by a key, and each is encoded once, when first needed.
 //!
-//! Mirrors runner/album.py.
+//! Mirrors runner/images/store.py.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};

@@ -1,11 +1,11 @@
-//! A smaller model that improves trees of drafts. runner/draft_model.py explains the method, and this asks it the
+//! A smaller model that improves trees of drafts. runner/speculation/draft_model.py explains the method, and this asks it the
 //! same questions.
 
 use super::drafts::{Predictions, Tree, Weighted};
 use super::stats::{Phase, Stats};
 use super::stepper::Stepper;
 use crate::Result;
-use crate::engine::sampler::Pick;
+use crate::engines::sampler::Pick;
 
 /// Of its rough head's likeliest.
 const SCORED_IDS: usize = 64;

@@ -1,4 +1,4 @@
-//! Guesses the next tokens from n-grams, as a tree for one call to verify. runner/drafts.py explains the
+//! Guesses the next tokens from n-grams, as a tree for one call to verify. runner/speculation/drafts.py explains the
 //! method, and this gives the same trees.
 
 use std::collections::{BTreeSet, HashMap};

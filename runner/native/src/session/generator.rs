@@ -1,4 +1,4 @@
-//! The next tokens after a sequence, by prefill, a decode step or a verified draft. Mirrors runner/generator.py.
+//! The next tokens after a sequence, by prefill, a decode step or a verified draft. Mirrors runner/session/generator.py.
 
 use super::Canceller;
 use super::draft_model::DraftModel;
@@ -7,8 +7,8 @@ use super::guide::{Guide, Picked};
 use super::stats::Phase;
 use super::stepper::Stepper;
 use crate::Result;
-use crate::engine::StepResult;
-use crate::engine::sampler::Pick;
+use crate::engines::StepResult;
+use crate::engines::sampler::Pick;
 
 /// Of the rough head's likeliest after a wrong draft, which only later drafts learn from.
 const SCORED_IDS: usize = 32;

@@ -1,4 +1,4 @@
-//! Holds a reply to a JSON schema, a regular expression or a choice of texts. Mirrors runner/grammar.py.
+//! Holds a reply to a JSON schema, a regular expression or a choice of texts. Mirrors runner/sampling/grammar.py.
 
 use std::collections::HashMap;
 use std::sync::Arc;

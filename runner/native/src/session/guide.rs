@@ -1,4 +1,4 @@
-//! Picks a reply's tokens where that takes more than the engine's sampler knows. Mirrors runner/guide.py.
+//! Picks a reply's tokens where that takes more than the engine's sampler knows. Mirrors runner/sampling/constraint.py.
 //!
 //! That is so under a grammar or a reasoning budget, with a bias or a penalty on the reply's own tokens, and for
 //! logprobs. The guide sees each token once and in order, so it needs no undo when drafts are rejected.
@@ -9,7 +9,7 @@ use super::grammar::Grammar;
 use super::logprobs::Logprob;
 use super::options::Options;
 use crate::Result;
-use crate::engine::sampler::{Pick, Picker};
+use crate::engines::sampler::{Pick, Picker};
 use crate::text::chat::ReasoningFormat;
 use crate::text::reasoning::{Phase, Splitter};
 use crate::text::tokenizer::Tokenizer;

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::engine::sampler::top_k;
+use crate::engines::sampler::top_k;
 use crate::text::vocabulary::Vocabulary;
 
 #[derive(Clone, Serialize)]

@@ -1,6 +1,6 @@
 //! A conversation and its cache. Whatever has happened, the next token is that of a fresh prefill.
 //!
-//! Mirrors runner/session.py.
+//! Mirrors runner/session/session.py.
 
 mod album;
 mod draft_model;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::grammar::Grammars;
 use super::network::Network;
-use crate::engine::backend::Loader;
+use crate::engines::backend::Loader;
 use crate::files::continuations::Continuations;
 use crate::files::pack::{Machine, Pack};
 use crate::text::tokenizer::Tokenizer;

@@ -3,8 +3,8 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::model::KvUpdater;
-use crate::engine::Engine;
-use crate::engine::backend::Loader;
+use crate::engines::Engine;
+use crate::engines::backend::Loader;
 use crate::files::description::Plan;
 use crate::files::head_rows::HeadRows;
 use crate::files::pack::{Machine, Pack};

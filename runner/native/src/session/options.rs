@@ -1,4 +1,4 @@
-//! What a user asks of a reply. Mirrors `Options` in runner/reply.py.
+//! What a user asks of a reply. Mirrors `Options` in runner/session/reply.py.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-use crate::engine::sampler::Sampling;
+use crate::engines::sampler::Sampling;
 use crate::text::chat::Generation;
 use crate::text::messages::check_tools;
 use crate::text::tokenizer::check_template_args;

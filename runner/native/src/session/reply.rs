@@ -1,4 +1,4 @@
-//! What a reply follows, and what comes back. Mirrors runner/reply.py.
+//! What a reply follows, and what comes back. Mirrors runner/session/reply.py.
 
 use serde::Serialize;
 use serde_json::Value;

@@ -11,7 +11,7 @@ use super::sliding::{Conversation, user_turns};
 use super::transcript::Transcript;
 use super::turn::{Progress, Turn};
 use super::{Canceller, Options, Overflow, Piece, Prompt, Reply, Session, Stats, leading_system};
-use crate::engine::sampler::Pick;
+use crate::engines::sampler::Pick;
 use crate::text::messages::{Message, check_length, checked_messages, has_role, image_keys, user_message};
 use crate::text::reasoning::Phase;
 use crate::text::tokenizer::{Extras, Tokenizer};

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use super::drafts::Weighted;
 use super::stepper::Stepper;
-use crate::engine::StepResult;
-use crate::engine::sampler::{Pick, forbid, largest, top_k};
+use crate::engines::StepResult;
+use crate::engines::sampler::{Pick, forbid, largest, top_k};
 
 const GUESSES: usize = 8;
 /// The temperature at which chances tell how often a guess is a greedy reply's token.

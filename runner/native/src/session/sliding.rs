@@ -1,4 +1,4 @@
-//! What a reply continues, and how it slides when the context is full. Mirrors runner/sliding.py.
+//! What a reply continues, and how it slides when the context is full. Mirrors runner/session/conversation.py.
 //!
 //! What is kept is prefilled again, so a slid session is as exact as any other.
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::engine::step::Step;
+use crate::engines::step::Step;
 
 /// Prefill ends with the first generated token. Every call after it is decode, whatever its width.
 #[derive(Clone, Copy, Default, PartialEq, Serialize)]

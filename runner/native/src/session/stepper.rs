@@ -1,4 +1,4 @@
-//! Plans each call of the model, and knows which ids the cache holds. Mirrors runner/stepper.py,
+//! Plans each call of the model, and knows which ids the cache holds. Mirrors runner/engines/sequence.py,
 //! prefiller.py and policies.py.
 
 use std::collections::BTreeSet;
@@ -11,9 +11,9 @@ use super::model::KvUpdater;
 use super::network::Network;
 use super::stats::{Phase, Stats};
 use crate::Result;
-use crate::engine::sampler::{PENALTY_TOKENS, Pick};
-use crate::engine::step::{CacheView, Step};
-use crate::engine::{Cache, StepResult};
+use crate::engines::sampler::{PENALTY_TOKENS, Pick};
+use crate::engines::step::{CacheView, Step};
+use crate::engines::{Cache, StepResult};
 use crate::files::saved::{self, Message, Owner, SavedImage, SavedSession};
 
 /// A wider graph is a prefill graph, which costs more than drafts win back.

@@ -1,4 +1,4 @@
-//! One reply in the making: its tokens, its text, and why it ends. Mirrors runner/turn.py.
+//! One reply in the making: its tokens, its text, and why it ends. Mirrors runner/session/generation.py.
 
 use std::collections::BTreeSet;
 

@@ -1,0 +1,1 @@
+"""From a checkpoint's settings to the decoder's features."""

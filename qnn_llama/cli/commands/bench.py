@@ -1,0 +1,66 @@
+"""qnn-llama bench"""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import qnn_llama
+from qnn_llama.cli.commands.aihub import AiHub, bench_on_hub, check_alone
+from qnn_llama.cli.commands.run import Engine, KvUpdater, Serial, Speculate
+from qnn_llama.cli.output import AsJson, BundleFolder, megabytes, print_facts, print_json, showing_progress
+
+if TYPE_CHECKING:
+    from qnn_llama.evaluation.report.benchmark import Benchmark
+
+
+def bench(
+    bundle: BundleFolder,
+    engine: Engine = "sim",
+    kv_updater: KvUpdater = "smart_mask",
+    max_new_tokens: Annotated[int, typer.Option(min=2, help="The length of each of three replies.")] = 48,
+    speculate: Speculate = True,
+    bandwidth: Annotated[float | None, typer.Option(min=0, help="The NPU's GB/s, for the bound.")] = None,
+    serial: Serial = None,
+    aihub: AiHub = False,
+    as_json: AsJson = False,
+) -> None:
+    """Time a device or, without one, count the bytes that each generated token moves."""
+    if aihub:
+        check_alone(engine != "sim" or serial is not None)
+        return bench_on_hub(bundle, as_json)
+
+    from qnn_llama.bundle import Bundle
+    from qnn_llama.evaluation.report.benchmark import benchmark
+
+    opened = Bundle(bundle)
+    with (
+        showing_progress() as progress,
+        qnn_llama.load(bundle, engine, kv_updater, serial=serial, progress=progress) as model,
+    ):
+        result = benchmark(opened, model, max_new_tokens, speculate, bandwidth, progress)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        print_facts(_lines(result))
+
+
+def _lines(result: "Benchmark") -> dict[str, str]:
+    lines = {
+        "Engine": f"{result.engine}, bundle for {result.soc}",
+        "Decoded": f"{result.decoded_tokens} tokens in {result.decode_calls} calls",
+        "Traffic": f"{megabytes(result.bytes_per_token)} a generated token, by the compiler's account",
+        "Floor": f"{megabytes(result.floor_bytes)} a call: the weights and the cache",
+        "Bound": f"at most {result.tokens_per_second_bound:.0f} tokens/s at {result.bandwidth_gb_s:g} GB/s; "
+        "a bound, not a measurement"
+        if result.tokens_per_second_bound
+        else f"no bandwidth is published for {result.soc}; give one with --bandwidth",
+    }
+    if not (times := result.device):
+        return lines | {"Device": "none ran, so there are no timings; use --engine adb with a phone"}
+    return lines | {
+        "Load": f"{times.load_seconds:.2f} s",
+        "First token": f"{1000 * times.time_to_first_token_seconds:.0f} ms",
+        "Prefill": f"{times.prefill_tokens_per_second:.0f} tokens/s",
+        "Decode": f"{times.decode_tokens_per_second or 0:.1f} tokens/s",
+    }

@@ -1,0 +1,113 @@
+"""qnn-llama show"""
+
+from collections import Counter
+from typing import Any
+
+from qnn_llama.cli import output
+from qnn_llama.cli.output import AsJson, BundleFolder, export_time_line, megabytes
+from qnn_llama.files import user_path
+
+
+def show(bundle: BundleFolder, as_json: AsJson = False) -> None:
+    """Describe a bundle or a pack, with the memory traffic of its graphs and their estimated speed."""
+    from qnn_llama.bundle import Bundle
+    from qnn_llama.bundle.pack import Pack, is_pack
+    from qnn_llama.evaluation.report.summary import summarize, summarize_pack
+
+    packed = is_pack(user_path(bundle))
+    facts = summarize_pack(Pack(bundle)) if packed else summarize(Bundle(bundle))
+    if as_json:
+        output.print_json(facts)
+        return
+    overview = _pack_overview(facts) if packed else _overview(facts)
+    output.print_facts(overview | {"Images": _images_line(facts["images"])} | output.device_lines(facts))
+    if facts["graphs"]:
+        _print_traffic(facts["graphs"], facts["soc"], floors=not packed)
+        _print_speed(facts["graphs"], facts["images"], facts["soc"])
+
+
+def _images_line(images: dict[str, Any] | None) -> str:
+    if images is None:
+        return ""
+    traffic = f" and {megabytes(images['tile_ddr_bytes'])} of memory traffic" * bool(images["tile_ddr_bytes"])
+    tile = f"a tile of {images['tile_side']} pixels square takes {images['tile_tokens']} tokens{traffic}"
+    return f"up to {images['most_tokens']} tokens each; {tile}"
+
+
+def _print_traffic(graphs: list[dict[str, Any]], soc: str, floors: bool) -> None:
+    print(
+        f"\n{'Graph':<20}{'Read':>12}{'Written':>12}{'Spilled':>12}"
+        + floors * f"{'Floor':>12}{'Over floor':>12}"
+    )
+    for graph in graphs:
+        sizes = [graph[key] for key in ("ddr_read_bytes", "ddr_write_bytes", "spill_bytes")]
+        columns = "".join(f"{megabytes(size):>12}" for size in sizes)
+        if floor := graph.get("floor_bytes"):
+            columns += f"{megabytes(floor):>12}{(sizes[0] + sizes[1]) / floor:>11.3f}x"
+        print(f"{graph['name']:<20}{columns}")
+    print(f"Memory traffic of a whole step on {soc}, as the compiler reports it.", end="")
+    print(floors * " The floor is weights plus cache.")
+
+
+def _print_speed(graphs: list[dict[str, Any]], images: dict[str, Any] | None, soc: str) -> None:
+    print(
+        f"\nEstimated speed on {soc}, from a formula and not from a device (docs/figures.md has its error):"
+    )
+    for context in sorted({graph["context"] for graph in graphs}):
+        steps = [graph for graph in graphs if graph["context"] == context]  # narrowest first
+        decode, width, prefill = (
+            steps[0]["estimated_seconds"],
+            steps[-1]["width"],
+            steps[-1]["estimated_seconds"],
+        )
+        print(
+            f"  Context {context}: {1 / decode:.0f} tokens/s without speculation. The first token takes "
+            f"{1000 * prefill:.1f} ms for each {width} tokens of the prompt ({width / prefill:.0f} tokens/s)."
+        )
+    if images:
+        print(f"  An image: {1000 * images['tile_estimated_seconds']:.1f} ms for each tile.")
+
+
+def _pack_overview(facts: dict[str, Any]) -> dict[str, str]:
+    chips = ", ".join(facts["socs"]) + facts["emulator"] * ", for the x86 emulator"
+    system = "" if facts["system"] is None else repr(facts["system"])
+    return {
+        "Pack of": facts["bundle"],
+        "Chip": f"{chips}; QAIRT {facts['qairt_version']}",
+        "System": system,
+        **_shortcut_lines(facts),
+    }
+
+
+def _shortcut_lines(facts: dict[str, Any]) -> dict[str, str]:
+    draft, shortlist = facts["draft"], facts["shortlist"]
+    return {
+        "Speculation": facts["speculation"],
+        "Draft model": f"{draft['name']}, at {draft['cost']:.0%} of the bytes for each call" if draft else "",
+        "Head": f"rough, and the CPU scores its {shortlist} likeliest ids exactly" if shortlist else "exact",
+    }
+
+
+def _overview(facts: dict[str, Any]) -> dict[str, str]:
+    from qnn_llama.bundle.chips import find_chip
+    from qnn_llama.cli.quality import quality_lines
+
+    matrices = facts["matrices"]
+    formats = Counter(format for name, format in matrices.items() if name.startswith("layers."))
+    layers = ", ".join(f"{count} {format}" for format, count in formats.most_common())
+    binaries = ", ".join(facts["context_binaries"])
+    return {
+        "Checkpoint": f"{facts['checkpoint']} ({facts['family']}, {facts['layers']} layers)",
+        "Chip": ", ".join(f"{soc} (Hexagon v{find_chip(soc).hexagon})" for soc in facts["socs"])
+        + (f"; QAIRT {facts['qairt_version']}" if facts["compiled"] else "; not compiled yet"),
+        "Scheme": f"{facts['ptq']}: matrices {layers}; head {matrices['head']}; "
+        f"embedding {matrices['embedding']}; cache {facts['cache']}",
+        "Adapter rank": str(facts["adapter_rank"] or ""),
+        **_shortcut_lines(facts),
+        "Kept at 16 bits": ", ".join(facts["kept_at_16_bits"]),
+        "Algorithms": f"{', '.join(facts['algorithms'])}; {facts['calibration_tokens']} calibration tokens",
+        **quality_lines(facts),
+        "Binaries": facts["compiled"] * f"{megabytes(facts['context_binary_bytes'])}: {binaries}",
+        "Export": export_time_line(facts),
+        "Notes": " ".join(facts["notes"]),
+    }

@@ -1,0 +1,36 @@
+"""What an evaluation compares: a bundle on an engine, perhaps with an adapter, and its float checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from qnn_llama.bundle import Bundle
+from qnn_llama.checkpoint import Checkpoint
+from qnn_llama.evaluation.quality.reference import float_checkpoint
+from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.engines.pytorch import float_engine
+from qnn_llama.runner.session.model import Model
+
+
+@dataclass(frozen=True)
+class Subject:
+    bundle: Bundle
+    engine: str
+    open_engine: Callable[[str], Engine]  # by name
+    checkpoint: str | Path | None = None  # where the reference is now, if it has moved
+    adapter: str | None = None
+
+    @cached_property
+    def reference(self) -> Checkpoint:
+        return float_checkpoint(self.bundle, self.checkpoint, self.adapter)
+
+    def load(self, engine: str) -> Model:
+        shapes, spec = self.bundle.layout.shapes, self.bundle.tokenizer
+        return Model(
+            float_engine(self.reference, shapes) if engine == "float" else self.open_engine(engine), spec
+        )
+
+    def adapter_on(self, engine: str) -> str | None:
+        """On float the adapter is merged into the weights, so a session doesn't name it."""
+        return None if engine == "float" else self.adapter

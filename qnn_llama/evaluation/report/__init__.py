@@ -1,0 +1,1 @@
+"""Sizes, traffic and times, as `show`, `bench` and the HTML report give them."""

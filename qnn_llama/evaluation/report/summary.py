@@ -1,0 +1,124 @@
+"""A bundle's or a pack's facts, as `show` prints them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from qnn_llama.bundle import Bundle
+from qnn_llama.bundle.manifest import Binary, calls_bytes
+from qnn_llama.bundle.pack import Pack
+from qnn_llama.bundle.weights import encoder_file
+from qnn_llama.evaluation.report.footprint import bundle_footprint, pack_footprint
+from qnn_llama.evaluation.report.timing import estimated_seconds
+from qnn_llama.evaluation.report.traffic import moved_by_step, step_traffic
+from qnn_llama.model.blocks import CACHE
+from qnn_llama.model.plan import Plan
+from qnn_llama.quantizers.recipes.recipe import Recipe, matrix_bytes, matrix_shapes
+from qnn_llama.runner.engines.sequence import MAX_DRAFT_WIDTH
+
+
+def summarize(bundle: Bundle) -> dict[str, Any]:
+    manifest, made = bundle.manifest, bundle.manifest.quantization
+    seconds = estimated_seconds(bundle) if manifest.binaries else {}
+    narrow = Recipe(made.matrices, made.activations).narrow
+    return {
+        "path": str(bundle.path),
+        "checkpoint": manifest.source.name,
+        "family": bundle.config.family,
+        "layers": len(bundle.config.layers),
+        "soc": manifest.soc,
+        "socs": list(bundle.socs),
+        "adapters": list(bundle.adapters.checksums()),
+        "speculation": _speculation(bundle.plan),
+        "draft": manifest.draft and asdict(manifest.draft),
+        "shortlist": bundle.plan.shortlist,
+        "images": _images(bundle.plan, manifest.binaries and bundle.binaries, seconds),
+        "adapter_rank": bundle.layout.adapter_rank,
+        "compiled": bool(manifest.binaries),
+        "hexagon": bundle.chip.hexagon,
+        "qairt_version": manifest.qairt_version,
+        "ptq": made.ptq,
+        "effort": made.effort,
+        "algorithms": list(made.algorithms),
+        "calibration_tokens": made.calibration_tokens,
+        "matrices": made.matrices,
+        "cache": made.activations[CACHE],
+        "kept_at_16_bits": [r for r, dtype in made.activations.items() if narrow and dtype == "uint16"],
+        "notes": list(made.notes),
+        "quality": manifest.quality and {"engine": "sim", **asdict(manifest.quality)},
+        "own_quality": manifest.own_quality and {"engine": "sim", **asdict(manifest.own_quality)},
+        "export_seconds": manifest.export_seconds,
+        "compiler_seconds": sum(binary.compiler_seconds for binary in manifest.binaries),
+        "shards": len(bundle.layout.shards),
+        "context_binaries": [binary.file for binary in manifest.binaries],
+        "context_binary_bytes": sum(manifest.files[binary.file].size for binary in manifest.binaries),
+        "bundle_bytes": sum(record.size for record in manifest.files.values()),
+        **bundle_footprint(bundle),
+        "weight_bytes": _weight_bytes(bundle),
+        "graphs": [
+            asdict(step) | {"estimated_seconds": seconds[step.name]}
+            for step in (step_traffic(bundle, shape) for shape in bundle.layout.shapes if manifest.binaries)
+        ],
+    }
+
+
+def summarize_pack(pack: Pack) -> dict[str, Any]:
+    manifest, binaries = pack.manifest, pack.binaries(pack.socs[0])
+    seconds = manifest.chips[pack.socs[0]].estimated_seconds
+    graphs = [
+        {
+            "name": step.name,
+            "width": step.width,
+            "context": step.context,
+            "estimated_seconds": seconds[step.name],
+        }
+        | moved_by_step(pack.plan, binaries, step)
+        for step in pack.plan.steps
+    ]
+    return {
+        "path": str(pack.path),
+        "bundle": manifest.name,
+        "soc": pack.socs[0],
+        "socs": list(pack.socs),
+        "qairt_version": manifest.qairt_version,
+        "emulator": manifest.emulator,
+        "system": manifest.system,
+        "speculation": _speculation(pack.plan),
+        "draft": manifest.draft and asdict(manifest.draft),
+        "shortlist": pack.plan.shortlist,
+        "images": _images(pack.plan, binaries, seconds),
+        "adapters": list(pack.adapters.checksums()),
+        "context_binaries": [binary.file for binary in manifest.binaries],
+        **pack_footprint(pack),
+        "graphs": graphs,
+    }
+
+
+def _speculation(plan: Plan) -> str:
+    if not plan.can_rewind:
+        return "off: some layers keep a state, from which a rejected draft can't be taken back"
+    if not any(1 < step.width <= MAX_DRAFT_WIDTH for step in plan.steps):
+        return "off: with --prefill 1 no graph is wide enough to check drafts"
+    return "on"
+
+
+def _images(plan: Plan, binaries: Sequence[Binary], seconds: dict[str, float]) -> dict[str, Any] | None:
+    if (format := plan.images) is None:
+        return None
+    sizes = {"tile_side": format.side, "tile_tokens": format.tile_tokens, "most_tokens": format.most_tokens}
+    return sizes | {
+        "tile_ddr_bytes": calls_bytes(binaries, plan.encoder),
+        "tile_estimated_seconds": seconds.get("tile"),
+    }
+
+
+def _weight_bytes(bundle: Bundle) -> dict[str, int]:
+    """By part: the embedding, each kind of projection over all layers, the head, and any image encoder."""
+    sizes: Counter[str] = Counter()
+    for name, shape in matrix_shapes(bundle.config).items():
+        sizes[name.rpartition(".")[2]] += matrix_bytes(shape, bundle.manifest.quantization.matrices[name])
+    if encoder := bundle.config.encoder:
+        files = bundle.manifest.files
+        sizes["image_encoder"] = sum(files[encoder_file(block)].size for block in range(encoder.blocks))
+    return dict(sizes)

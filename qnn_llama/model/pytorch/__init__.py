@@ -1,0 +1,1 @@
+"""Runs graphs in PyTorch, in float or with the HTP's rounding."""

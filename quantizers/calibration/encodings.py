@@ -1,0 +1,163 @@
+"""Calibrated ranges and a recipe to the encodings that every graph of the model shares."""
+
+import math
+from collections.abc import Mapping
+
+from qnn_llama.model.config import ModelConfig
+from qnn_llama.model.decoder import head_graph, layers_graph, rough_head_graph
+from qnn_llama.model.encoder import encoder_graph
+from qnn_llama.model.graph import Graph, Tensor
+from qnn_llama.model.layout import MAX_CONTEXT
+from qnn_llama.model.quantized import DataType, Encoding, Range
+from qnn_llama.model.rope import query_gains
+from qnn_llama.quantizers.recipes.recipe import Recipe
+from qnn_llama.quantizers.transforms.damping import damped_ranges
+
+# The HTP's MatMul wants its second input symmetric. RoPE moves queries and keys to either sign anyway.
+SYMMETRIC = frozenset({"query", "key", "value"})
+_DERIVED = frozenset(
+    {"softmax", "sigmoid", "tanh", "mask", "masked_scores", "rope", "pixels", "query_gain", "pattern"}
+)
+# At 16 bits, room for text unlike the calibration set costs less than a bit.
+_LATER_HEADROOM = 1.6
+_FIRST_HEADROOM = 1.1
+_ADAPTER_HEADROOM = 1.5  # on top of those, for the activations of adapters that aren't known yet
+# Most heads attend mainly to a few tokens whose values are small, and the rounding of those reaches every later token.
+# So 8-bit values give up their rare peaks for a finer step: beyond this many spreads, and down to half of the range.
+_VALUE_SPREADS = 5.0
+_LORA = frozenset({"lora_a", "lora_hidden", "lora_b", "lora_update"})
+# A masked score is clipped to this far below the lowest real one. Its weight, e**-20, is nothing at any context.
+_MASK_GAP = 20.0
+
+
+def kind_of(quantity: str) -> str:
+    return quantity.rpartition(".")[2]
+
+
+def has_own_range(quantity: str) -> bool:
+    return kind_of(quantity) not in _DERIVED
+
+
+def choose_encodings(
+    config: ModelConfig,
+    ranges: Mapping[str, Range],
+    activations: Mapping[str, DataType],
+    adapter_rank: int = 0,
+    damped_from: int | None = None,
+) -> dict[str, Encoding]:
+    ranges = damped_ranges(config, ranges, damped_from)
+    roomy = (
+        {name: _stretched(seen, _ADAPTER_HEADROOM) for name, seen in ranges.items()}
+        if adapter_rank
+        else ranges
+    )
+    layers, encodings = _layers(config, adapter_rank, damped_from), {}
+    rough = rough_head_graph("rough", config, range(1), width=1).tensors() if "rough_logits" in ranges else []
+    for tensor in _tensors(config, adapter_rank, damped_from) + rough:
+        if kind_of(tensor.quantity) not in _LORA:
+            dtype = activations[tensor.region]
+            seen = ranges if dtype == "uint8" or kind_of(tensor.quantity) == "embedding" else roomy
+            encodings[tensor.encoding_name] = choose_encoding(config, seen, tensor.quantity, dtype)
+    return encodings | _lora_encodings(layers, encodings)
+
+
+def _lora_encodings(graph: Graph, known: Mapping[str, Encoding]) -> dict[str, Encoding]:
+    """Fixed before any adapter is known, from the ranges of its matrix's input and output. `adapt` scales to fit.
+
+    The HTP floors sums of 16-bit products, and wider ranges than these would make that step show in the output.
+    """
+    encodings, made_by = {}, {node.outputs[0].name: node for node in graph.nodes}
+    for node in (node for node in graph.nodes if kind_of(node.inputs[-1].quantity) == "lora_update"):
+        product, update = node.inputs
+        hidden, b = made_by[update.name].inputs
+        x, a = made_by[hidden.name].inputs
+        dtype = known[product.encoding_name].dtype
+        source, result = (
+            1.0 if dtype == "float16" else max(map(abs, known[t.encoding_name].bounds)) for t in (x, product)
+        )
+        for tensor, largest in ((a, 1.0), (hidden, 2 * source), (b, result / source), (update, result)):
+            encodings[tensor.encoding_name] = Encoding.covering(-largest, largest, dtype, symmetric=True)
+    return encodings
+
+
+def _stretched(seen: Range, factor: float) -> Range:
+    (first_low, first_high), (low, high) = seen.first, seen.later
+    return Range((factor * first_low, factor * first_high), (factor * low, factor * high))
+
+
+def widen_noisy_regions(config: ModelConfig, ranges: Mapping[str, Range], recipe: Recipe) -> Recipe:
+    """Give 16 bits to the regions of a layer where 8 cost too much, as where the first token spikes."""
+    if recipe.widen_above_kl is None:
+        return recipe
+    costs: dict[str, float] = {}
+    for region, quantity in {(tensor.region, tensor.quantity) for tensor in _tensors(config)}:
+        if region.startswith("layers.") and recipe.activations[region] == "uint8" and quantity in ranges:
+            variance = choose_encoding(config, ranges, quantity, "uint8").scale ** 2 / 12
+            costs[region] = costs.get(region, 0) + variance * ranges[quantity].sensitivity
+    return recipe.with_activations({r: "uint16" for r, cost in costs.items() if cost > recipe.widen_above_kl})
+
+
+def _layers(config: ModelConfig, adapter_rank: int, damped_from: int | None) -> Graph:
+    width = 4 if config.delta else 1  # a chunk of linear attention has quantities that one token lacks
+    return layers_graph(
+        "layers",
+        config,
+        range(len(config.layers)),
+        width,
+        slots=0,
+        adapter_rank=adapter_rank,
+        damped_from=damped_from,
+    )
+
+
+def _tensors(config: ModelConfig, adapter_rank: int = 0, damped_from: int | None = None) -> list[Tensor]:
+    graphs = [_layers(config, adapter_rank, damped_from), head_graph("head", config, range(1), width=1)]
+    graphs += (
+        [encoder_graph("encoder", config.encoder, range(config.encoder.blocks))] if config.encoder else []
+    )
+    return [tensor for graph in graphs for tensor in graph.tensors()]
+
+
+def choose_encoding(
+    config: ModelConfig, ranges: Mapping[str, Range], quantity: str, dtype: DataType
+) -> Encoding:
+    if dtype == "float16":
+        return Encoding(dtype)
+    codes = 256 if dtype == "uint8" else 65536
+    match kind_of(quantity):
+        case "softmax" | "sigmoid":  # QNN fixes these three
+            return Encoding(dtype, 1 / codes, 0)
+        case "tanh":
+            return Encoding(dtype, 2 / codes, codes // 2)
+        case "pixels":
+            return Encoding.covering(-1, 1, dtype, symmetric=True)
+        case "rope":
+            largest = max(rope.attention_factor for rope in config.ropes)
+            return Encoding.covering(-largest, largest, dtype, symmetric=True)
+        case "pattern":  # of zeros, ones and the first token's gain, which it holds exactly
+            return Encoding(dtype, 4 / codes, codes // 2)
+        case "query_gain":  # up to a power of two, so that 1 is exact
+            largest = max(
+                query_gains(rope, [MAX_CONTEXT])[0, 0] for rope in config.ropes if rope.query_growth
+            )
+            return Encoding(dtype, 2 ** math.floor(math.log2(largest) + 1) / codes, 0)
+        case "masked_scores":
+            low, high = _bounds(ranges[quantity.replace("masked_", "")])
+            return Encoding.covering(low - _MASK_GAP, high, dtype)
+        case "mask":
+            # So low that any score plus the mask is clipped to one value: a masked slot can't change a result.
+            bounds = [_bounds(seen) for name, seen in ranges.items() if kind_of(name) == "scores"]
+            return Encoding.covering(-max(high - low for low, high in bounds) - _MASK_GAP - 1, 0, dtype)
+    low, high = _bounds(ranges[quantity], dtype)
+    symmetric = kind_of(quantity) in SYMMETRIC or kind_of(quantity).startswith("delta_")
+    return Encoding.covering(low, high, dtype, symmetric=symmetric).aligned()
+
+
+def _bounds(seen: Range, dtype: DataType = "uint16") -> tuple[float, float]:
+    first, later = (1.0, 1.0) if dtype == "uint8" else (_FIRST_HEADROOM, _LATER_HEADROOM)
+    if dtype == "uint8" and seen.spread:
+        later = min(1.0, max(0.5, _VALUE_SPREADS * seen.spread / max(map(abs, seen.later))))
+    return (
+        min(first * seen.first[0], later * seen.later[0]),
+        max(first * seen.first[1], later * seen.later[1]),
+    )

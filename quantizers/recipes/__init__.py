@@ -1,0 +1,1 @@
+"""What gets which width, and which algorithms run."""

@@ -1,0 +1,22 @@
+"""Spends a size budget on 8 bits for the 4-bit matrices that lose most by rounding."""
+
+from collections.abc import Mapping
+
+from qnn_llama.model.config import ModelConfig
+from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of, matrix_bytes, matrix_shapes, npu_weight_bytes
+
+
+def promote(
+    config: ModelConfig, recipe: Recipe, rounding_costs: Mapping[str, float], budget_bytes: int
+) -> Recipe:
+    shapes, room = matrix_shapes(config), budget_bytes - npu_weight_bytes(config, recipe.matrices)
+    growth = {
+        name: matrix_bytes(shapes[name], "int8") - matrix_bytes(shapes[name], recipe.matrices[name])
+        for name, format in recipe.matrices.items()
+        if bits_of(format) == 4 and name in rounding_costs
+    }
+    for name in sorted(growth, key=lambda name: -rounding_costs[name] / growth[name]):
+        if growth[name] <= room:
+            room -= growth[name]
+            recipe = recipe.with_matrices({name: "int8"})
+    return recipe

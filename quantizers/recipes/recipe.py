@@ -1,0 +1,170 @@
+"""Schemes and users' overrides, resolved to a format for every matrix and a type for every region."""
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from qnn_llama.errors import UsageError
+from qnn_llama.model.blocks import ATTENTION, CACHE, RESIDUAL, STATE
+from qnn_llama.model.config import ModelConfig
+from qnn_llama.model.decoder import layer_regions, model_states, rough_rank
+from qnn_llama.model.plan import Plan
+from qnn_llama.model.quantized import DataType, Format
+from qnn_llama.quantizers.recipes.recipe_file import Rules
+
+Value = TypeVar("Value")
+BLOCK_GROUP = 32  # the HTP silently gets blocked weights wrong unless a row's length is a multiple of this
+
+
+@dataclass(frozen=True)
+class Recipe:
+    matrices: dict[str, Format]
+    activations: dict[str, DataType]
+    widen_above_kl: float | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def half(self) -> bool:
+        return self.activations[RESIDUAL] == "float16"
+
+    @property
+    def lowest_bits(self) -> int:
+        """Of the layers' matrices."""
+        return min(bits_of(format) for name, format in self.matrices.items() if name.startswith("layers."))
+
+    @property
+    def narrow(self) -> bool:
+        """Whether any layer computes in 8 bits."""
+        return any(
+            dtype == "uint8" for region, dtype in self.activations.items() if region.startswith("layers.")
+        )
+
+    def with_matrices(self, formats: Mapping[str, Format]) -> "Recipe":
+        return replace(self, matrices=self.matrices | dict(formats))
+
+    def with_activations(self, types: Mapping[str, DataType]) -> "Recipe":
+        return replace(self, activations=self.activations | dict(types))
+
+
+def bits_of(format: str) -> int:
+    return int(format.partition("_")[0].removeprefix("float").removeprefix("int"))
+
+
+def block_of(format: str) -> int | None:
+    return int(format.partition("_block")[2] or 0) or None
+
+
+def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    return {name.removesuffix(".weight"): s for name, s in config.weight_shapes().items() if len(s) == 2}
+
+
+def matrix_bytes(shape: tuple[int, ...], format: str) -> int:
+    """Codes at their width, 4 bytes for each row's scale and 1 for each block's."""
+    rows, columns = shape
+    block = block_of(format)
+    scales = 0 if format == "float16" else 4 + (columns // block if block else 0)
+    return rows * (columns * bits_of(format) // 8 + scales)
+
+
+def npu_weight_bytes(config: ModelConfig, matrices: Mapping[str, Format], rough: bool = False) -> int:
+    """Every matrix but the embedding, which stays on the CPU. With `rough`, the rough head is in the head's place."""
+    shapes = matrix_shapes(config)
+    if rough:
+        shapes |= {
+            "rough_in": (rough_rank(config), config.hidden_size),
+            "head": (config.vocab_size, rough_rank(config)),
+        }
+        matrices = {**matrices, "rough_in": "int8", "head": "int4"}
+    return sum(matrix_bytes(shapes[name], format) for name, format in matrices.items() if name != "embedding")
+
+
+def cache_bytes(plan: Plan, dtype: DataType, context: int, layers: Container[int] | None = None) -> int:
+    """Of one conversation's caches, which have this type, and its states, in all layers or some."""
+    width = 1 if dtype == "uint8" else 2
+    sizes = [
+        (cache.layer, width * math.prod(cache.shape(cache.ring(context) or context))) for cache in plan.caches
+    ]
+    sizes += [(state.layer, 2 * math.prod(state.shape)) for state in plan.states]
+    return sum(size for layer, size in sizes if layers is None or layer in layers)
+
+
+def resolve(config: ModelConfig, recipes: Sequence[Rules]) -> Recipe:
+    """The first of `recipes` is a scheme."""
+    shapes, (scheme, *overrides) = matrix_shapes(config), recipes
+    regions = [RESIDUAL, ATTENTION, CACHE, "head", *([STATE] if model_states(config) else [])]
+    regions += [
+        f"layers.{n}.{region}" for n in range(len(config.layers)) for region in layer_regions(config, n)
+    ]
+    recipes = [scheme, _for_states(config, scheme), *overrides]
+    matrices = _apply([rules.weights for rules in recipes], list(shapes), "matrix")
+    activations = _apply([rules.activations for rules in recipes], regions, "region")
+    thresholds = [rules.widen_above_kl for rules in recipes if rules.widen_above_kl is not None]
+    fitted = {name: _fitted(format, shapes[name][1]) for name, format in matrices.items()}
+    changes = {
+        (shapes[name][1], matrices[name], format)
+        for name, format in fitted.items()
+        if format != matrices[name]
+    }
+    notes = tuple(
+        f"Matrices with {columns} inputs can't be {old}, and are {new}."
+        for columns, old, new in sorted(changes)
+    )
+    recipe = Recipe(fitted, activations, thresholds[-1] if thresholds else None, notes)
+    _check_types(config, recipe)
+    return recipe
+
+
+def _for_states(config: ModelConfig, scheme: Rules) -> Rules:
+    """What layers with a state need, whatever the scheme. scripts/bench_states.py measures their drift."""
+    if not model_states(config) or scheme.activations["*"] == "float16":
+        return Rules()
+    deltas = [index for index, layer in enumerate(config.layers) if layer.mixer == "delta"]
+    # These have one row for each head, and their errors add up in the state.
+    gates = [f"layers.{index}.{name}_proj" for index in deltas for name in "ab"]
+    weights: dict[str, Format] = dict.fromkeys(gates if bits_of(scheme.weights["*"]) == 4 else (), "int8")
+    return Rules(weights=weights, activations={STATE: "float16" if deltas else "uint16"})
+
+
+def _apply(layers: Sequence[Mapping[str, Value]], names: list[str], noun: str) -> dict[str, Value]:
+    chosen: dict[str, Value] = {}
+    for pattern, value in (rule for rules in layers for rule in rules.items()):
+        matches = [name for name in names if fnmatchcase(name, pattern)]
+        if not matches:
+            examples = ", ".join(name for name in names if not name.startswith("layers.") or ".0." in name)
+            raise UsageError(f"The recipe's {pattern!r} matches no {noun}. The names go: {examples}, ...")
+        chosen |= dict.fromkeys(matches, value)
+    return chosen
+
+
+def _fitted(format: Format, columns: int) -> Format:
+    """The nearest format whose blocks, or pairs of 4-bit codes, divide a row."""
+    if bits_of(format) != 4 or columns % (BLOCK_GROUP if block_of(format) else 2) == 0:
+        return format
+    return "int8" if columns % 2 else "int4"
+
+
+def _check_types(config: ModelConfig, recipe: Recipe) -> None:
+    on_npu = {name: format for name, format in recipe.matrices.items() if name != "embedding"}
+    for name, value in [*on_npu.items(), *recipe.activations.items()]:
+        if (value == "float16") != recipe.half and (recipe.half or name != STATE):
+            raise UsageError(
+                f"{name} can't be {value} while the residual stream is {recipe.activations[RESIDUAL]}: "
+                "a model is float16 throughout (--ptq fp16) or integers throughout."
+            )
+    for region in (RESIDUAL, ATTENTION, STATE):
+        if recipe.activations.get(region) == "uint8":
+            raise UsageError(f"The {region} region needs 16 bits: its values span more than 8 bits can hold.")
+    regions = {
+        f"layers.{index}.{matrix}": f"layers.{index}.{region}"
+        for index in range(len(config.layers))
+        for region, matrices in layer_regions(config, index).items()
+        for matrix in matrices
+    }
+    for name, format in on_npu.items():
+        region = regions.get(name, "head")
+        if recipe.activations[region] == "uint8" and format not in ("int8", "int4"):
+            raise UsageError(
+                f"The HTP runs {format} weights only on 16-bit activations. Give {region} uint16."
+            )

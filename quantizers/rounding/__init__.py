@@ -1,0 +1,1 @@
+"""Rounds the weights, one stage of the model at a time."""

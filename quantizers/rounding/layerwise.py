@@ -1,0 +1,264 @@
+"""Quantizes one stage of the model at a time, and carries the calibration activations on to the next."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD
+from qnn_llama.model.decoder import head_graph, layer_regions
+from qnn_llama.model.graph import Graph
+from qnn_llama.model.ports import HIDDEN_IN
+from qnn_llama.model.pytorch.interpreter import Interpreter, Values
+from qnn_llama.model.pytorch.samples import (
+    Sample,
+    embed_samples,
+    passed_on,
+    run_layer,
+    sample_graph,
+    stream_after,
+    stream_inputs,
+    vocabulary_blocks,
+)
+from qnn_llama.model.quantized import Matrix, Range, Weight
+from qnn_llama.quantizers.calibration.ranges import RangeRecorder
+from qnn_llama.quantizers.products import QuickWeights, factor
+from qnn_llama.quantizers.recipes.methods import Methods
+from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of
+from qnn_llama.quantizers.rounding import gptq
+from qnn_llama.quantizers.rounding.correction import USUAL_DOUBT, InputStatistics
+from qnn_llama.quantizers.rounding.grids import round_to_nearest
+from qnn_llama.quantizers.rounding.sum_steps import with_finer_sums
+from qnn_llama.quantizers.rounding.tuning import STREAM, Example, tune_layer
+from qnn_llama.quantizers.transforms.transformed import TransformedModel
+
+StageResult = tuple[dict[str, Weight], dict[str, Range]]
+_LOGIT_ROWS = 64  # of each of a few samples: the head is as costly as several layers, and its range is steady
+# Most heads of most layers attend mainly to a sequence's first token, so an error in its key or value reaches
+# every later token. In their statistics, the first tokens together count as this share of all the others.
+_FIRST_TOKENS_SHARE = 0.25
+# How far each matrix's input moment is distrusted. What the down projection sees is sparse, and like the output
+# projection's input it differs much from one kind of text to another.
+_DOUBT = {"down_proj": 2.0, "o_proj": 0.8, "out_proj": 0.8}
+
+
+@dataclass
+class Streams:
+    """Each sample's stream through the quantized weights and, to correct by, the float ones."""
+
+    quantized: list[torch.Tensor]
+    exact: list[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class LayerwiseQuantizer:
+    model: TransformedModel
+    recipe: Recipe
+    methods: Methods
+    samples: Sequence[Sample]
+    device: torch.device
+
+    def embedding(self) -> tuple[StageResult, Streams]:
+        config, format = self.model.config, self.recipe.matrices["embedding"]
+        blocks = list(vocabulary_blocks(config))
+        table = Matrix.stacked([round_to_nearest(self.model.embedding(rows), format) for rows in blocks])
+        extremes = [(part.min(0), part.max(0)) for part in (table.rows(rows).real() for rows in blocks)]
+        lows, highs = np.min([low for low, _ in extremes], 0), np.max([high for _, high in extremes], 0)
+        layers = range(len(config.layers)) if config.per_layer_size else ()
+        parts = {f"layers.{index}.embedding": slice(*config.per_layer_columns(index)) for index in layers}
+        ranges = {
+            quantity: Range((float(lows[columns].min()), float(highs[columns].max())), (0.0, 0.0))
+            for quantity, columns in {"embedding": slice(config.hidden_size), **parts}.items()
+        }
+        streams = Streams(
+            embed_samples(config, self.samples, lambda rows: torch.from_numpy(table.rows(rows).real())),
+            embed_samples(config, self.samples, self.model.embedding) if self.methods.correction else [],
+        )
+        return ({EMBEDDING: table}, ranges), streams
+
+    def layer(self, index: int, streams: Streams, output_moments: Values) -> StageResult:
+        """Each group of matrices is rounded for the inputs that the groups before it, already rounded, give."""
+        exact = {name: tensor.to(self.device) for name, tensor in self.model.layer(index).items()}
+        rounded = dict(exact)
+        stored: dict[str, Weight] = {name: t.cpu().numpy() for name, t in exact.items() if t.ndim == 1}
+        config = self.model.config
+        groups = [matrices for matrices in layer_regions(config, index).values() if matrices]
+        pieces = [_cut_before_groups(sample_graph(config, index, s), groups) for s in self.samples]
+        entering = list(streams.quantized) if self.methods.tuning else []
+        ours, theirs = (self._start(index, stream) for stream in (streams.quantized, streams.exact))
+        recorder = RangeRecorder()
+        for step, group in enumerate([[], *groups]):
+            names = [f"layers.{index}.{matrix}" for matrix in group]
+            tuned = [name for name in names if bits_of(self.recipe.matrices[name]) <= self.methods.gptq_bits]
+            attends = step == 1 and config.layers[index].mixer == "attention"
+            seen = (
+                self._statistics([cut[step] for cut in pieces], exact, ours, theirs, attends)
+                if tuned
+                else None
+            )
+            for name in names:
+                weight, format = exact[f"{name}.weight"], self.recipe.matrices[name]
+                if seen and name in tuned:
+                    moment = output_moments[name].to(self.device) if name in output_moments else None
+                    matrix = gptq.quantize(seen.corrected(weight), format, seen.curvature, moment)
+                else:
+                    matrix = round_to_nearest(weight, format, search=self.methods.rotation)
+                stored[f"{name}.weight"] = matrix
+                rounded[f"{name}.weight"] = torch.from_numpy(matrix.real()).to(self.device)
+            del seen
+            self._advance(index, pieces, step, rounded, ours, recorder)
+            self._advance(index, pieces, step, exact, theirs, None)
+        streams.quantized, streams.exact = (
+            [stream_after(config, index, v) for v in each] for each in (ours, theirs)
+        )
+        if entering and (better := self._tuned(index, stored, rounded, entering, streams, output_moments)):
+            stored |= better
+            rounded |= {name: torch.from_numpy(each.real()).to(self.device) for name, each in better.items()}
+            recorder, quick = RangeRecorder(), QuickWeights(rounded)
+            for number, (sample, stream) in enumerate(zip(self.samples, entering, strict=True)):
+                streams.quantized[number] = run_layer(
+                    config, index, quick, sample, stream.to(self.device), observer=recorder.observer(sample)
+                )
+        ranges = recorder.ranges()
+        graph = sample_graph(config, index, self.samples[0])
+        return with_finer_sums(config, graph, stored, ranges, self.recipe), ranges
+
+    def _tuned(
+        self,
+        index: int,
+        stored: dict[str, Weight],
+        rounded: Values,
+        entering: list[torch.Tensor],
+        streams: Streams,
+        moments: Values,
+    ) -> dict[str, Matrix]:
+        matrices = {
+            name: each for name, each in stored.items() if isinstance(each, Matrix) and each.bits <= 8
+        }
+        examples = [
+            Example(self.samples[number], entering[number].to(self.device), streams.exact[number])
+            for number in self._ordinary_samples()
+        ]
+        moment = moments[STREAM].to(self.device)
+        return tune_layer(self.model.config, index, rounded, matrices, examples, moment) if matrices else {}
+
+    def head(self, streams: Streams) -> StageResult:
+        config, format = self.model.config, self.recipe.matrices["head"]
+        norm = self.model.final_norm().to(self.device)
+        seen = None
+        if self.methods.head_gptq and bits_of(format) <= 8:
+            seen = InputStatistics()
+            for number in self._ordinary_samples():
+                ours, *theirs = (
+                    torch.rms_norm(stream[number][0, 0].to(self.device), norm.shape, norm, config.norm_eps)
+                    for stream in (streams.quantized, streams.exact)
+                    if stream
+                )
+                seen.add(ours, theirs[0] - ours if theirs else None)
+        parts, recorder = [], RangeRecorder()
+        for rows in vocabulary_blocks(config):
+            weight = self.model.head(rows).to(self.device)
+            if seen:
+                parts.append(gptq.quantize(seen.corrected(weight), format, seen.curvature))
+            else:
+                parts.append(round_to_nearest(weight, format, search=self.methods.rotation))
+            weights = QuickWeights(
+                {FINAL_NORM: norm, HEAD: torch.from_numpy(parts[-1].real()).to(self.device)}
+            )
+            for sample, hidden in list(zip(self.samples, streams.quantized, strict=True))[-8:]:
+                some = hidden[:, :, :: -(-hidden.shape[2] // _LOGIT_ROWS)].to(self.device)
+                graph = head_graph("head", config, range(len(weight)), some.shape[2])
+                Interpreter(graph, weights)({HIDDEN_IN.name: some}, recorder.observer(sample))
+        return {FINAL_NORM: norm.cpu().numpy(), HEAD: Matrix.stacked(parts)}, recorder.ranges()
+
+    def _ordinary_samples(self) -> Iterator[int]:
+        return (number for number, sample in enumerate(self.samples) if not sample.isolated)
+
+    def _start(self, index: int, stream: list[torch.Tensor]) -> list[Values]:
+        values = [stream_inputs(self.model.config, index, rows.to(self.device)) for rows in stream]
+        stream.clear()
+        return values
+
+    def _advance(
+        self,
+        index: int,
+        pieces: list[list[Graph]],
+        step: int,
+        weights: Values,
+        stream: list[Values],
+        recorder: RangeRecorder | None,
+    ) -> None:
+        """Run a piece of the layer for every sample, and keep only what the later pieces read."""
+        quick = QuickWeights(
+            {name: weights[name] for name in _weight_names(pieces[0][step], weights)} if stream else {}
+        )
+        for number, values in enumerate(stream):
+            sample, piece = self.samples[number], pieces[number][step]
+            if any(tensor.name not in values for tensor in piece.inputs):
+                values |= {k: v.to(self.device) for k, v in sample.position_inputs(self.model.config).items()}
+            values |= Interpreter(piece, quick)(values, recorder.observer(sample) if recorder else None)
+            needed = {*passed_on(self.model.config, index)} | {
+                t.name for later in pieces[number][step + 1 :] for t in later.inputs
+            }
+            stream[number] = {name: value for name, value in values.items() if name in needed}
+
+    def _statistics(
+        self, pieces: list[Graph], exact: Values, ours: list[Values], theirs: list[Values], attends: bool
+    ) -> InputStatistics:
+        matrix, ordinary = pieces[0].nodes[0].attributes["matrix"], list(self._ordinary_samples())
+        # The output and down projections add to the residual stream, so they can also mend that.
+        writes = matrix.endswith(("o_proj", "out_proj", "down_proj"))
+        weight = factor(exact[f"{matrix}.weight"]) if writes and not self.model.config.output_norms else None
+
+        def rows(number: int) -> list[torch.Tensor]:
+            return _inputs_and_drift(pieces[number], weight, ours[number], theirs[number] if theirs else None)
+
+        # If every sequence starts with one token, no other needs to be right there.
+        varied = len({self.samples[number].ids[0] for number in ordinary}) > 1
+        firsts = [rows(number) for number, sample in enumerate(self.samples) if sample.isolated and varied]
+        seen = InputStatistics(_DOUBT.get(matrix.rpartition(".")[2], USUAL_DOUBT))
+        for place, number in enumerate(ordinary):
+            # Each sample takes a share of the first tokens, so that both halves of the correction see them.
+            shares = ([part[place :: len(ordinary)] for part in each] for each in firsts)
+            inputs, *drift = (torch.cat(parts) for parts in zip(*shares, rows(number), strict=True))
+            later = len(self.samples[number].ids) - 1
+            for part in (inputs, *drift) if attends and later else ():
+                part[:-later] *= (_FIRST_TOKENS_SHARE * later / (len(part) - later)) ** 0.5
+            seen.add(inputs, *drift, of_output=weight is not None)
+        return seen
+
+
+def _inputs_and_drift(
+    piece: Graph, writer: torch.Tensor | None, ours: Values, theirs: Values | None
+) -> list[torch.Tensor]:
+    """A sample's inputs of the piece's first matrix, and with a float stream their drift.
+
+    Given the `writer`, that matrix's weights, the drift is the residual stream's after it.
+    """
+    source = piece.nodes[0].inputs[0].name
+    inputs = ours[source][0, 0]
+    if writer is None:
+        return [inputs, theirs[source][0, 0] - inputs] if theirs else [inputs]
+    name = next(tensor.name for tensor in piece.inputs if tensor.region == "residual")
+    residual, parts = ours[name][0, 0], [inputs]
+    if theirs:
+        parts.append(factor(theirs[source][0, 0] - inputs) @ writer.T + theirs[name][0, 0] - residual)
+    # The next norm divides a token's error by its size, so the first token's spike counts little.
+    # A sample of the output's channels tells that size well enough.
+    some = slice(None, None, max(1, len(writer) // 128))
+    added = (factor(inputs) @ writer[some].T).float()
+    energy = residual.square().mean(1) + (added * (added + 2 * residual[:, some])).mean(1)
+    size = energy.maximum(added.square().mean(1) / 16).clamp(min=1e-24).sqrt()[:, None]
+    return [part / size for part in parts]
+
+
+def _cut_before_groups(graph: Graph, groups: list[list[str]]) -> list[Graph]:
+    linears = ((at, node.attributes["matrix"]) for at, node in enumerate(graph.nodes) if node.op == "linear")
+    places = {matrix.rpartition(".")[2]: at for at, matrix in linears}
+    return graph.cut([min(places[matrix] for matrix in group) for group in groups])
+
+
+def _weight_names(piece: Graph, weights: Values) -> list[str]:
+    owners = {node.attributes.get(key) for node in piece.nodes for key in ("matrix", "norm", "vector")}
+    return [name for name in weights if name.rpartition(".")[0] in owners]

@@ -1,0 +1,151 @@
+"""How much the model's predictions depend on each matrix's output, measured by backpropagation.
+
+With labels drawn from the model's own predictions, the gradient's second moment is the curvature of the KL
+divergence. Both passes go a layer at a time, with the activations between them on disk.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
+
+from qnn_llama.model.config import FINAL_NORM, HEAD
+from qnn_llama.model.decoder import head_graph
+from qnn_llama.model.graph import Tensor
+from qnn_llama.model.ports import HIDDEN_IN
+from qnn_llama.model.pytorch.interpreter import Interpreter, Values
+from qnn_llama.model.pytorch.samples import Sample, embed_samples, sample_graph, stream_after, stream_inputs
+from qnn_llama.quantizers.calibration.generation import drawn_tokens
+from qnn_llama.quantizers.products import QuickWeights, add_moment, factor
+from qnn_llama.quantizers.recipes.methods import WIDEST_MOMENT
+from qnn_llama.quantizers.recipes.recipe import Recipe
+from qnn_llama.quantizers.rounding.grids import round_to_nearest
+from qnn_llama.quantizers.rounding.resuming import save_tensors
+from qnn_llama.quantizers.rounding.tuning import STREAM, token_sizes
+from qnn_llama.quantizers.transforms.transformed import TransformedModel
+
+
+@dataclass(frozen=True)
+class LayerSensitivity:
+    index: int
+    output_moments: Values  # [out, out] by matrix, and for the layer's whole output by STREAM
+    rounding_costs: dict[str, float]  # by matrix: the KL that rounding it alone, to the nearest, would add
+    noise_costs: dict[str, float]  # by quantity: the KL that noise of variance 1 on it would add
+
+
+def measure_sensitivity(
+    model: TransformedModel,
+    samples: Sequence[Sample],
+    scratch: Path,
+    device: torch.device,
+    moments: bool,
+    rounding: Recipe | None,
+) -> Iterator[LayerSensitivity | None]:
+    """Yields None for each layer of the forward pass, then the layers' results from the last to the first."""
+    layers = range(len(model.config.layers))
+    per_token = 0.5 / sum(len(sample.ids) for sample in samples)
+    hidden = [rows.to(device) for rows in embed_samples(model.config, samples, model.embedding)]
+    for index in layers:
+        save_tensors(scratch / f"inputs_{index}", {str(n): rows for n, rows in enumerate(hidden)})
+        layer = _Layer(model, index, device)
+        hidden = [layer.forward(sample, rows)[0] for sample, rows in zip(samples, hidden, strict=True)]
+        yield None
+    passed_back = _loss_gradients(model, hidden)
+    for index in reversed(layers):
+        layer, inputs = _Layer(model, index, device), load_file(scratch / f"inputs_{index}")
+        errors = layer.rounding_errors(rounding) if rounding else {}
+        result = LayerSensitivity(index, {}, defaultdict(float), defaultdict(float))
+        for number, sample in enumerate(samples):
+            source = inputs[str(number)].to(device).requires_grad_()
+            with torch.enable_grad():
+                output, values = layer.forward(sample, source)
+            if moments:
+                columns = max(WIDEST_MOMENT, model.config.hidden_size)  # per-layer embeddings follow
+                rows = passed_back[number][0, 0, :, :columns] * token_sizes(output)
+                result.output_moments[STREAM] = add_moment(result.output_moments.get(STREAM), rows, rows)
+            passed_back[number], *found = torch.autograd.grad(
+                output, [source, *values.values()], passed_back[number]
+            )
+            for tensor, gradient in zip(values, found, strict=True):
+                result.noise_costs[tensor.quantity] += per_token * float(gradient.norm()) ** 2
+                if name := layer.matrices.get(tensor.name):
+                    rows = gradient[0, 0]  # [T, out]
+                    if moments and rows.shape[1] <= WIDEST_MOMENT:
+                        result.output_moments[name] = add_moment(result.output_moments.get(name), rows, rows)
+                    if rounding:
+                        change = factor(layer.last_inputs[name]) @ errors[name].T
+                        cost = float((change * rows).sum(1).square().sum())
+                        result.rounding_costs[name] += per_token * cost
+        (scratch / f"inputs_{index}").unlink()
+        yield result
+
+
+class _Layer(QuickWeights):
+    """One layer's weights, which remember what each matrix last multiplied."""
+
+    def __init__(self, model: TransformedModel, index: int, device: torch.device) -> None:
+        self._config, self._index = model.config, index
+        self._exact = {name: tensor.to(device) for name, tensor in model.layer(index).items()}
+        super().__init__(self._exact)
+        graph = sample_graph(model.config, index, Sample((0, 0)))
+        self.matrices = {n.outputs[0].name: n.attributes["matrix"] for n in graph.nodes if n.op == "linear"}
+        self.last_inputs: Values = {}
+
+    def multiplier(self, name: str, rows: range) -> Callable[[torch.Tensor], torch.Tensor]:
+        multiply = super().multiplier(name, rows)
+
+        def remembering(x: torch.Tensor) -> torch.Tensor:
+            self.last_inputs[name.removesuffix(".weight")] = x.detach()[0, 0]
+            return multiply(x)
+
+        return remembering
+
+    def rounding_errors(self, recipe: Recipe) -> Values:
+        def error(name: str, weight: torch.Tensor) -> torch.Tensor:
+            rounded = round_to_nearest(weight, recipe.matrices[name]).real()
+            return weight - torch.from_numpy(rounded).to(weight)
+
+        return {name: factor(error(name, self._exact[f"{name}.weight"])) for name in self.matrices.values()}
+
+    def forward(
+        self, sample: Sample, hidden: torch.Tensor
+    ) -> tuple[torch.Tensor, dict[Tensor, torch.Tensor]]:
+        """The layer's output, and the first tensor of each quantity that could be held in 8 bits."""
+        graph = sample_graph(self._config, self._index, sample)
+        unseen = {tensor.quantity for tensor in graph.tensors() if tensor.region.startswith("layers.")}
+        values: dict[Tensor, torch.Tensor] = {}
+
+        def keep(tensor: Tensor, value: torch.Tensor) -> torch.Tensor:
+            if tensor.quantity in unseen:
+                unseen.remove(tensor.quantity)
+                values[tensor] = value
+            return value
+
+        inputs = {name: value.to(hidden) for name, value in sample.position_inputs(self._config).items()}
+        inputs |= stream_inputs(self._config, self._index, hidden)
+        return stream_after(
+            self._config, self._index, inputs | Interpreter(graph, self)(inputs, keep)
+        ), values
+
+
+def _loss_gradients(model: TransformedModel, hidden: list[torch.Tensor]) -> list[torch.Tensor]:
+    config, device = model.config, hidden[0].device
+    weights = QuickWeights(
+        {FINAL_NORM: model.final_norm().to(device), HEAD: model.head(slice(None)).to(device)}
+    )
+    generator = torch.Generator().manual_seed(0)
+
+    def gradient(rows: torch.Tensor) -> torch.Tensor:
+        rows = rows.clone().requires_grad_()
+        graph = head_graph("head", config, range(config.vocab_size), rows.shape[2])
+        with torch.enable_grad():
+            (logits,) = Interpreter(graph, weights)({HIDDEN_IN.name: rows}).values()
+            logits = logits.view(rows.shape[2], -1)
+            loss = cross_entropy(logits, drawn_tokens(logits.detach(), generator), reduction="sum")
+            return torch.autograd.grad(loss, rows)[0]
+
+    return [torch.cat([gradient(part) for part in rows.split(128, 2)], 2) for rows in hidden]

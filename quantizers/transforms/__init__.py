@@ -1,0 +1,1 @@
+"""Changes that leave the float model's function alone, and make it easier to round."""

@@ -1,0 +1,128 @@
+"""The checkpoint after rotation and balancing: the same function in float, and far easier to round."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors.numpy import load_file
+
+from qnn_llama.checkpoint import Checkpoint
+from qnn_llama.model.blocks.attention import attention_caches
+from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD, ModelConfig
+from qnn_llama.model.decoder import layer_regions
+from qnn_llama.model.pytorch.interpreter import Interpreter, Values
+from qnn_llama.model.pytorch.samples import Sample, embed_samples, sample_graph, stream_after, stream_inputs
+from qnn_llama.quantizers.products import QuickWeights
+from qnn_llama.quantizers.recipes.recipe import Recipe
+from qnn_llama.quantizers.transforms.balancing import ChannelStatistics, apply_scales, choose_scales
+from qnn_llama.quantizers.transforms.rotation import Rotation
+
+_NORM_BEFORE = {"qkv": "attn_norm", "gate_up": "mlp_norm"}  # by region
+
+
+class TransformedModel:
+    """`settings` may hold `peak` for a rotated residual stream, `heads` for rotated values, and each
+    layer's balancing scales. The bundle keeps them, so that verify can rebuild these weights."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: Values) -> None:
+        self.checkpoint, self.config, self.settings = checkpoint, checkpoint.config, settings
+        self.rotation = Rotation(self.config.hidden_size, settings["peak"]) if "peak" in settings else None
+
+    def embedding(self, rows: slice) -> torch.Tensor:
+        table = self.checkpoint.tensor(EMBEDDING, rows)
+        for index in range(len(self.config.layers)):
+            if (scale := self.settings.get(f"layers.{index}.embedding")) is not None:
+                table[:, slice(*self.config.per_layer_columns(index))] /= scale
+        return self.rotation(table) if self.rotation else table
+
+    def final_norm(self) -> torch.Tensor:
+        return torch.ones(self.config.hidden_size) if self.rotation else self.checkpoint.tensor(FINAL_NORM)
+
+    def head(self, rows: slice) -> torch.Tensor:
+        head = self.checkpoint.tensor(HEAD, rows)
+        return self.rotation(head.mul_(self.checkpoint.tensor(FINAL_NORM))) if self.rotation else head
+
+    def layer(self, index: int) -> Values:
+        at = f"layers.{index}."
+        weights = {name: self.checkpoint.tensor(name) for name in self.config.layer_shapes(index)}
+        scales = {name.removeprefix(at): v for name, v in self.settings.items() if name.startswith(at)}
+        if scales:
+            apply_scales(self.config, index, weights, scales)
+
+        def change(owner: str, function: Callable[[torch.Tensor], torch.Tensor], *parts: str) -> None:
+            for name in {f"{at}{owner}.{part}" for part in parts} & weights.keys():
+                weights[name] = function(weights[name])
+
+        if "heads" in self.settings:
+            within_heads = Rotation(self.config.at(index).head_dim)
+            change("v_proj", within_heads.rows, "weight", "bias")
+            change("o_proj", within_heads.columns, "weight")
+        if self.rotation:
+            for region, norm in _NORM_BEFORE.items():
+                for reader in layer_regions(self.config, index)[region]:
+                    weights[f"{at}{reader}.weight"] *= weights[f"{at}{norm}.weight"]
+                    change(reader, self.rotation.columns, "weight")
+                change(norm, torch.ones_like, "weight")
+            for writer in ("o_proj", "out_proj", "down_proj"):
+                change(writer, self.rotation.rows, "weight", "bias")
+        return weights
+
+
+def load_settings(path: Path) -> Values:
+    return {name: torch.from_numpy(array) for name, array in load_file(path).items()}
+
+
+def measure_transforms(
+    checkpoint: Checkpoint,
+    samples: Sequence[Sample],
+    *,
+    rotate: bool,
+    balance: bool,
+    recipe: Recipe,
+    advance: Callable[[], None],
+) -> Values:
+    """One pass of the float model, which yields a TransformedModel's settings."""
+    config = checkpoint.config
+    settings: Values = {}
+    hidden = embed_samples(config, samples, lambda rows: checkpoint.tensor(EMBEDDING, rows))
+    if balance and config.per_layer_size:
+        settings |= _embedding_scales(config, torch.cat(hidden, 2)[0, 0])
+    peak = torch.full((config.hidden_size,), 1e-12)
+    for index in range(len(config.layers)):
+        weights = {name: checkpoint.tensor(name) for name in config.layer_shapes(index)}
+        seen, quick, layer = ChannelStatistics(), QuickWeights(weights), config.layers[index]
+        for number, sample in enumerate(samples):
+            values = stream_inputs(config, index, hidden[number]) | sample.position_inputs(config)
+            values |= Interpreter(sample_graph(config, index, sample), quick)(values, seen)
+            if layer.mixer == "attention" and layer.shares is None:
+                seen.record(
+                    "key", values[attention_caches(config, index)[0].port("out").name].transpose(2, 3)
+                )
+            hidden[number] = stream_after(config, index, values)
+        first_tokens = torch.stack([rows[0, 0, 0, : config.hidden_size] for rows in hidden]).mean(0)
+        peak = max(peak, first_tokens, key=lambda direction: float(direction.norm()))
+        if balance:
+            scales = choose_scales(config, index, weights, seen, recipe=recipe)
+            if layer.shares is not None:  # its queries must undo what was done to those keys
+                scales["key"] = settings[f"layers.{layer.shares}.key"].clone()
+            settings |= {f"layers.{index}.{name}": value for name, value in scales.items()}
+        advance()
+    # A gate multiplies attention's result channel by channel, so the channels must stay as they are.
+    if rotate and not config.attention_gate:
+        settings["heads"] = torch.ones(1)
+    # A norm on a block's output has a weight that no later matrix can absorb.
+    if rotate and not config.output_norms:
+        settings["peak"] = peak
+    return settings
+
+
+def _embedding_scales(config: ModelConfig, rows: torch.Tensor) -> Values:
+    """A row of the embedding has one quantization scale, so each layer's columns are made as large as the first."""
+
+    def size(start: int, stop: int) -> torch.Tensor:
+        return rows[:, start:stop].abs().amax(1).median().clamp(min=1e-12)[None]
+
+    first = size(0, config.hidden_size)
+    return {
+        f"layers.{n}.embedding": size(*config.per_layer_columns(n)) / first for n in range(len(config.layers))
+    }

@@ -1,0 +1,1 @@
+"""Cuts images into tiles, and keeps a conversation's embeddings of them."""

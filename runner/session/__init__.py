@@ -1,0 +1,1 @@
+"""A loaded model, its conversations, and the loop that generates a reply."""

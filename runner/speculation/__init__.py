@@ -1,0 +1,1 @@
+"""Guesses the next tokens, for one call of the model to verify."""
