@@ -56,7 +56,6 @@ def export(
     adapter_rank: int | None = None,
     image_size: int | None = None,
     draft: File | None = None,
-    exact_head: bool | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """Quantize and compile `model` for some chips, and return the bundle's folder. docs/export.md has the options.
@@ -65,25 +64,30 @@ def export(
     """
     from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
 
-    calib_files = _paths(calib)
-    tuning = QuantizationRequest(
-        ptq, effort, calib_files, _path(recipe), head_bits, embedding_bits, size_budget
-    )
-    adapters = tuple((name, str(source)) for name, source in (adapter or {}).items())
-    sizes = (_contexts(context), prefill, cache_bits, shards)
-    files = (_path(params), _path(tokenizer), _path(report))
     request = ExportRequest(
-        _model_name(model),
-        _chips(soc),
-        tuning,
-        _path(output),
-        *sizes,
-        *files,
-        adapters,
-        adapter_rank,
-        image_size,
-        None if draft is None else _model_name(draft),
-        exact_head,
+        model=_model_name(model),
+        chips=_chips(soc),
+        quantization=QuantizationRequest(
+            ptq=ptq,
+            effort=effort,
+            calib=_paths(calib),
+            recipe=_path(recipe),
+            head_bits=head_bits,
+            embedding_bits=embedding_bits,
+            size_budget_mb=size_budget,
+        ),
+        output=_path(output),
+        contexts=_contexts(context),
+        prefill=prefill,
+        cache_bits=cache_bits,
+        shards=shards,
+        params=_path(params),
+        tokenizer=_path(tokenizer),
+        report=_path(report),
+        adapters={name: str(source) for name, source in (adapter or {}).items()},
+        adapter_rank=adapter_rank,
+        image_size=image_size,
+        draft=None if draft is None else _model_name(draft),
     )
     if packed := next((each for each in (model, draft) if each and is_pack(user_path(each))), None):
         raise UsageError(

@@ -14,14 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from qnn_llama.bundle import CONTINUATIONS_FILE, RANGES, TRANSFORMS_FILE
-from qnn_llama.bundle.weights import (
-    HEAD_FILE,
-    ROUGH_HEAD_FILE,
-    decoder_files,
-    encoder_file,
-    load_weights,
-    save_weights,
-)
+from qnn_llama.bundle.weights import HEAD_FILE, decoder_files, encoder_file, load_weights, save_weights
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.data import sequences
 from qnn_llama.data.documents import seeds
@@ -33,13 +26,17 @@ from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.model.quantized import Range
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.calibration import generation
-from qnn_llama.quantizers.calibration.continuations import ContinuationCounts, count_passages, count_replies
+from qnn_llama.quantizers.calibration.continuations import (
+    ContinuationCounts,
+    count_passages,
+    count_replies,
+    head_inputs,
+)
 from qnn_llama.quantizers.calibration.image_samples import Pictured
 from qnn_llama.quantizers.products import precision
 from qnn_llama.quantizers.recipes.budget import promote
 from qnn_llama.quantizers.recipes.methods import Methods
 from qnn_llama.quantizers.recipes.recipe import Recipe
-from qnn_llama.quantizers.rough_head import can_have_rough_head, fit_rough_head, head_inputs
 from qnn_llama.quantizers.rounding.encoder import encoder_format, quantize_encoder
 from qnn_llama.quantizers.rounding.layerwise import LayerwiseQuantizer, StageResult, Streams
 from qnn_llama.quantizers.rounding.resuming import kept, load_streams, save_streams, save_tensors
@@ -49,7 +46,7 @@ from qnn_llama.runner.images.tiles import patch_rows
 from qnn_llama.runner.speculation.continuations import MAX_VOCABULARY
 from qnn_llama.text.tokenizer import Tokenizer
 
-_REVISION = 6  # raise it when the same job would give other weights, so that old ones aren't reused
+_REVISION = 7  # raise it when the same job would give other weights, so that old ones aren't reused
 _TRANSFORM_SAMPLES = 4
 _COST_SAMPLES = 4
 _MOMENT_SAMPLES = 32
@@ -60,7 +57,6 @@ class Quantized:
     recipe: Recipe  # with the matrices that a size budget promoted
     ranges: dict[str, Range]
     calibration_tokens: int
-    shortlist: int = 0  # that the rough head needs; 0 if there is none
 
 
 @dataclass(frozen=True)
@@ -142,11 +138,10 @@ class _Run:
             images = encoder_ranges[f"encoder.{config.encoder.blocks - 1}.output"]
             ranges |= encoder_ranges | {"embedding": replace(ranges["embedding"], later=images.later)}
         ranges = {name: replace(seen, sensitivity=costs.get(name, 0.0)) for name, seen in ranges.items()}
-        shortlist, rough_ranges = self._shortcuts(passages)
-        return Quantized(recipe, ranges | rough_ranges, sum(map(len, passages)), shortlist)
+        self._continuations(passages)
+        return Quantized(recipe, ranges, sum(map(len, passages)))
 
-    def _shortcuts(self, passages: Sequence[tuple[int, ...]]) -> tuple[int, dict[str, Range]]:
-        """Writes the table of continuations and the rough head. Returns that head's shortlist and ranges."""
+    def _continuations(self, passages: Sequence[tuple[int, ...]]) -> None:
         job, config = self.job, self.job.checkpoint.config
         head, last = load_weights(self.folder / HEAD_FILE), len(decoder_files(config)) - 1
         outputs = load_streams(self.scratch / f"streams_{last}").quantized[: len(passages)]
@@ -161,14 +156,6 @@ class _Run:
                 count_replies(counts, job.checkpoint, job.tokenizer, self.device, self.progress)
                 count_passages(counts, config, head, public, min(job.tokenizer.size, config.vocab_size))
             counts.save(table)
-        if not can_have_rough_head(config, job.recipe):
-            return 0, {}
-        advance, rough = self.progress.stage("Fitting a rough head", 1), fit_rough_head(config, head, inputs)
-        advance()
-        if rough is None:
-            return 0, {}
-        save_weights(self.folder / ROUGH_HEAD_FILE, rough.weights)
-        return rough.shortlist, rough.ranges
 
     def _encoder(self, model: TransformedModel) -> tuple[list[Sample], dict[str, Range]]:
         """Writes the image encoder's weights. Returns the samples that have images, and the encoder's ranges."""

@@ -4,8 +4,7 @@ uv run scripts/bench_export.py smollm2 WORK
 uv run scripts/bench_export.py llama-3.2-1b WORK --context 4096 --ptq 16a4w_block
 uv run scripts/bench_export.py llama-3.2-1b WORK --layers 2
 
-A Llama shape gets SmolLM2's tokenizer and random weights, its head's with a falling spectrum as after training:
-a flat one would get no rough head. Other options go to `qnn-llama export`.
+A Llama shape gets SmolLM2's tokenizer and random weights. Other options go to `qnn-llama export`.
 """
 
 import argparse
@@ -80,8 +79,6 @@ def write_random_checkpoint(folder: Path, config: dict) -> None:
             ).bfloat16()
             for name, shape in shapes.items()
         }
-        if number == 0:
-            tensors["model.embed_tokens.weight"] *= 4 * torch.arange(1, hidden + 1).bfloat16() ** -0.5
         save_file(tensors, folder / f"model-{number:05}.safetensors")
         places |= dict.fromkeys(tensors, f"model-{number:05}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))

@@ -23,7 +23,7 @@ def tokens_per_call(replies: list[Stats]) -> float:
 
 
 def megabytes_per_token(replies: list[Stats]) -> float:
-    """With the prompts' prefill, any draft model and the CPU's share of the head."""
+    """With the prompts' prefill and any draft model."""
     return sum(stats.ddr_bytes for stats in replies) / sum(stats.generated_tokens for stats in replies) / 1e6
 
 

@@ -15,7 +15,6 @@ from qnn_llama.model.layout import Layout
 from qnn_llama.pipeline.origins import Origin
 from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
 from qnn_llama.quantizers.recipes.recipe import cache_bytes, npu_weight_bytes
-from qnn_llama.quantizers.rough_head import can_have_rough_head
 
 
 def draft_request(
@@ -28,13 +27,12 @@ def draft_request(
     if not model:
         return None
     quantized = is_bundle(user_path(model))
+    like_the_model = QuantizationRequest(ptq=origin.ptq, calib=request.quantization.calib)
     return ExportRequest(
-        model,
-        request.chips,
-        QuantizationRequest()
-        if quantized
-        else QuantizationRequest(origin.ptq, calib=request.quantization.calib),
-        output,
+        model=model,
+        chips=request.chips,
+        quantization=QuantizationRequest() if quantized else like_the_model,
+        output=output,
         contexts=tuple(shape.context for shape in layout.shapes),
         prefill=max(layout.shapes).width,
         adapter_rank=0,
@@ -71,9 +69,7 @@ def check_can_draft(draft: Origin, model: Origin, layout: Layout) -> None:
 def draft_cost(draft: Origin, model: Origin, layout: Layout) -> float:
     def step_bytes(origin: Origin) -> int:
         recipe, plan = origin.recipe, Layout.whole(origin.config, layout.shapes).plan(origin.config)
-        weights = npu_weight_bytes(
-            origin.config, recipe.matrices, rough=can_have_rough_head(origin.config, recipe)
-        )
+        weights = npu_weight_bytes(origin.config, recipe.matrices)
         return weights + cache_bytes(plan, recipe.activations[CACHE], layout.shapes[0].context)
 
     return step_bytes(draft) / step_bytes(model)

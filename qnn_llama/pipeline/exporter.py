@@ -36,14 +36,13 @@ from qnn_llama.pipeline import sizing
 from qnn_llama.pipeline.adapters import Lora, add_adapter, keep_adapters
 from qnn_llama.pipeline.cores import SharedCores
 from qnn_llama.pipeline.drafts import check_can_draft, draft_cost, draft_request, place_draft
-from qnn_llama.pipeline.origins import FromBundle, open_origin, with_cache_of
+from qnn_llama.pipeline.origins import open_origin, with_cache_of
 from qnn_llama.pipeline.request import ExportRequest
 from qnn_llama.pipeline.staging import Staging, check_destination, staged, staging_folder
 from qnn_llama.pipeline.support import check_adapters_fit, check_encoder_fits, fit_to_chip
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.calibration.encodings import choose_encodings
 from qnn_llama.quantizers.recipes.recipe import npu_weight_bytes
-from qnn_llama.quantizers.rough_head import scoring_tables
 from qnn_llama.quantizers.transforms.damping import choose_damping
 from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
 from qnn_llama.text.tokenizer import Tokenizer
@@ -61,7 +60,7 @@ class Export:
         check_destination(self._output)
         self._oldest = min(request.chips, key=lambda chip: chip.hexagon)  # all chips get the same encodings
         self._recipe = fit_to_chip(origin.config, origin.recipe, self._oldest, request.cache_bits)
-        self._loras = {name: Lora.open(source) for name, source in request.adapters}
+        self._loras = {name: Lora.open(source) for name, source in request.adapters.items()}
         earlier = origin.earlier.layout.shapes if origin.earlier else ()
         if origin.config.encoder:
             check_encoder_fits(self._oldest, self._recipe)
@@ -144,9 +143,7 @@ class Export:
         quantization, ranges = origin.write_weights(staging, self._output, self._progress)
         quantization = with_cache_of(quantization, self._recipe)
         layout = replace(
-            self._layout,
-            damped_from=None if self._recipe.half else choose_damping(config, ranges),
-            shortlist=0 if self._wants_exact_head() else quantization.shortlist,
+            self._layout, damped_from=None if self._recipe.half else choose_damping(config, ranges)
         )
         encodings = choose_encodings(
             config, ranges, quantization.activations, layout.adapter_rank, layout.damped_from
@@ -155,7 +152,6 @@ class Export:
         write_text(folder / files.ENCODINGS_FILE, files.ENCODINGS.dump_json(encodings, indent=1).decode())
         write_text(folder / files.TOKENIZER_FILE, origin.tokenizer.tokenizer_json)
         tables = position_tables(config, layout.shapes[-1].context, layout.damped_from is not None)
-        tables |= scoring_tables(config, encodings) if layout.shortlist else {}
         save_arrays(folder / files.TABLES_FILE, tables)
 
         release_freed_memory()
@@ -180,12 +176,6 @@ class Export:
             draft=draft,
         )
         write_manifest(folder, manifest)
-
-    def _wants_exact_head(self) -> bool:
-        """As asked, or else as in the bundle that is compiled again."""
-        if self._request.exact_head is None and isinstance(self._origin, FromBundle):
-            return not self._origin.earlier.layout.shortlist
-        return bool(self._request.exact_head)
 
     def _build_draft(self, folder: Path) -> Draft | None:
         shutil.rmtree(folder / DRAFT_FOLDER, ignore_errors=True)  # an interrupted export may have had another

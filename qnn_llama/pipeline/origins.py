@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qnn_llama.bundle import CONTINUATIONS_FILE, TRANSFORMS_FILE, Bundle, is_bundle
 from qnn_llama.bundle.manifest import MANIFEST, Quantization, Source
-from qnn_llama.bundle.weights import ROUGH_HEAD_FILE, weight_files
+from qnn_llama.bundle.weights import weight_files
 from qnn_llama.checkpoint import Checkpoint, open_checkpoint
 from qnn_llama.data import sequences
 from qnn_llama.data.documents import built_in_calibration
@@ -106,7 +106,6 @@ class FromCheckpoint:
             algorithms=self._job.methods.names(),
             notes=tuple(self.notes),
             calibration_tokens=done.calibration_tokens,
-            shortlist=done.shortlist,
         ), done.ranges
 
 
@@ -129,7 +128,7 @@ class FromBundle:
     def open(cls, request: ExportRequest) -> "FromBundle":
         bundle = Bundle(request.model)
         made, source, asked = bundle.manifest.quantization, bundle.manifest.source, request.quantization
-        same = QuantizationRequest(asked.ptq and made.ptq, asked.effort and made.effort)
+        same = QuantizationRequest(ptq=asked.ptq and made.ptq, effort=asked.effort and made.effort)
         if (
             asked != same
             or request.params
@@ -138,7 +137,7 @@ class FromBundle:
         ):
             raise UsageError(
                 f"{request.model} is a bundle, already quantized to {made.ptq}. From it, export can change the chip, "
-                f"context, prefill, shards, cache bits, head and draft model. "
+                f"context, prefill, shards, cache bits and draft model. "
                 f"For anything else, export {source.name} again."
             )
         recipe = Recipe(made.matrices, made.activations)
@@ -161,9 +160,8 @@ def with_cache_of(quantization: Quantization, recipe: Recipe) -> Quantization:
 
 def _copy_weights(bundle: Bundle, staging: Staging, progress: Progress) -> Weights:
     files = {name: bundle.file(name) for name in (*weight_files(bundle.config), TRANSFORMS_FILE)}
-    files |= {
-        name: path for name in (ROUGH_HEAD_FILE, CONTINUATIONS_FILE) if (path := bundle.optional_file(name))
-    }
+    if continuations := bundle.optional_file(CONTINUATIONS_FILE):
+        files[CONTINUATIONS_FILE] = continuations
     ranges = bundle.ranges
     progress.note(f"Reusing the quantized weights of {bundle.path}.")
     (staging.bundle / "weights").mkdir(exist_ok=True)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from qnn_llama.bundle import is_bundle
@@ -22,7 +22,7 @@ DEFAULT_SCHEME = "16a8w"
 DEFAULT_EFFORT = "fast"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class QuantizationRequest:
     """None leaves a choice to the scheme or, when the model is a bundle, as it was made."""
 
@@ -47,7 +47,7 @@ class QuantizationRequest:
         return [scheme, *([read_rules(self.recipe)] if self.recipe else []), flags]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExportRequest:
     model: str
     chips: tuple[Chip, ...]
@@ -60,11 +60,10 @@ class ExportRequest:
     params: Path | None = None
     tokenizer: Path | None = None
     report: Path | None = None
-    adapters: tuple[tuple[str, str], ...] = ()  # each one's name and source
+    adapters: dict[str, str] = field(default_factory=dict)  # each one's source, by name
     adapter_rank: int | None = None
     image_size: int | None = None
     draft: str | None = None  # "" for none, even if the model is a bundle that has one
-    exact_head: bool | None = None
 
     def check(self) -> None:
         """Refuse what is wrong whatever the model is, before anything slow is imported or downloaded."""
@@ -76,7 +75,7 @@ class ExportRequest:
             raise UsageError(
                 f"--adapter-rank can't be {self.adapter_rank}. Use 1 to {MAX_ADAPTER_RANK}, or 0 for none."
             )
-        for name, _ in self.adapters:
+        for name in self.adapters:
             check_name(name)
         if self.output:
             check_destination(self.output.resolve())

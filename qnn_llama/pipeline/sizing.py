@@ -135,8 +135,6 @@ def check_needs(needs: Needs, output: Path, already_written: int) -> str | None:
 def _stage_bytes(config: ModelConfig, recipe: Recipe, layout: Layout, stage: Stage) -> int:
     if stage.kind == "encoder":
         return stage_weights(config, stage) * bits_of(encoder_format(recipe)) // 8
-    if stage.kind == "rough":
-        return stage_weights(config, stage) // 2
     if stage.kind == "head":
         return matrix_bytes((len(stage.span), config.hidden_size), recipe.matrices["head"])
     weights = sum(

@@ -1,7 +1,7 @@
 """Fills the table that drafts are guessed from. runner/speculation/continuations.py describes the file."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,12 @@ from qnn_llama.bundle.weights import save_arrays
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.data import sequences
 from qnn_llama.data.documents import seeds
-from qnn_llama.model.config import HEAD, ModelConfig
-from qnn_llama.model.quantized import Weight
+from qnn_llama.model.config import FINAL_NORM, HEAD, ModelConfig
+from qnn_llama.model.pytorch.samples import vocabulary_blocks
+from qnn_llama.model.quantized import Matrix, Weight
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.calibration import generation
 from qnn_llama.quantizers.products import factor
-from qnn_llama.quantizers.rough_head import centred_blocks
 from qnn_llama.runner.speculation.continuations import LONGEST_KEY, ngram_key
 from qnn_llama.text.tokenizer import Tokenizer
 
@@ -96,6 +96,20 @@ def count_replies(
         generation.continue_prompts(
             checkpoint, batch, vocabulary, device, advance, length, counts.add, number
         )
+
+
+def head_inputs(config: ModelConfig, head: Mapping[str, Weight], hidden: torch.Tensor) -> torch.Tensor:
+    """The last layer's output [1, 1, T, E] as what the head's matrix multiplies, [T, E]."""
+    return torch.rms_norm(
+        hidden[0, 0].cpu(), hidden.shape[3:], torch.as_tensor(head[FINAL_NORM]), config.norm_eps
+    )
+
+
+def centred_blocks(config: ModelConfig, matrix: Weight) -> Iterator[torch.Tensor]:
+    """A head's rows, less their mean. That shifts all logits alike, and would take up precision."""
+    assert isinstance(matrix, Matrix)
+    mean = torch.from_numpy(matrix.rows(slice(None, None, 16)).real()).mean(0)
+    return (torch.from_numpy(matrix.rows(rows).real()).sub_(mean) for rows in vocabulary_blocks(config))
 
 
 def count_passages(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from qnn_llama.model.config import ModelConfig
-from qnn_llama.model.decoder import head_graph, layers_graph, rough_head_graph
+from qnn_llama.model.decoder import head_graph, layers_graph
 from qnn_llama.model.encoder import encoder_graph
 from qnn_llama.model.graph import Graph, Tensor
 from qnn_llama.model.layout import MAX_CONTEXT
@@ -52,8 +52,7 @@ def choose_encodings(
         else ranges
     )
     layers, encodings = _layers(config, adapter_rank, damped_from), {}
-    rough = rough_head_graph("rough", config, range(1), width=1).tensors() if "rough_logits" in ranges else []
-    for tensor in _tensors(config, adapter_rank, damped_from) + rough:
+    for tensor in _tensors(config, adapter_rank, damped_from):
         if kind_of(tensor.quantity) not in _LORA:
             dtype = activations[tensor.region]
             seen = ranges if dtype == "uint8" or kind_of(tensor.quantity) == "embedding" else roomy

@@ -9,7 +9,7 @@ from typing import TypeVar
 from qnn_llama.errors import UsageError
 from qnn_llama.model.blocks import ATTENTION, CACHE, RESIDUAL, STATE
 from qnn_llama.model.config import ModelConfig
-from qnn_llama.model.decoder import layer_regions, model_states, rough_rank
+from qnn_llama.model.decoder import layer_regions, model_states
 from qnn_llama.model.plan import Plan
 from qnn_llama.model.quantized import DataType, Format
 from qnn_llama.quantizers.recipes.recipe_file import Rules
@@ -68,15 +68,9 @@ def matrix_bytes(shape: tuple[int, ...], format: str) -> int:
     return rows * (columns * bits_of(format) // 8 + scales)
 
 
-def npu_weight_bytes(config: ModelConfig, matrices: Mapping[str, Format], rough: bool = False) -> int:
-    """Every matrix but the embedding, which stays on the CPU. With `rough`, the rough head is in the head's place."""
+def npu_weight_bytes(config: ModelConfig, matrices: Mapping[str, Format]) -> int:
+    """Every matrix but the embedding, which stays on the CPU."""
     shapes = matrix_shapes(config)
-    if rough:
-        shapes |= {
-            "rough_in": (rough_rank(config), config.hidden_size),
-            "head": (config.vocab_size, rough_rank(config)),
-        }
-        matrices = {**matrices, "rough_in": "int8", "head": "int4"}
     return sum(matrix_bytes(shapes[name], format) for name, format in matrices.items() if name != "embedding")
 
 

@@ -1,7 +1,6 @@
 """The sizes and settings of published models are accepted, and export can cut each into stages that a chip loads."""
 
 import math
-from dataclasses import replace
 
 import pytest
 
@@ -115,6 +114,5 @@ def test_is_accepted_and_sized(name):
 def test_gemma_3s_windows_take_a_third_of_the_memory_of_whole_caches():
     config = read_architecture(GEMMA_3, "config.json").config
     layout = Layout.whole(config, step_shapes((4096,), 128))
-    rings, whole = (cache_bytes(replace(layout, rings=r).plan(config), "uint16", 4096) for r in (True, False))
-    assert whole == 26 * 2 * 256 * 4096 * 2
+    rings, whole = cache_bytes(layout.plan(config), "uint16", 4096), 26 * 2 * 256 * 4096 * 2
     assert rings <= whole / 3

@@ -58,7 +58,7 @@ def test_every_window_starts_with_bos(bundle, tmp_path, own_text):
 
 def test_a_checkpoint_whose_multipliers_were_edited_is_no_reference(tmp_path):
     tiny.save_checkpoint(tmp_path, tiny.tiny_model("granite", logits_scaling=2.0))
-    origin = open_origin(ExportRequest(str(tmp_path), (), QuantizationRequest()))
+    origin = open_origin(ExportRequest(model=str(tmp_path), chips=(), quantization=QuantizationRequest()))
     exported = SimpleNamespace(
         manifest=SimpleNamespace(source=origin.source), config=origin.config, path=tmp_path
     )

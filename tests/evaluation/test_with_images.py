@@ -36,7 +36,9 @@ def write_rows(path, *rows):
 
 
 def origin(model, rows):
-    return open_origin(ExportRequest(str(model), (), QuantizationRequest(calib=(rows,))))
+    return open_origin(
+        ExportRequest(model=str(model), chips=(), quantization=QuantizationRequest(calib=(rows,)))
+    )
 
 
 @pytest.fixture(scope="module")

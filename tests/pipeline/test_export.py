@@ -163,7 +163,9 @@ def test_exporting_again_reuses_the_weights_and_keeps_the_users_files(
 )
 def test_weights_arent_reused_once_a_setting_that_shapes_them_is_corrected(tmp_path, family, setting):
     source = tiny.save_checkpoint(tmp_path / "model", FAMILIES[family]())
-    request = ExportRequest(str(source), (find_chip("SM8650"),), QuantizationRequest())
+    request = ExportRequest(
+        model=str(source), chips=(find_chip("SM8650"),), quantization=QuantizationRequest()
+    )
     before = open_origin(request).key
     assert open_origin(request).key == before
     edit_json(source / "config.json", **{setting: 3 if family == "gemma2" else 0.5})

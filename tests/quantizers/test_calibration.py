@@ -98,7 +98,11 @@ def test_tools_and_calls_are_rendered_as_in_training_or_else_kept_as_text(checkp
 
 def test_an_export_is_the_same_job_after_midnight(tmp_path, monkeypatch):
     source = tiny.save_checkpoint(tmp_path, chat_template="{{ strftime_now('%d %b') }}" + tiny.CHATML)
-    request, keys, prompts = ExportRequest(str(source), (), QuantizationRequest()), set(), set()
+    request, keys, prompts = (
+        ExportRequest(model=str(source), chips=(), quantization=QuantizationRequest()),
+        set(),
+        set(),
+    )
     for day in (1, 2):
         monkeypatch.setattr(
             "qnn_llama.text.template.datetime", Mock(now=Mock(return_value=datetime(2030, 1, day)))

@@ -1,4 +1,4 @@
-"""Tiny models with a vocabulary large enough for a rough head."""
+"""Tiny models with a vocabulary of thousands of words."""
 
 import torch
 import transformers

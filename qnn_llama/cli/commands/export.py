@@ -58,14 +58,6 @@ def export(
         str | None,
         typer.Option(metavar="MODEL", help="A smaller model with the same tokenizer, to guess tokens ahead."),
     ] = None,
-    exact_head: Annotated[
-        bool | None,
-        typer.Option(
-            "--exact-head/--rough-head",
-            help="Read the whole head for each token, or a rough one.",
-            show_default="rough",
-        ),
-    ] = None,
     ptq: Annotated[
         str | None, _tuning("16a8w, 16a4w, 16a4w_block, 8a8w, 16a16w or fp16.", show_default="16a8w")
     ] = None,

@@ -32,9 +32,7 @@ def step_traffic(bundle: Bundle, shape: StepShape) -> StepTraffic:
     """With the CPU's share: the head's rows for one token."""
     plan, step = bundle.plan, bundle.plan.step(shape)
     made = bundle.manifest.quantization
-    floor = npu_weight_bytes(bundle.config, made.matrices, rough=bool(plan.shortlist)) + plan.scored_bytes(
-        plan.shortlist
-    )
+    floor = npu_weight_bytes(bundle.config, made.matrices)
     floor += cache_bytes(plan, made.activations[CACHE], shape.context)
     moved = moved_by_step(plan, bundle.binaries, step)
     return StepTraffic(step.name, shape.width, shape.context, **moved, floor_bytes=floor)
