@@ -4,53 +4,25 @@
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
-use std::ptr;
-use std::sync::{Mutex, TryLockError};
+use std::path::PathBuf;
+use std::{ptr, slice};
 
-use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::images::Picture;
-use crate::session::parse_options;
-use crate::{Canceller, Model, Piece, Prompt, Result, Session, ensure, error};
+use super::handles::Handle;
+use super::requests::{Event, Generation, OptionsJson, RUNTIME, Request, caught};
+use crate::{Canceller, Prompt, Result, ensure, error};
 
-/// A session that several threads can reach.
-pub struct SharedSession {
-    session: Mutex<Session>,
-    pub canceller: Canceller,
+#[derive(Clone, Copy)]
+pub struct CModel {
+    handle: Handle,
+    vocabulary: u64,
 }
 
-impl SharedSession {
-    pub fn new(session: Session) -> Self {
-        Self { canceller: session.canceller(), session: Mutex::new(session) }
-    }
-
-    /// Refuses a second call at once, which from inside a callback could only wait for ever.
-    pub fn with<T>(&self, call: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
-        match self.session.try_lock() {
-            Ok(mut session) => call(&mut session),
-            Err(TryLockError::Poisoned(panicked)) => {
-                let mut session = panicked.into_inner();
-                session.distrust_cache();
-                self.session.clear_poison();
-                call(&mut session)
-            }
-            Err(TryLockError::WouldBlock) => {
-                Err(error!(Busy, "The session is in the middle of another call. Wait for it, or cancel it."))
-            }
-        }
-    }
-}
-
-/// Turns a panic into an error.
-pub fn caught<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
-        let cause =
-            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(error!(Internal, "qnn-llama has a fault: {}. Please report it.", cause.unwrap_or("a panic")))
-    })
+pub struct CSession {
+    handle: Handle,
+    model: CModel,
+    canceller: Canceller,
 }
 
 #[repr(C)]
@@ -66,6 +38,15 @@ type Callback = Option<unsafe extern "C" fn(*mut c_void, *const CPiece) -> c_int
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+/// For a request that has no events.
+fn ask(request: Request) -> Result<Value> {
+    RUNTIME.answer(request, &|_| Ok(Vec::new()))
+}
+
+fn number(field: &Value) -> u64 {
+    field.as_u64().expect("a number in the answer")
 }
 
 fn c_string(text: &str) -> CString {
@@ -89,26 +70,24 @@ unsafe fn create<T>(out: *mut *mut T, call: impl FnOnce() -> Result<T>) -> c_int
     })
 }
 
-unsafe fn destroy<T>(handle: *mut T) {
-    if !handle.is_null() {
-        status(|| {
-            drop(unsafe { Box::from_raw(handle) });
-            Ok(())
-        });
+unsafe fn destroy<T>(pointer: *mut T, request: fn(&T) -> Request) {
+    if !pointer.is_null() {
+        status(|| ask(request(&*unsafe { Box::from_raw(pointer) })).map(drop));
     }
 }
 
-/// Stores the text that `call` gives in `out`, if that is wanted.
-unsafe fn give(out: *mut *mut c_char, call: impl FnOnce() -> Result<String>) -> c_int {
+/// Stores what `call` gives in `out`, if that is wanted: a string as it is, and anything else as JSON.
+unsafe fn give(out: *mut *mut c_char, call: impl FnOnce() -> Result<Value>) -> c_int {
     let mut given = None;
-    let status = status(|| call().map(|text| given = Some(text)));
+    let status = status(|| call().map(|value| given = Some(value)));
     if let Some(out) = unsafe { out.as_mut() } {
-        *out = given.map_or(ptr::null_mut(), |text| c_string(&text).into_raw());
+        let text = given.map(|value| value.as_str().map_or_else(|| value.to_string(), String::from));
+        *out = text.map_or(ptr::null_mut(), |text| c_string(&text).into_raw());
     }
     status
 }
 
-unsafe fn handle<'a, T>(pointer: *const T) -> Result<&'a T> {
+unsafe fn opened<'a, T>(pointer: *const T) -> Result<&'a T> {
     unsafe { pointer.as_ref() }
         .ok_or_else(|| error!(Usage, "The handle is NULL. Check the call that made it."))
 }
@@ -124,45 +103,44 @@ unsafe fn text<'a>(pointer: *const c_char) -> Result<&'a str> {
         .map_err(|cause| error!(Usage, "The text isn't valid ({cause}). Give it as UTF-8."))
 }
 
-unsafe fn path<'a>(pointer: *const c_char) -> Result<&'a Path> {
-    Ok(Path::new(OsStr::from_bytes(unsafe { bytes(pointer) }?.to_bytes())))
+unsafe fn path(pointer: *const c_char) -> Result<PathBuf> {
+    Ok(OsStr::from_bytes(unsafe { bytes(pointer) }?.to_bytes()).into())
 }
 
-unsafe fn token_ids<'a>(ids: *const u32, count: usize) -> &'a [u32] {
-    if ids.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(ids, count) } }
+unsafe fn token_ids(ids: *const u32, count: usize) -> Vec<u32> {
+    if ids.is_null() { Vec::new() } else { unsafe { slice::from_raw_parts(ids, count) }.into() }
 }
 
-unsafe fn parsed<T: DeserializeOwned>(options: *const c_char) -> Result<T> {
-    parse_options(if options.is_null() { "{}" } else { unsafe { text(options) }? })
+unsafe fn options_json(options: *const c_char) -> Result<OptionsJson> {
+    Ok(OptionsJson(if options.is_null() { "{}" } else { unsafe { text(options) }? }.into()))
 }
 
 unsafe fn generate(
-    session: *const SharedSession,
+    session: *const CSession,
     prompt: impl FnOnce() -> Result<Prompt>,
     options: *const c_char,
     callback: Callback,
     user: *mut c_void,
     reply: *mut *mut c_char,
 ) -> c_int {
+    let listener = |event: Event| {
+        let (Event::Piece(piece), Some(callback)) = (event, callback) else { return Ok(Vec::new()) };
+        let (text, reasoning) = (format!("{}\0", piece.text), format!("{}\0", piece.reasoning));
+        let logprobs = (!piece.logprobs.is_empty()).then(|| c_string(&json!(piece.logprobs).to_string()));
+        let piece = CPiece {
+            text: text.as_ptr().cast(),
+            text_size: piece.text.len(),
+            reasoning: reasoning.as_ptr().cast(),
+            reasoning_size: piece.reasoning.len(),
+            logprobs: logprobs.as_deref().map_or(ptr::null(), CStr::as_ptr),
+        };
+        ensure!(unsafe { callback(user, &piece) } == 0, Usage, "The callback cancelled the reply.");
+        Ok(Vec::new())
+    };
     unsafe {
         give(reply, || {
-            let (shared, prompt, options) = (handle(session)?, prompt()?, parsed(options)?);
-            let mut on_piece = |piece: &Piece| {
-                let (text, reasoning) = (format!("{}\0", piece.text), format!("{}\0", piece.reasoning));
-                let logprobs =
-                    (!piece.logprobs.is_empty()).then(|| c_string(&json!(piece.logprobs).to_string()));
-                let piece = CPiece {
-                    text: text.as_ptr().cast(),
-                    text_size: piece.text.len(),
-                    reasoning: reasoning.as_ptr().cast(),
-                    reasoning_size: piece.reasoning.len(),
-                    logprobs: logprobs.as_deref().map_or(ptr::null(), CStr::as_ptr),
-                };
-                if callback.is_some_and(|callback| callback(user, &piece) != 0) {
-                    shared.canceller.cancel();
-                }
-            };
-            Ok(json!(shared.with(|session| session.generate(prompt, &options, &mut on_piece))?).to_string())
+            let (session, prompt, options) = (opened(session)?.handle, prompt()?, options_json(options)?);
+            RUNTIME.answer(Request::Generate(Generation { session, prompt, options }), &listener)
         })
     }
 }
@@ -188,55 +166,68 @@ pub unsafe extern "C" fn qnn_llama_free(text: *mut c_char) {
 pub unsafe extern "C" fn qnn_llama_model_load(
     pack: *const c_char,
     options: *const c_char,
-    model: *mut *mut Model,
+    model: *mut *mut CModel,
 ) -> c_int {
-    unsafe { create(model, || Model::load(path(pack)?, &parsed(options)?)) }
+    unsafe {
+        create(model, || {
+            let loaded = ask(Request::Load { folders: vec![path(pack)?], options: options_json(options)? })?;
+            Ok(CModel {
+                handle: number(&loaded["handle"]),
+                vocabulary: number(&loaded["info"]["vocabulary"]),
+            })
+        })
+    }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_llama_model_info(model: *const Model, info: *mut *mut c_char) -> c_int {
-    unsafe { give(info, || Ok(json!(handle(model)?.info()).to_string())) }
+pub unsafe extern "C" fn qnn_llama_model_info(model: *const CModel, info: *mut *mut c_char) -> c_int {
+    unsafe { give(info, || ask(Request::Info(opened(model)?.handle))) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_tokenize(
-    model: *const Model,
+    model: *const CModel,
     plain: *const c_char,
     ids: *mut *mut c_char,
 ) -> c_int {
-    unsafe { give(ids, || Ok(json!(handle(model)?.tokenizer().encode(text(plain)?, false)?).to_string())) }
+    let request =
+        || unsafe { Ok(Request::Tokenize { model: opened(model)?.handle, text: text(plain)?.into() }) };
+    unsafe { give(ids, || Ok(ask(request()?)?["tokens"].take())) }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_llama_model_close(model: *mut Model) {
-    unsafe { destroy(model) }
+pub unsafe extern "C" fn qnn_llama_model_close(model: *mut CModel) {
+    unsafe { destroy(model, |model| Request::Release(model.handle)) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_session_open(
-    model: *const Model,
+    model: *const CModel,
     options: *const c_char,
-    session: *mut *mut SharedSession,
+    session: *mut *mut CSession,
 ) -> c_int {
-    unsafe { create(session, || handle(model)?.session(parsed(options)?).map(SharedSession::new)) }
+    unsafe {
+        create(session, || {
+            let (model, options) = (*opened(model)?, options_json(options)?);
+            let handle = number(&ask(Request::OpenSession { model: model.handle, options })?["handle"]);
+            Ok(CSession { handle, model, canceller: RUNTIME.canceller(handle)? })
+        })
+    }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_llama_session_state(
-    session: *const SharedSession,
-    state: *mut *mut c_char,
-) -> c_int {
-    unsafe { give(state, || handle(session)?.with(|session| Ok(session.state().to_string()))) }
+pub unsafe extern "C" fn qnn_llama_session_state(session: *const CSession, state: *mut *mut c_char) -> c_int {
+    unsafe { give(state, || ask(Request::State(opened(session)?.handle))) }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_llama_session_close(session: *mut SharedSession) {
-    unsafe { destroy(session) }
+pub unsafe extern "C" fn qnn_llama_session_close(session: *mut CSession) {
+    unsafe { destroy(session, |session| Request::Close(session.handle)) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_add_image(
-    session: *const SharedSession,
+    session: *const CSession,
     pixels: *const u8,
     width: usize,
     height: usize,
@@ -249,15 +240,19 @@ pub unsafe extern "C" fn qnn_llama_add_image(
             let row_size = width.saturating_mul(channels);
             ensure!(!pixels.is_null(), Usage, "The pixels are NULL. Check the call that decoded them.");
             ensure!(stride >= row_size, Usage, "The stride is shorter than a row. Give it in bytes.");
-            let row = |y| Ok(std::slice::from_raw_parts(pixels.add(y * stride), row_size));
-            handle(session)?.with(|session| session.add_image(Picture::new((width, height), channels, row)?))
+            let request = Request::AddImage { session: opened(session)?.handle, width, height, channels };
+            let listener = |event: Event| match event {
+                Event::Row { row, size } => Ok(slice::from_raw_parts(pixels.add(row * stride), size).into()),
+                _ => Ok(Vec::new()),
+            };
+            Ok(RUNTIME.answer(request, &listener)?["id"].take())
         })
     }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_chat(
-    session: *const SharedSession,
+    session: *const CSession,
     message: *const c_char,
     options: *const c_char,
     callback: Callback,
@@ -271,7 +266,7 @@ pub unsafe extern "C" fn qnn_llama_chat(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_chat_messages(
-    session: *const SharedSession,
+    session: *const CSession,
     messages: *const c_char,
     options: *const c_char,
     callback: Callback,
@@ -283,7 +278,7 @@ pub unsafe extern "C" fn qnn_llama_chat_messages(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_complete(
-    session: *const SharedSession,
+    session: *const CSession,
     start: *const c_char,
     options: *const c_char,
     callback: Callback,
@@ -295,7 +290,7 @@ pub unsafe extern "C" fn qnn_llama_complete(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_complete_ids(
-    session: *const SharedSession,
+    session: *const CSession,
     ids: *const u32,
     count: usize,
     options: *const c_char,
@@ -303,64 +298,63 @@ pub unsafe extern "C" fn qnn_llama_complete_ids(
     user: *mut c_void,
     reply: *mut *mut c_char,
 ) -> c_int {
-    unsafe {
-        generate(session, || Ok(Prompt::Ids(token_ids(ids, count).into())), options, callback, user, reply)
-    }
+    unsafe { generate(session, || Ok(Prompt::Ids(token_ids(ids, count))), options, callback, user, reply) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_feed(
-    session: *const SharedSession,
+    session: *const CSession,
     ids: *const u32,
     count: usize,
     logits: *mut f32,
     logit_count: usize,
 ) -> c_int {
     status(|| unsafe {
-        handle(session)?.with(|session| {
-            let size = session.model().info().vocabulary as usize;
-            ensure!(!logits.is_null() && logit_count == size, Usage, "Give room for exactly {size} logits.");
-            logits.copy_from_nonoverlapping(session.feed(token_ids(ids, count))?.as_ptr(), size);
-            Ok(())
-        })
+        let CSession { handle, model: CModel { vocabulary, .. }, .. } = *opened(session)?;
+        let has_room = !logits.is_null() && logit_count as u64 == vocabulary;
+        ensure!(has_room, Usage, "Give room for exactly {vocabulary} logits.");
+        let listener = |event: Event| {
+            if let Event::Output(bytes) = event {
+                slice::from_raw_parts_mut(logits.cast(), 4 * logit_count).copy_from_slice(bytes);
+            }
+            Ok(Vec::new())
+        };
+        RUNTIME.answer(Request::Feed { session: handle, ids: token_ids(ids, count) }, &listener).map(drop)
     })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_llama_cancel(session: *const SharedSession) {
-    if let Some(shared) = unsafe { session.as_ref() } {
-        shared.canceller.cancel();
+pub unsafe extern "C" fn qnn_llama_cancel(session: *const CSession) {
+    if let Some(session) = unsafe { session.as_ref() } {
+        session.canceller.cancel();
     }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_llama_undo(session: *const SharedSession, message: *mut *mut c_char) -> c_int {
-    unsafe { give(message, || handle(session)?.with(Session::undo)) }
+pub unsafe extern "C" fn qnn_llama_undo(session: *const CSession, message: *mut *mut c_char) -> c_int {
+    unsafe { give(message, || Ok(ask(Request::Undo(opened(session)?.handle))?["message"].take())) }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_llama_reset(session: *const SharedSession) -> c_int {
-    status(|| {
-        unsafe { handle(session) }?.with(|session| {
-            session.reset();
-            Ok(())
-        })
+pub unsafe extern "C" fn qnn_llama_reset(session: *const CSession) -> c_int {
+    status(|| unsafe { ask(Request::Reset(opened(session)?.handle)).map(drop) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_save(session: *const CSession, file: *const c_char) -> c_int {
+    status(|| unsafe { ask(Request::Save { session: opened(session)?.handle, path: path(file)? }).map(drop) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_restore(session: *const CSession, file: *const c_char) -> c_int {
+    status(|| unsafe {
+        ask(Request::Restore { session: opened(session)?.handle, path: path(file)? }).map(drop)
     })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_llama_save(session: *const SharedSession, file: *const c_char) -> c_int {
-    status(|| unsafe { handle(session)?.with(|session| session.save(path(file)?)) })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn qnn_llama_restore(session: *const SharedSession, file: *const c_char) -> c_int {
-    status(|| unsafe { handle(session)?.with(|session| session.restore(path(file)?)) })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{c_int, qnn_llama_last_error, status, text};
 
     #[test]
     fn a_panic_becomes_a_status_with_its_message() {

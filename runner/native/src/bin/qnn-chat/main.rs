@@ -11,10 +11,11 @@ use std::process::ExitCode;
 use arguments::{Arguments, Command};
 use chat::Chat;
 use inputs::read_text;
+use qnn_llama::bindings::agent;
 use qnn_llama::files::saved;
 use qnn_llama::session::{FinishReason, Overflow};
 use qnn_llama::text::messages::message;
-use qnn_llama::{Model, Result, agent, ensure, error};
+use qnn_llama::{Model, Result, ensure, error};
 
 fn main() -> ExitCode {
     // SAFETY: this restores the default, by which a closed pipe ends the program quietly.

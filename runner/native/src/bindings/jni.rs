@@ -1,17 +1,14 @@
 //! The one native method of the Kotlin library in runner/android/. It takes a request and gives an answer, each
 //! as JSON in a byte array: JNI's own strings are a modified UTF-8, which spells emoji and NUL differently.
 
-mod handles;
-mod packs;
-mod requests;
-
 use std::ptr;
 
 use jni_sys::{JNIEnv, JNINativeInterface__1_2, jbyteArray, jobject, jsize, jvalue};
 use serde_json::{Value, json};
 
-use crate::bindings::c::caught;
-use crate::{ErrorKind, Result, ensure};
+use super::frames::error_json;
+use super::requests::{Event, RUNTIME, Request};
+use crate::{Result, ensure, error};
 
 /// The JVM, as the calling thread may use it until the native method returns.
 struct Java(*mut JNIEnv);
@@ -79,17 +76,11 @@ pub unsafe extern "system" fn Java_qnn_llama_Native_exchange(
     listener: jobject,
 ) -> jbyteArray {
     let java = Java(environment);
-    let answer =
-        caught(|| unsafe { requests::answer(&java.read(request), &|news| java.tell(listener, news)) });
-    let answer = answer.unwrap_or_else(|error| {
-        let kind = match error.kind {
-            ErrorKind::Usage => "usage",
-            ErrorKind::Pack => "pack",
-            ErrorKind::Engine => "engine",
-            ErrorKind::ContextOverflow => "context_overflow",
-            ErrorKind::Busy | ErrorKind::Internal => "internal", // Kotlin queues a session's calls
-        };
-        json!({"error": {"kind": kind, "message": error.message}})
-    });
-    java.write(&answer).unwrap_or(ptr::null_mut())
+    let listener = |event: Event| match event {
+        Event::Piece(piece) => unsafe { java.tell(listener, &json!(piece)) },
+        Event::Row { row, .. } => unsafe { java.tell(listener, &json!({"row": row})) },
+        Event::Input | Event::Output(_) => Err(error!(Usage, "The Kotlin library has no such request.")),
+    };
+    let answer = Request::parse(&unsafe { java.read(request) }).and_then(|it| RUNTIME.answer(it, &listener));
+    java.write(&answer.unwrap_or_else(|error| error_json(&error))).unwrap_or(ptr::null_mut())
 }

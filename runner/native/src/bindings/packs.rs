@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::files::pack::Pack;
-use crate::{Result, ensure, error, npu};
+use crate::files::pack::{Machine, Pack};
+use crate::{Result, ensure, error};
 
 pub struct Found {
     pub folder: PathBuf,
@@ -29,10 +29,8 @@ fn packs_in(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// Each folder is a pack, a folder of packs, or a further part of one.
-pub fn find(folders: &[PathBuf], soc: Option<String>) -> Result<Found> {
+pub fn find(folders: &[PathBuf], machine: Machine) -> Result<Found> {
     ensure!(!folders.is_empty(), Usage, "No folder was given. Give the one that holds the pack.");
-    let mut machine = npu::this_machine();
-    machine.soc = soc.or(machine.soc);
     let more_folders: Vec<_> = folders.iter().filter(|folder| !is_pack(folder)).cloned().collect();
     let mut candidates: Vec<_> = folders.iter().flat_map(|folder| packs_in(folder)).collect();
     if candidates.is_empty() {

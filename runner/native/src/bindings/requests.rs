@@ -1,0 +1,227 @@
+//! All that a caller can ask of the runtime. docs/agent.md describes the requests, events and answers as JSON.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::handles::{Handle, Handles};
+use super::{packs, transfer};
+use crate::engines::backend::Loader;
+use crate::files::pack::Machine;
+use crate::files::saved::Message;
+use crate::images::Picture;
+use crate::session::parse_options;
+use crate::{Canceller, LoadOptions, Model, Piece, Prompt, Result, error, npu};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+#[rustfmt::skip]
+pub enum Request {
+    FindPack { folders: Vec<PathBuf>, soc: Option<String> },
+    Load { folders: Vec<PathBuf>, options: OptionsJson },
+    Info(Handle),
+    Tokenize { model: Handle, text: String },
+    OpenSession { model: Handle, options: OptionsJson },
+    AddImage { session: Handle, width: usize, height: usize, #[serde(default = "rgba")] channels: usize },
+    /// Announces a `Generate`, so that a `Cancel` ends that reply even if it hasn't started.
+    Begin(Handle),
+    Generate(Generation),
+    Cancel(Handle),
+    Feed { session: Handle, ids: Vec<u32> },
+    State(Handle),
+    SetMessages { session: Handle, messages: Vec<Message> },
+    Undo(Handle),
+    Reset(Handle),
+    Save { session: Handle, path: PathBuf },
+    Restore { session: Handle, path: PathBuf },
+    /// `Save` and `Restore` for a caller on another machine. Errors call the file `name`.
+    Download(Handle),
+    Upload { session: Handle, name: String },
+    /// Closes a model's handle, and leaves its sessions open.
+    Release(Handle),
+    /// Closes a session, or a model with its sessions.
+    Close(Handle),
+}
+
+fn rgba() -> usize {
+    4
+}
+
+impl Request {
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        serde_json::from_slice(json)
+            .map_err(|cause| error!(Usage, "The arguments can't be read: {cause}. Correct them."))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Generation {
+    pub session: Handle,
+    #[serde(with = "PromptJson")]
+    pub prompt: Prompt,
+    pub options: OptionsJson,
+}
+
+#[derive(Deserialize)]
+#[serde(remote = "Prompt", rename_all = "snake_case")]
+enum PromptJson {
+    Message(String),
+    Messages(Vec<Message>),
+    Text(String),
+    Ids(Vec<u32>),
+}
+
+/// Options stay text until they are used, so that an error names the option at fault.
+#[derive(Deserialize)]
+#[serde(from = "Box<RawValue>")]
+pub struct OptionsJson(pub String);
+
+impl From<Box<RawValue>> for OptionsJson {
+    fn from(json: Box<RawValue>) -> Self {
+        Self(json.get().into())
+    }
+}
+
+impl OptionsJson {
+    fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        parse_options(&self.0)
+    }
+}
+
+/// What the runtime tells or asks the caller during a request.
+pub enum Event<'a> {
+    Piece(&'a Piece),
+    /// The next part of a result that is too bulky for JSON.
+    Output(&'a [u8]),
+    /// Asks for the next part of such an input, or for nothing at its end.
+    Input,
+    /// Asks for one row of an image, which has `size` bytes.
+    Row {
+        row: usize,
+        size: usize,
+    },
+}
+
+/// Responds to an event. An error ends the request; at a piece it only cancels the reply.
+pub type Listener<'a> = &'a dyn Fn(Event) -> Result<Vec<u8>>;
+
+/// The runtime of this process, on its real NPU.
+pub static RUNTIME: LazyLock<Runtime> =
+    LazyLock::new(|| Runtime::new(npu::this_machine, |options| npu::loader(options.library_folder.clone())));
+
+pub struct Runtime {
+    handles: Handles,
+    machine: fn() -> Machine,
+    loader: fn(&LoadOptions) -> Loader,
+}
+
+impl Runtime {
+    pub fn new(machine: fn() -> Machine, loader: fn(&LoadOptions) -> Loader) -> Self {
+        Self { handles: Handles::default(), machine, loader }
+    }
+
+    /// Does `Cancel`'s work with no lock, as a signal handler must, for a reply that wasn't announced.
+    pub fn canceller(&self, session: Handle) -> Result<Canceller> {
+        Ok(self.handles.session(session)?.canceller.clone())
+    }
+
+    /// A JSON object. A panic becomes an error.
+    pub fn answer(&self, request: Request, listener: Listener) -> Result<Value> {
+        caught(|| self.carry_out(request, listener))
+    }
+
+    fn carry_out(&self, request: Request, listener: Listener) -> Result<Value> {
+        let handles = &self.handles;
+        let output = |bytes: &[u8]| listener(Event::Output(bytes)).map(drop);
+        let output_floats = |row: &[f32]| output(&Vec::from_iter(row.iter().flat_map(|x| x.to_le_bytes())));
+        match request {
+            Request::FindPack { folders, soc } => {
+                return packs::find(&folders, self.machine(soc))?.describe();
+            }
+            Request::Load { folders, options } => return self.load(&folders, options.parse()?),
+            Request::Info(model) => return Ok(json!(handles.model(model)?.info())),
+            Request::Tokenize { model, text } => {
+                return Ok(json!({"tokens": handles.model(model)?.tokenizer().encode(&text, false)?}));
+            }
+            Request::OpenSession { model, options } => {
+                let session = handles.model(model)?.session(options.parse()?)?;
+                return Ok(json!({"handle": handles.add_session(model, session)?}));
+            }
+            Request::AddImage { session, width, height, channels } => {
+                let row = |row| listener(Event::Row { row, size: width * channels });
+                let picture = Picture::new((width, height), channels, row)?;
+                return Ok(json!({"id": handles.session(session)?.lock()?.add_image(picture)?}));
+            }
+            Request::Begin(session) => *handles.session(session)?.announced() = Some(Canceller::default()),
+            Request::Generate(generation) => return self.generate(generation, listener),
+            Request::Cancel(session) => handles.session(session).iter().for_each(|open| open.cancel()),
+            Request::Feed { session, ids } => output_floats(&handles.session(session)?.lock()?.feed(&ids)?)?,
+            Request::State(session) => return Ok(json!(handles.session(session)?.lock()?.state())),
+            Request::SetMessages { session, messages } => {
+                handles.session(session)?.lock()?.set_messages(messages)?
+            }
+            Request::Undo(session) => {
+                return Ok(json!({"message": handles.session(session)?.lock()?.undo()?}));
+            }
+            Request::Reset(session) => handles.session(session)?.lock()?.reset(),
+            Request::Save { session, path } => handles.session(session)?.lock()?.save(&path)?,
+            Request::Restore { session, path } => handles.session(session)?.lock()?.restore(&path)?,
+            Request::Download(session) => {
+                transfer::download(&mut *handles.session(session)?.lock()?, output)?
+            }
+            Request::Upload { session, name } => {
+                transfer::upload(&mut *handles.session(session)?.lock()?, &name, || listener(Event::Input))?
+            }
+            Request::Release(model) => handles.release(model),
+            Request::Close(handle) => handles.close(handle),
+        }
+        Ok(json!({}))
+    }
+
+    fn machine(&self, soc: Option<String>) -> Machine {
+        let machine = (self.machine)();
+        Machine { soc: soc.or(machine.soc), ..machine }
+    }
+
+    fn load(&self, folders: &[PathBuf], mut options: LoadOptions) -> Result<Value> {
+        let found = packs::find(folders, self.machine(options.soc.clone()))?;
+        options.more_folders.extend(found.more_folders);
+        let model = Model::load_on(&found.folder, &options, (self.machine)(), (self.loader)(&options))?;
+        Ok(json!({"info": model.info(), "handle": self.handles.add_model(model)}))
+    }
+
+    fn generate(
+        &self,
+        Generation { session, prompt, options }: Generation,
+        listener: Listener,
+    ) -> Result<Value> {
+        let (open, options) = (self.handles.session(session)?, options.parse()?);
+        let mut on_piece = |piece: &Piece| {
+            if listener(Event::Piece(piece)).is_err() {
+                open.cancel();
+            }
+        };
+        let (mut session, announced) = (open.lock()?, open.announced().clone());
+        let reply = match announced {
+            Some(canceller) => session.generate_until(&canceller, prompt, &options, &mut on_piece),
+            None => session.generate(prompt, &options, &mut on_piece),
+        };
+        *open.announced() = None;
+        Ok(json!(reply?))
+    }
+}
+
+/// Turns a panic into an error.
+pub fn caught<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
+        let cause =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(error!(Internal, "qnn-llama has a fault: {}. Please report it.", cause.unwrap_or("a panic")))
+    })
+}
