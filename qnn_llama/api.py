@@ -19,7 +19,8 @@ from qnn_llama.files import user_path
 from qnn_llama.model.layout import default_contexts, default_shapes
 from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.base import Engine
-from qnn_llama.runner.session.model import Drafting, Model
+from qnn_llama.runner.session.interface import Model
+from qnn_llama.runner.session.model import Drafting, HostModel
 from qnn_llama.runner.speculation.continuations import Continuations
 from qnn_llama.targets.engines import check_engine_name, check_torch, open_engine
 
@@ -153,7 +154,9 @@ def load(
         pack = Pack(path)
         spec = pack.tokenizer
         packed_engine, drafting = _open_engines(pack, pack.draft, npu_engine)
-        return Model(packed_engine, spec, kv_updater, time.perf_counter() - started, pack.opening, drafting)
+        return HostModel(
+            packed_engine, spec, kv_updater, time.perf_counter() - started, pack.opening, drafting
+        )
     if engine == "float" and not is_bundle(user_path(path)):
         check_torch("The float engine")
         from qnn_llama.checkpoint import open_checkpoint
@@ -164,7 +167,7 @@ def load(
             default_contexts(source.config) if context is None else _contexts(context), prefill
         )
         opened: Engine = float_engine(source, shapes)
-        return Model(opened, source.tokenizer, kv_updater, time.perf_counter() - started)
+        return HostModel(opened, source.tokenizer, kv_updater, time.perf_counter() - started)
     bundle = Bundle(path)
     shapes = bundle.layout.shapes
     if params or tokenizer or default_shapes(_contexts(context), prefill, shapes) != shapes:
@@ -177,7 +180,7 @@ def load(
     opened, drafting = _open_engines(bundle, bundle.draft if engine in ("sim", "htp") else None, opener)
     # A device times its own load, which leaves out pushing.
     seconds = getattr(opened, "load_seconds", time.perf_counter() - started)
-    return Model(opened, spec, kv_updater, seconds, drafting=drafting)
+    return HostModel(opened, spec, kv_updater, seconds, drafting=drafting)
 
 
 def _open_engines(

@@ -15,22 +15,20 @@ from transformers.image_utils import load_image
 import qnn_llama
 from qnn_llama.bundle import Bundle
 from qnn_llama.evaluation.quality.metrics import kl_divergence
-from qnn_llama.runner.engines.prefiller import Prefiller
-from qnn_llama.runner.engines.sequence import Stepper
-from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.engines.sequence import CachedSequence
+from qnn_llama.runner.session.model import HostModel
 
 QUESTION, ANSWER_TOKENS = "Describe this image.", 48
 
 
-def logits_along(model: Model, photo: Path, prompt: list[int], answer: list[int]) -> torch.Tensor:
+def logits_along(model: HostModel, photo: Path, prompt: list[int], answer: list[int]) -> torch.Tensor:
     """[len(answer), vocab]: what the model predicts for each token of the answer."""
     parts = [{"type": "image", "image": photo}, {"type": "text", "text": QUESTION}]
-    conversation = model.conversation([{"role": "user", "content": parts}], None, None, False)
+    conversation = model.conversation([{"role": "user", "content": parts}])
     assert conversation.ids == prompt, "the prompt isn't the processor's"
-    with closing(Stepper(model.engine, model.policy)) as stepper:
-        stepper.show(conversation.photos)
-        results = Prefiller().run(stepper, prompt + answer[:-1], read=len(answer))
-        return torch.from_numpy(np.concatenate([result.logits for result in results]))
+    with closing(CachedSequence(model.engine, model.policy)) as sequence:
+        sequence.set_images(conversation.images)
+        return torch.from_numpy(np.concatenate([*sequence.prefill(prompt + answer[:-1], read=len(answer))]))
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import typer
 import qnn_llama
 from qnn_llama.bundle import is_bundle
 from qnn_llama.model.steps import Floats
-from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.session.interface import Model
 
 app = typer.Typer(help=__doc__)
 

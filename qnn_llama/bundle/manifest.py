@@ -77,9 +77,8 @@ def find_graph(binaries: Sequence[Binary], call: Call) -> tuple[Binary, Compiled
 
 def moved_bytes(plan: Plan, binaries: Sequence[Binary], step: Step) -> int:
     """What a step moves between the NPU and memory, by the compiler's figures."""
-    routes = (plan.step(step.shape), *plan.heads_for(len(step.rows), step.rough))
-    on_cpu = 0 if plan.heads or step.rough else len(step.rows) * plan.scored_bytes(plan.vocabulary)
-    return calls_bytes(binaries, [call for route in routes for call in route.calls]) + on_cpu
+    routes = (plan.step(step.shape), *plan.heads_for(len(step.rows)))
+    return calls_bytes(binaries, [call for route in routes for call in route.calls])
 
 
 def calls_bytes(binaries: Sequence[Binary], calls: Sequence[Call]) -> int:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from qnn_llama.cli.output import harmless
+from qnn_llama.runner.session.interface import Session
 from qnn_llama.runner.session.reply import Reply
-from qnn_llama.runner.session.session import Session
 from qnn_llama.text.messages import Tools
 
 ENDINGS = {

@@ -11,8 +11,8 @@ from qnn_llama.cli.chat import Chat, note
 from qnn_llama.cli.inputs import existing_file, read_schema, read_value
 from qnn_llama.errors import QnnLlamaError, UsageError
 from qnn_llama.files import user_path
-from qnn_llama.runner.session.reply import CONSTRAINTS, Options
-from qnn_llama.runner.session.session import Session
+from qnn_llama.runner.sampling.options import CONSTRAINTS, Options
+from qnn_llama.runner.session.interface import Session
 from qnn_llama.text.tokenizer import Tokenizer, check_template_args
 
 HELP = """\

@@ -1,4 +1,4 @@
-"""What a cache policy plans and an engine applies: plain integers, small enough to send to a phone."""
+"""What a cache policy plans and an engine applies."""
 
 from dataclasses import dataclass
 
@@ -40,30 +40,6 @@ class CacheView:
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """How a token is drawn from logits. A draw depends only on the seed and the token's position."""
-
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int = 0
-
-
-@dataclass(frozen=True)
-class Pick:
-    """Asks an engine for a token per row in place of the row's logits."""
-
-    sampling: Sampling
-    vocabulary: int  # ids from here up pad the embedding and are never picked
-    recent: tuple[int, ...] = ()  # the tokens before the step that the repetition penalty looks at
-    allowed: bytes | None = None  # a bit per id, least significant first; None allows all
-    # Sample only the drafts that come true. The others take their likeliest token, which is far quicker.
-    branch_only: bool = False
-
-
-@dataclass(frozen=True)
 class Step:
     """One call of the model.
 
@@ -76,32 +52,15 @@ class Step:
     view: CacheView
     tokens: tuple[int, ...]
     rows: tuple[int, ...] = ()  # rows whose logits are wanted; the head isn't run for the others
-    pick: Pick | None = None
     # For a tree of drafts: the earlier row that each row follows, or -1 for the cache. None is a chain.
     parents: tuple[int, ...] | None = None
     # (from, to) positions of entries to copy first, in order. They gather the accepted branch of a tree.
     moves: tuple[tuple[int, int], ...] = ()
     long_rope: bool = False  # the sequence is longer than Plan.long_positions_after
     embeddings: Floats | None = None  # [len(tokens), columns], in place of the tokens' rows of the embedding
-    rough: bool = False  # asks for the rough head's logits and for queries. It goes with no Pick
-
-    def lineage(self, row: int) -> list[int]:
-        """The rows that `row` attends to, oldest first and ending with itself."""
-        if self.parents is None:
-            return list(range(row + 1))
-        rows = []
-        while row >= 0:
-            rows.append(row)
-            row = self.parents[row]
-        return rows[::-1]
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """`tokens` has one id per wanted row if the step had a Pick; otherwise `logits` is [rows, vocab]."""
-
-    logits: Floats | None = None
-    tokens: tuple[int, ...] = ()
-    device_seconds: float | None = None  # as timed on a device, without the cable
+    logits: Floats  # [len(Step.rows), vocab]
     ddr_bytes: int = 0  # moved between the NPU and memory, by the compiler's figures; 0 if there are none
-    queries: Floats | None = None  # [rows, hidden] of a rough step: what the head's matrix would multiply

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from qnn_llama.errors import QnnLlamaError
-from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.session.interface import Model
 from qnn_llama.server.access import authorize
 from qnn_llama.server.caches import Caches, default_count
 from qnn_llama.server.errors import ApiError
@@ -41,7 +41,7 @@ class Settings:
 class Api:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings, self._tokenizer = model, settings, model.tokenizer
-        self._names = list(dict.fromkeys([settings.name, *model.engine.adapters]))
+        self._names = list(dict.fromkeys([settings.name, *model.adapters]))
         self._created = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()
         self.worker = Worker(Caches(model, settings.caches or default_count(model)), settings.queue_size)
@@ -51,15 +51,14 @@ class Api:
 
     async def model(self, name: str) -> dict[str, Any]:
         self._check_name(name)
-        engine = self._model.engine
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "qnn-llama"}
         return card | {
-            "engine": engine.name,
-            "max_model_len": max(shape.context for shape in engine.plan.shapes),
+            "engine": self._model.engine_name,
+            "max_model_len": max(shape.context for shape in self._model.plan.shapes),
         }
 
     async def chat(self, http: Request) -> Response:
-        limit = MAX_BODY_BYTES_WITH_IMAGES if self._model.engine.plan.images else MAX_BODY_BYTES
+        limit = MAX_BODY_BYTES_WITH_IMAGES if self._model.plan.images else MAX_BODY_BYTES
         request = ChatRequest.parse(await _body(http, limit))
         if self._settings.ignore_tools:
             if request.must_call:
@@ -67,19 +66,19 @@ class Api:
             request.tools = []
         name, adapter = self._choose(request)
         task = chat_task(self._model, request, adapter, self._settings.speculate)
-        response = ChatResponse(request, name, self._model.engine.name, self._tokenizer)
+        response = ChatResponse(request, name, self._model.engine_name, self._tokenizer)
         return await self._respond(http, request, response, task)
 
     async def complete(self, http: Request) -> Response:
         request = CompletionRequest.parse(await _body(http, MAX_BODY_BYTES))
         name, adapter = self._choose(request)
         task = completion_task(self._model, request, adapter, self._settings.speculate)
-        response = CompletionResponse(request, name, self._model.engine.name, self._tokenizer)
+        response = CompletionResponse(request, name, self._model.engine_name, self._tokenizer)
         return await self._respond(http, request, response, task)
 
     def _choose(self, request: GenerationRequest) -> tuple[str, str | None]:
         """The model's name and its adapter. Where there are adapters, a misspelt one mustn't get the base."""
-        adapters = self._model.engine.adapters
+        adapters = self._model.adapters
         if request.model and adapters:
             self._check_name(request.model)
         return (

@@ -6,22 +6,21 @@ from dataclasses import dataclass, field
 import psutil
 
 from qnn_llama.runner.engines.sequence import common_prefix
-from qnn_llama.runner.session.model import Model
-from qnn_llama.runner.session.session import Session
+from qnn_llama.runner.session.interface import Model, Session
 
 DEFAULT_COUNT = 4
 _DEVICE_BYTES = 2**31  # for the caches of an engine whose memory isn't this machine's
-_OPENING_TOKENS = 32
+_GENERATION_PROMPT_TOKENS = 32
 # Copying a cache pays if it saves prefilling this many tokens, and this share of those that it copies.
 _COPY_TOKENS, _COPY_SHARE = 8, 1 / 16
 
 
 def default_count(model: Model) -> int:
     """As many as fit half of the free memory, if each holds floats in a buffer of twice the context."""
-    plan = model.engine.plan
+    plan = model.plan
     context = max(shape.context for shape in plan.shapes)
     size = 4 * 2 * sum(math.prod(cache.shape(context)) for cache in plan.caches)
-    room = _DEVICE_BYTES if model.engine.name == "adb" else psutil.virtual_memory().available // 2
+    room = _DEVICE_BYTES if model.engine_name == "adb" else psutil.virtual_memory().available // 2
     return max(1, min(DEFAULT_COUNT, room // max(size, 1)))
 
 
@@ -29,9 +28,8 @@ def default_count(model: Model) -> int:
 class _Slot:
     session: Session
     salt: str | None
-    prompt: list[int] = field(
-        default_factory=list
-    )  # of its last request, as far as a next turn would repeat it
+    # Of its last request, as far as a next turn would repeat it.
+    prompt: list[int] = field(default_factory=list)
 
 
 class Caches:
@@ -60,17 +58,17 @@ class Caches:
         worth = best and shared(best) - shared(slot) >= max(
             _COPY_TOKENS, len(best.session.tokens) * _COPY_SHARE
         )
-        if best and worth and self._model.engine.plan.can_rewind:  # a copied state is of use only at its end
+        if best and worth and self._model.plan.can_rewind:  # a copied state is of use only at its end
             slot.session.copy_from(best.session)
-        slot.prompt = self._without_opening(ids)
+        slot.prompt = self._without_generation_prompt(ids)
         self._slots = [*(other for other in self._slots if other is not slot), slot]
         if len(self._slots) > self._count:
             self._slots.pop(0).session.close()
         return slot.session
 
-    def _without_opening(self, ids: list[int]) -> list[int]:
+    def _without_generation_prompt(self, ids: list[int]) -> list[int]:
         """Cuts off what opens the reply. A template may write that otherwise later, without an empty <think>."""
-        recent = range(len(ids), max(0, len(ids) - _OPENING_TOKENS), -1)
+        recent = range(len(ids), max(0, len(ids) - _GENERATION_PROMPT_TOKENS), -1)
         return ids[: next((end for end in recent if ids[end - 1] in self._model.tokenizer.stop_ids), None)]
 
     def cancel(self) -> None:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError, field_validator, model_validator
 
-from qnn_llama.runner.session.reply import MAX_LOGPROBS
+from qnn_llama.runner.sampling.options import MAX_LOGPROBS
 from qnn_llama.server.errors import ApiError
 from qnn_llama.server.unsupported import refuse_unsupported
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from qnn_llama.runner.sampling.grammar import Grammar
-from qnn_llama.runner.session.model import Model
-from qnn_llama.runner.session.reply import CONSTRAINTS, Options, Piece
-from qnn_llama.runner.session.session import Stream
+from qnn_llama.runner.sampling.options import CONSTRAINTS, Options
+from qnn_llama.runner.session.interface import Model
+from qnn_llama.runner.session.reply import Piece, Stream
 from qnn_llama.server.requests import Tool, call_schema
 
 

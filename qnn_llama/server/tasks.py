@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from qnn_llama.runner.engines.stats import Tally
+from qnn_llama.runner.engines.stats import Stats
 from qnn_llama.runner.sampling.logprobs import Logprob
-from qnn_llama.runner.session.model import Model
-from qnn_llama.runner.session.reply import Options, Piece, Reply
+from qnn_llama.runner.sampling.options import Options
+from qnn_llama.runner.session.interface import Model
+from qnn_llama.runner.session.reply import Piece, Reply
 from qnn_llama.server.caches import Caches
 from qnn_llama.server.errors import ApiError
 from qnn_llama.server.requests import ChatRequest, CompletionRequest, GenerationRequest
@@ -54,9 +55,9 @@ def chat_task(model: Model, request: ChatRequest, adapter: str | None, speculate
     def run(caches: Caches) -> Iterator[Event]:
         ids = model.conversation(messages, **call).ids
         for index, options in enumerate(choices):
-            answer = partial(
-                caches.take(ids, adapter, request.cache_salt).stream, messages, **call, **options
-            )
+            session = caches.take(ids, adapter, request.cache_salt)
+            session.reset()  # the cache stays, and the template gets today's date
+            answer = partial(session.stream, messages, **call, **options)
             stream = answer()
             yield index, Started(echo)
             yield from ((index, strict.checked(piece, answer)) for piece in stream)
@@ -82,7 +83,7 @@ def completion_task(model: Model, request: CompletionRequest, adapter: str | Non
                     started, first_token=ids[0], scores=tuple(session.score(ids, request.logprobs))
                 )
             for index, options in enumerate(choices, number * request.n):
-                empty = Reply("", [], "length", model.engine.name, Tally().stats(0, len(ids), 0))
+                empty = Reply("", [], "length", model.engine_name, Stats(prompt_tokens=len(ids)))
                 stream = (
                     iter([Piece("", empty)])
                     if request.max_tokens == 0

@@ -10,7 +10,7 @@ from qnn_llama.errors import ContextOverflow, UsageError
 Message = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
 
-# Of UTF-8, in a prompt or a conversation. That is about 250,000 tokens.
+# Of UTF-8, in a prompt, or the part of a conversation that the model sees. That is about 250,000 tokens.
 # Tokenizing takes up to 450 times as much memory.
 MAX_TEXT_BYTES = 2**20
 _MESSAGE_FORM = 'Give a message as text, or a list of {"role": text, "content": text}.'
@@ -30,7 +30,6 @@ def checked_messages(messages: Any) -> list[dict[str, Any]]:
     if not (isinstance(messages, Sequence) and messages):
         raise UsageError(_MESSAGE_FORM)
     checked = [_message(each.model_dump() if hasattr(each, "model_dump") else each) for each in messages]
-    check_length(*map(text_of, checked))
     return list(_copy(checked, "The messages"))
 
 

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from qnn_llama.errors import UsageError
 
 MAX_SECONDS = 2  # of processor time; real templates take milliseconds
 MAX_CHARACTERS = 6 * 2**20
+_EPOCH = datetime(1970, 1, 1)
 _MAX_INTEGER_BITS = 4096
 # Methods and filters that take the size of their result as a number.
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"}
@@ -33,6 +34,16 @@ class RunawayTemplate(UsageError):
             f"The model's chat template {cause}. Shorten the messages, or correct the template "
             "(chat_template.jinja, or chat_template in tokenizer_config.json)."
         )
+
+
+def wall_clock() -> int:
+    """Seconds from 1970 to what the clock on the wall shows. It has no zone, so travel changes no stored date."""
+    return int((datetime.now() - _EPOCH).total_seconds())
+
+
+def as_datetime(date: int) -> datetime:
+    """Of a reading of wall_clock."""
+    return _EPOCH + timedelta(seconds=date)
 
 
 def render(source: str, variables: Mapping[str, Any], now: datetime | None = None) -> str:

@@ -14,8 +14,8 @@ from qnn_llama.errors import UsageError
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.images import ImageFormat
 from qnn_llama.quantizers.calibration.image_samples import Pictured, pictured
-from qnn_llama.runner.images.store import picture_source
-from qnn_llama.runner.images.tiles import read_picture
+from qnn_llama.runner.images.store import image_source
+from qnn_llama.runner.images.tiles import read_image
 from qnn_llama.text.messages import is_image
 from qnn_llama.text.tokenizer import Tokenizer
 
@@ -86,7 +86,7 @@ def _pictured(format: ImageFormat, tokenizer: Tokenizer, row: Conversation) -> P
         raise UsageError(
             "A row of --calib marks an image, but names no file. Give paths in an `images` column."
         )
-    images = [read_picture(picture_source(part)) for part in images_of(row)]
+    images = [read_image(image_source(part)) for part in images_of(row)]
 
     def marked(content: Any) -> Any:
         return (

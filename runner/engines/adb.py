@@ -33,7 +33,6 @@ class AdbEngine:
     """
 
     name, settings = "adb", ""
-    head_rows = None  # the agent runs the whole head
 
     def __init__(
         self,
@@ -48,7 +47,7 @@ class AdbEngine:
             description.fingerprint,
             description.binaries,
         )
-        self.adapters, self.emulated = adapters, emulated
+        self.adapters, self.timed_on_device = adapters, not emulated
         self.encodings = cache_encodings(self.binaries)
         self._description, self._start_agent, self._embed = description, start_agent, embed
         self._ids = itertools.count()
@@ -113,17 +112,10 @@ class AdbCache:
         check_step(engine.plan, step)
         self._resumable = range(0)
         reply = self._agent(step.view.length).request(step_request(self._number, step))
-        seconds, shortest = _STEP.unpack_from(reply)
+        _, shortest = _STEP.unpack_from(reply)
         self._resumable = range(shortest, step.view.length + len(step.tokens) + 1)
-        values = np.frombuffer(reply, "<u4" if step.pick else "<f4", offset=_STEP.size)
-        logits = None if step.pick else values.reshape(len(step.rows), engine.plan.vocabulary).copy()
-        tokens = tuple(values.tolist()) if step.pick else ()
-        return StepResult(
-            logits,
-            tokens,
-            None if engine.emulated else seconds,
-            moved_bytes(engine.plan, engine.binaries, step),
-        )
+        logits = np.frombuffer(reply, "<f4", offset=_STEP.size).reshape(-1, engine.plan.vocabulary).copy()
+        return StepResult(logits, moved_bytes(engine.plan, engine.binaries, step))
 
     def resumable(self, length: int) -> int:
         if length in self._resumable or not (length and self._home and self._home.alive):

@@ -7,7 +7,6 @@ from qnn_llama.bundle.manifest import Binary
 from qnn_llama.errors import EngineError, UsageError
 from qnn_llama.model.plan import Plan
 from qnn_llama.model.steps import CacheEntries, CacheView, Floats, Step, StepResult
-from qnn_llama.runner.shortlist import HeadRows
 
 
 class Cache(Protocol):
@@ -41,6 +40,7 @@ class Engine(Protocol):
     # Equal for engines whose caches are interchangeable: the same weights and encodings.
     fingerprint: str
     settings: str  # a hash of whatever else shapes the cache, and may be edited: a float engine's config
+    timed_on_device: bool
 
     @property
     def adapters(self) -> Mapping[str, str]:
@@ -48,10 +48,6 @@ class Engine(Protocol):
 
     def open_cache(self, adapter: str | None = None) -> Cache:
         """An empty cache, independent of all others. Several threads may each use their own."""
-
-    @property
-    def head_rows(self) -> HeadRows | None:
-        """Only an engine that has these takes rough steps."""
 
     @property
     def binaries(self) -> Sequence[Binary]:

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.adapters import AdapterCodes, Adapters
 from qnn_llama.bundle.manifest import Binary, moved_bytes
-from qnn_llama.bundle.weights import HEAD_FILE
 from qnn_llama.errors import EngineError
 from qnn_llama.model.plan import Call, Plan
 from qnn_llama.model.ports import Port
@@ -23,8 +21,6 @@ from qnn_llama.model.steps import CacheEntries, CacheView, Floats, Step, StepRes
 from qnn_llama.runner.engines.base import check_adapter, check_step
 from qnn_llama.runner.engines.buffers import CacheBuffer
 from qnn_llama.runner.engines.states import Held, States
-from qnn_llama.runner.sampling.sampler import pick_tokens
-from qnn_llama.runner.shortlist import HeadRows
 
 Feed = Callable[[Port], NDArray[Any]]
 
@@ -52,7 +48,6 @@ class HostEngine:
     adapter_files: Adapters | None = None
     settings: str = ""
     timed_on_device: bool = False
-    head_rows: HeadRows | None = None
 
     def __post_init__(self) -> None:
         self.lock = threading.Lock()  # a backend has one set of scratch buffers, or one worker process
@@ -75,28 +70,30 @@ class HostEngine:
                 (patches,) = self.backend.run(call, partial(_only_input, patches)).values()
         return patches[0, 0]
 
-    def run_head(self, hidden: Floats, rough: bool = False) -> tuple[Floats, Floats]:
-        """[rows, hidden] to logits [rows, vocabulary], and to a rough head's queries [rows, hidden]."""
+    def run_head(self, hidden: Floats) -> Floats:
+        """[rows, hidden] to logits [rows, vocabulary]"""
         logits, done = np.empty((len(hidden), self.plan.vocabulary), np.float32), 0
-        queries = np.empty_like(hidden)
-        for head in self.plan.heads_for(len(hidden), rough):
+        for head in self.plan.heads_for(len(hidden)):
             rows = hidden[done : done + head.width]
             for call in head.calls:
                 for port, part in self.backend.run(call, partial(_padded, rows, head.width)).items():
                     part = part.reshape(head.width, -1)[: len(rows)]
-                    target = queries if port.role == "query" else logits[:, port.first_id :]
-                    target[done : done + len(rows), : part.shape[1]] = part
+                    logits[done : done + len(rows), port.first_id :][:, : part.shape[1]] = part
             done += len(rows)
-        if self.head_rows and not (rough or self.plan.heads):
-            for row, query in zip(logits, queries, strict=True):
-                row[:] = self.head_rows.logits(query)
-        return logits, queries
+        return logits
 
 
 def bundle_engine(name: str, bundle: Bundle, backend: Backend) -> HostEngine:
-    data = (bundle.embed, bundle.tables, bundle.manifest.binaries and bundle.binaries, bundle.adapters)
-    head_rows = HeadRows(bundle.weights(HEAD_FILE), bundle.tables) if bundle.plan.shortlist else None
-    return HostEngine(name, bundle.plan, bundle.fingerprint, backend, *data, head_rows=head_rows)
+    return HostEngine(
+        name=name,
+        plan=bundle.plan,
+        fingerprint=bundle.fingerprint,
+        backend=backend,
+        embed=bundle.embed,
+        tables=bundle.tables,
+        binaries=bundle.binaries if bundle.manifest.binaries else (),
+        adapter_files=bundle.adapters,
+    )
 
 
 class HostCache:
@@ -106,7 +103,7 @@ class HostCache:
         self.write(CacheView(0, 0, 0, 0), {})
 
     def run(self, step: Step) -> StepResult:
-        engine, view, started = self._engine, step.view, perf_counter()
+        engine, view = self._engine, step.view
         check_step(engine.plan, step)
         self._check_resumable(view.length)
         for source, target in step.moves if self._view.slots else ():
@@ -116,16 +113,11 @@ class HostCache:
             self._lay_out(view, {name: buffer.read(view.length) for name, buffer in self._buffers.items()})
         with engine.lock:
             hidden, outputs = self._run_layers(step)
-            logits, queries = engine.run_head(hidden[list(step.rows)], step.rough)
+            logits = engine.run_head(hidden[list(step.rows)])
         for name, buffer in self._buffers.items():
             buffer.store(view.length, outputs[name], len(step.tokens))
         self._states.advance(view.length, len(step.tokens), outputs)
-        tokens = pick_tokens(logits, step) if step.pick else ()
-        seconds = perf_counter() - started if engine.timed_on_device else None
-        moved = moved_bytes(engine.plan, engine.binaries, step)
-        return StepResult(
-            None if step.pick else logits, tokens, seconds, moved, queries if step.rough else None
-        )
+        return StepResult(logits, moved_bytes(engine.plan, engine.binaries, step))
 
     def resumable(self, length: int) -> int:
         length = self._states.resumable(length)
@@ -178,7 +170,8 @@ class HostCache:
                 case "embedding" if port.columns:
                     return embedded[..., slice(*port.columns)]
                 case "position":
-                    return engine.tables[f"{port.source}{LONG * step.long_rope}"][positions][None, None]
+                    name = f"{port.source}{LONG}" if step.long_rope else str(port.source)
+                    return engine.tables[name][positions][None, None]
                 case "adapter":  # an empty array stands for zeros
                     return self._adapter.get(str(port.source), np.zeros(0))
                 case "mask":

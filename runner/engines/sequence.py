@@ -1,6 +1,6 @@
-"""The decoder step: plans each call of the model, and knows which ids an engine's cache holds."""
+"""A sequence in an engine's cache: knows which ids the cache holds, and plans each call that adds to them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -8,11 +8,11 @@ import numpy as np
 
 from qnn_llama.bundle.manifest import calls_bytes
 from qnn_llama.errors import CacheLost, EngineError
-from qnn_llama.model.steps import CacheEntries, Floats, Pick, Step, StepResult
+from qnn_llama.model.steps import CacheEntries, Floats, Step
 from qnn_llama.runner.engines.base import Engine
 from qnn_llama.runner.engines.policies import CachePolicy
-from qnn_llama.runner.engines.stats import Tally
-from qnn_llama.runner.images.store import Photo
+from qnn_llama.runner.engines.stats import Stats
+from qnn_llama.runner.images.store import StoredImage
 from qnn_llama.runner.images.tiles import Tile, patch_rows
 
 # A wider graph is a prefill graph, which costs more than drafts win back.
@@ -26,32 +26,35 @@ def common_prefix(first: list[Any], second: list[Any]) -> int:
     return next(index for index in range(length) if first[index] != second[index])
 
 
-class Stepper:
+class CachedSequence:
     """Whatever fails, `ids` never lists an entry that the cache doesn't hold."""
 
-    def __init__(self, engine: Engine, policy: CachePolicy, adapter: str | None = None) -> None:
-        self.engine = engine
-        self.ids: list[int] = []
-        self.tally = Tally()
-        self._shapes = engine.plan.shapes
+    def __init__(
+        self,
+        engine: Engine,
+        policy: CachePolicy,
+        adapter: str | None = None,
+        *,
+        token_by_token: bool = False,
+        is_draft: bool = False,
+    ) -> None:
+        self.engine, self.ids, self.stats = engine, list[int](), Stats()
+        self._shapes, self._policy, self._is_draft = engine.plan.shapes, policy, is_draft
+        widths = sorted({shape.width for shape in self._shapes})
         self.capacity = max(shape.context for shape in self._shapes)
-        self.widths = sorted({shape.width for shape in self._shapes})
-        self.draft_width = next((width for width in self.widths if 1 < width <= MAX_DRAFT_WIDTH), None)
-        self._policy = policy
+        # A call costs a pass over the weights whatever its width, so prefill takes the widest graph.
+        self.chunk = 1 if token_by_token else widths[-1]
+        drafting = (width for width in widths if 1 < width <= MAX_DRAFT_WIDTH and engine.plan.can_rewind)
+        self.draft_width = next(drafting, None)
         self._cache = engine.open_cache(adapter)
-        self._long_rope = False
-        self._slots = 0
-        self._photos: list[Photo] = []
+        self._long_rope, self._slots = False, 0
+        self._images: list[StoredImage] = []
         # The accepted drafts of a tree lie in the slots of their rows, until the next step moves them together.
         self._moves: tuple[tuple[int, int], ...] = ()
 
-    def context_for(self, length: int) -> int:
-        return min(shape.context for shape in self._shapes if shape.context >= length)
-
     def room_after(self, length: int) -> int:
         """The tokens that can follow `length` before a larger context or another RoPE takes over."""
-        switch = self.engine.plan.long_positions_after
-        limit = self.context_for(length)
+        switch, limit = self.engine.plan.long_positions_after, self._context_for(length)
         return (min(limit, switch) if switch and length <= switch else limit) - length
 
     def rewind(self, ids: list[int], at_most: int) -> None:
@@ -59,68 +62,67 @@ class Stepper:
         long_rope = self._is_long(len(ids))
         self._truncate(min(common_prefix(self.ids, ids), at_most) if long_rope == self._long_rope else 0)
         self._long_rope = long_rope
-        if self._moves and {self.context_for(n) for n in (self._moves[0][1], len(ids))} != {self._slots}:
-            self.forget_scattered()  # a new layout carries over only what is in place
+        if self._moves and {self._context_for(n) for n in (self._moves[0][1], len(ids))} != {self._slots}:
+            self._forget_scattered()  # a new layout carries over only what is in place
 
-    def show(self, photos: list[Photo]) -> None:
-        """Name the sequence's images. All images have the same ids, so the cache is cut where they first differ."""
-        if (format := self.engine.plan.images) and photos is not self._photos:
-            same = common_prefix([photo.key for photo in photos], [photo.key for photo in self._photos])
-            rows = sum(format.image_rows(photo.grid) for photo in photos[:same])
+    def set_images(self, images: list[StoredImage]) -> None:
+        """All images have the same ids, so the cache is cut where these first differ from the last ones."""
+        if (format := self.engine.plan.images) and images is not self._images:
+            same = common_prefix([image.key for image in images], [image.key for image in self._images])
+            rows = sum(format.image_rows(image.grid) for image in images[:same])
             positions = [at for at, token in enumerate(self.ids) if token == format.token]
-            if positions[rows:] and same < max(len(photos), len(self._photos)):
+            if positions[rows:] and same < max(len(images), len(self._images)):
                 self._truncate(positions[rows])
-            self._photos = photos
+            self._images = images
 
     def encode_tile(self, tile: Tile) -> Floats:
         engine, started = self.engine, perf_counter()
         assert engine.plan.images
         rows = engine.encode_tile(patch_rows(tile, engine.plan.images))
-        self.tally.count_tile(perf_counter() - started, calls_bytes(engine.binaries, engine.plan.encoder))
+        self.stats.encoded_tiles += 1
+        self.stats.image_seconds += perf_counter() - started
+        self.stats.ddr_bytes += calls_bytes(engine.binaries, engine.plan.encoder)
         return rows
 
-    def forget_scattered(self) -> None:
-        if self._moves:
-            self._truncate(self._moves[0][1])
+    def prefill(self, ids: list[int], read: int) -> Iterator[Floats]:
+        """Runs the ids that the cache lacks. Each call yields its logits [rows, vocab] for the last `read` ids."""
+        first_read = len(ids) - read
+        self.rewind(ids, at_most=first_read)
+        for start in range(len(self.ids), len(ids), self.chunk):
+            tokens = ids[start : start + self.chunk]
+            yield self.run(tokens, rows=range(max(0, first_read - start), len(tokens)))
 
-    def run(
-        self,
-        tokens: Sequence[int],
-        rows: Sequence[int] = (),
-        pick: Pick | None = None,
-        parents: tuple[int, ...] | None = None,
-        rough: bool = False,
-    ) -> StepResult:
+    def run(self, tokens: Sequence[int], rows: Sequence[int], parents: Sequence[int] | None = None) -> Floats:
         """One call, on the cheapest graph. A chain joins the cache; of a tree, what `accept` then names."""
-        context = self.context_for(len(self.ids) + len(tokens))
-        shape = min(s for s in self._shapes if s.context == context and s.width >= len(tokens))
-        view = self._policy.view(len(self.ids), context)
+        context = self._context_for(len(self.ids) + len(tokens))
         step = Step(
-            shape,
-            view,
-            tuple(tokens),
-            tuple(rows),
-            pick,
-            parents,
-            self._moves,
-            self._long_rope,
-            self._embeddings(tokens),
-            rough,
+            shape=min(s for s in self._shapes if s.context == context and s.width >= len(tokens)),
+            view=self._policy.view(len(self.ids), context),
+            tokens=tuple(tokens),
+            rows=tuple(rows),
+            parents=None if parents is None else tuple(parents),
+            moves=self._moves,
+            long_rope=self._long_rope,
+            embeddings=self._embeddings(tokens),
         )
         started = perf_counter()
         try:
             result = self._cache.run(step)
         except BaseException as error:
             if isinstance(error, EngineError) and not isinstance(error, CacheLost):
-                self.forget_scattered()
+                self._forget_scattered()
             else:  # an interrupt can leave the buffers in any state
                 self._truncate(0)
             raise
-        self.tally.count(step, result, perf_counter() - started)
+        self.stats.spend(perf_counter() - started, result.ddr_bytes)
+        if self._is_draft:
+            self.stats.draft_calls += 1
+        else:
+            self.stats.count(step)
         self._slots, self._moves = context, ()
         if parents is None:
             self.ids += tokens
-        return result
+        return result.logits
 
     def accept(self, tokens: Sequence[int], rows: Sequence[int]) -> None:
         """Keep one branch of the tree of `tokens` that ran last."""
@@ -128,17 +130,15 @@ class Stepper:
         self._moves = tuple((base + row, base + depth) for depth, row in enumerate(rows) if row != depth)
         self.ids += [tokens[row] for row in rows]
 
-    def read(self) -> CacheEntries:
-        assert not self._moves
-        try:
-            return self._cache.read(len(self.ids))
-        except CacheLost:
-            self._truncate(0)
-            raise
+    def read(self, ids: list[int]) -> CacheEntries:
+        """The entries of `ids`, after running those that aren't in their place."""
+        self._forget_scattered()
+        list(self.prefill(ids, read=0))
+        return self._cache.read(len(ids))
 
     def write(self, ids: list[int], entries: CacheEntries) -> None:
         self._truncate(0)
-        self._slots, self._long_rope = self.context_for(len(ids)), self._is_long(len(ids))
+        self._slots, self._long_rope = self._context_for(len(ids)), self._is_long(len(ids))
         self._cache.write(self._policy.view(len(ids), self._slots), entries)
         self.ids = list(ids)
 
@@ -148,16 +148,23 @@ class Stepper:
     def _embeddings(self, tokens: Sequence[int]) -> Floats | None:
         """The k-th image token of the sequence takes the k-th row of its images. Any further ones are just tokens."""
         format = self.engine.plan.images
-        if not (format and self._photos and format.token in tokens):
+        if not (format and self._images and format.token in tokens):
             return None
         embeddings, start = self.engine.embed(tokens), -self.ids.count(format.token)
         marked = np.flatnonzero(np.equal(tokens, format.token))
-        for photo in self._photos:  # `start` is where its rows begin, counted in this step's image tokens
-            stop = start + format.image_rows(photo.grid)
+        for image in self._images:  # `start` is where its rows begin, counted in this step's image tokens
+            stop = start + format.image_rows(image.grid)
             if len(wanted := marked[max(start, 0) : max(stop, 0)]):
-                embeddings[wanted] = photo.embeddings(self.encode_tile)[max(-start, 0) :][: len(wanted)]
+                embeddings[wanted] = image.embeddings(self.encode_tile)[max(-start, 0) :][: len(wanted)]
             start = stop
         return embeddings
+
+    def _context_for(self, length: int) -> int:
+        return min(shape.context for shape in self._shapes if shape.context >= length)
+
+    def _forget_scattered(self) -> None:
+        if self._moves:
+            self._truncate(self._moves[0][1])
 
     def _truncate(self, length: int) -> None:
         length = self._cache.resumable(min(length, len(self.ids)))

@@ -1,4 +1,4 @@
-"""Reads a photo, and cuts it into the tiles that an image encoder takes, as transformers' processors do."""
+"""Reads an image, and cuts it into the tiles that an image encoder takes, as transformers' processors do."""
 
 import io
 import math
@@ -15,12 +15,12 @@ from qnn_llama.model.images import ImageFormat
 from qnn_llama.model.steps import Floats
 
 MAX_PIXELS, MAX_ASPECT = 80_000_000, 200
-Picture = str | Path | bytes | Image.Image | NDArray[np.uint8]  # a file, its contents, or pixels
+ImageSource = str | Path | bytes | Image.Image | NDArray[np.uint8]  # a file, its contents, or pixels
 Tile = NDArray[np.uint8]  # [side, side, 3]
 _FORMATS = ("JPEG", "PNG", "WEBP")
 
 
-def read_picture(source: Picture) -> Image.Image:
+def read_image(source: ImageSource) -> Image.Image:
     """Upright and in RGB, with white behind whatever is transparent."""
     name = f"{source!s:.200}" if isinstance(source, str | Path) else "The image"
     if isinstance(source, str) and source.startswith(("http://", "https://", "data:")):

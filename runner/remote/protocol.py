@@ -8,8 +8,7 @@ from typing import Any
 
 from qnn_llama.bundle.manifest import Binary
 from qnn_llama.model.plan import Plan
-from qnn_llama.model.steps import Pick, Step
-from qnn_llama.runner.sampling.sampler import PENALTY_TOKENS
+from qnn_llama.model.steps import Step
 
 MAGIC = b"QLAG"
 VERSION = 2
@@ -56,20 +55,10 @@ def step_request(cache: int, step: Step) -> Request:
         "rows": step.rows,
         "moves": step.moves,
         "long_positions": step.long_rope,
-        "pick": _pick(step.pick) if step.pick else None,
+        "pick": None,
         "embeddings": None if step.embeddings is None else step.embeddings.ravel(),
     }
-    return Request("step", {"cache": cache, "step": fields}, (step.pick and step.pick.allowed) or b"")
-
-
-def _pick(pick: Pick) -> dict[str, Any]:
-    sampling = pick.sampling
-    return {
-        "sampling": asdict(sampling) | {"seed": sampling.seed % 2**64},
-        "vocabulary": pick.vocabulary,
-        "recent": pick.recent[-PENALTY_TOKENS:] if sampling.repetition_penalty != 1 else (),
-        "branch_only": pick.branch_only,
-    }
+    return Request("step", {"cache": cache, "step": fields})
 
 
 def _plain(value: Any) -> Any:

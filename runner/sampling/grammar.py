@@ -6,8 +6,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from qnn_llama.errors import UsageError
-from qnn_llama.runner.session.reply import Options
-from qnn_llama.runner.speculation.drafts import Guesses
+from qnn_llama.runner.sampling.options import Options
 from qnn_llama.text.tokenizer import Tokenizer
 
 MAX_CONSTRAINT_CHARACTERS = 2**20
@@ -20,34 +19,16 @@ MAX_REFERENCE_LEVELS = 1200
 MAX_INTERSECTED = 16
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "default", "examples", "x-guidance"}
 _KEYWORDS = {
-    *(
-        "type",
-        "enum",
-        "const",
-        "$ref",
-        "anyOf",
-        "oneOf",
-        "allOf",
-        "not",
-        "if",
-        "properties",
-        "required",
-        "items",
-    ),
-    *(
-        "additionalProperties",
-        "patternProperties",
-        "prefixItems",
-        "pattern",
-        "format",
-        "multipleOf",
-        "uniqueItems",
-    ),
+    *("type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if", "properties", "required"),
+    *("items", "additionalProperties", "patternProperties", "prefixItems", "pattern", "format", "multipleOf"),
+    "uniqueItems",
 }
 
 # How a JSON value usually ends. Little in a prompt predicts these, and forced tokens often follow them.
 _VALUE_ENDS = ('",', '"}', '"]', '"],', ",", "}")
 _VALUE_END_CHANCE = 0.15
+
+Guesses = list[tuple[int, float]]  # tokens and their chances, likeliest first
 
 
 class TokenTrie:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qnn_llama.model.steps import Floats
-from qnn_llama.runner.sampling.sampler import top_k
+from qnn_llama.runner.sampling.distribution import likeliest
 from qnn_llama.text.vocabulary import Vocabulary
 
 
@@ -25,7 +25,6 @@ def logprob_of(token: int, logits: Floats, alternatives: int, vocabulary: Vocabu
     """From logits [vocab]. Ids that only pad the embedding count in the sum, as in transformers, but aren't listed."""
     largest, real = float(logits.max()), logits[: vocabulary.size]
     total = largest + float(np.log(np.exp(logits - largest).sum(dtype=np.float64)))
-    ids = top_k(real, min(alternatives, len(real))).tolist() if alternatives else []
-    ranked = sorted(ids, key=lambda each: -real[each])
+    ranked = likeliest(real, alternatives) if alternatives else []
     top = tuple(TokenLogprob(each, vocabulary.token_text(each), float(real[each]) - total) for each in ranked)
     return Logprob(token, vocabulary.token_text(token), float(logits[token]) - total, top)

@@ -9,9 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from qnn_llama.runner.images.store import Album, Photo
-from qnn_llama.text.messages import Tools, checked_messages
+from qnn_llama.errors import UsageError
+from qnn_llama.runner.images.store import ImageStore, StoredImage
+from qnn_llama.runner.session.state import State
+from qnn_llama.text.messages import Tools, check_length, checked_messages, text_of
 from qnn_llama.text.reasoning import Phase, phase_after
+from qnn_llama.text.template import as_datetime
 from qnn_llama.text.tokenizer import TemplateArgs, Tokenizer
 
 # Models park attention on the first tokens, and ramble once those are gone.
@@ -21,60 +24,69 @@ SINK_TOKENS = 4
 @dataclass(frozen=True)
 class Conversation:
     tokenizer: Tokenizer
-    album: Album
-    messages: list[dict[str, Any]]
+    store: ImageStore
+    state: State
     tools: Tools = None
     template_args: TemplateArgs = None
     continues: bool = False  # the reply goes on with the last message, which is the assistant's
 
-    @cached_property
-    def ids(self) -> list[int]:
-        marked = self.tokenizer.encode_chat(
-            self.messages, True, self.tools, self.template_args, continue_final_message=self.continues
-        )
-        return self.album.expand(marked, self.messages)
+    def __post_init__(self) -> None:
+        if self.continues and self.state.messages[-1]["role"] != "assistant":
+            raise UsageError("Only the assistant's message can be continued. End the list with one.")
 
     @cached_property
-    def photos(self) -> list[Photo]:
-        return self.album.of(self.messages)
+    def ids(self) -> list[int]:
+        return self.encode(add_generation_prompt=True)
+
+    @cached_property
+    def images(self) -> list[StoredImage]:
+        return self.store.of(self.state.window)
+
+    def encode(self, add_generation_prompt: bool) -> list[int]:
+        window = self.state.window
+        check_length(*map(text_of, window))
+        marked = self.tokenizer.encode_chat(
+            window,
+            add_generation_prompt,
+            self.tools,
+            self.template_args,
+            continue_final_message=self.continues,
+            now=None if self.state.date is None else as_datetime(self.state.date),
+        )
+        return self.store.expand(marked, window)
 
     @property
     def first_phase(self) -> Phase:
         """Where the reply starts: before, in or after its reasoning."""
         end = self.tokenizer.decode(self.ids[-32:], shown=self.tokenizer.hidden)
-        return phase_after(
-            self.tokenizer.conventions.reasoning, end, self.messages[-1]["content"] if self.continues else ""
-        )
+        begun = self.state.messages[-1]["content"] if self.continues else ""
+        return phase_after(self.tokenizer.conventions.reasoning, end, begun)
 
-    def with_answer(self, text: str, reasoning: str, calls: Sequence[Any] = ()) -> list[dict[str, Any]]:
-        """The messages once the reply has joined them."""
-        earlier, answer = self.messages, {"role": "assistant", "content": ""}
+    def with_answer(self, text: str, reasoning: str, calls: Sequence[Any] = ()) -> State:
+        """Once the reply has joined the messages."""
+        earlier, answer = self.state.messages, {"role": "assistant", "content": ""}
         if self.continues:
             *earlier, answer = earlier
             form = self.tokenizer.conventions.reasoning
             if phase_after(form, "", answer["content"]) == "reasoning":
                 reasoning = answer["content"].lstrip().removeprefix(form.opening).lstrip() + reasoning
                 answer = answer | {"content": ""}
-        answer = (
-            answer
-            | {"content": answer["content"] + text}
-            | ({"reasoning_content": reasoning} if reasoning else {})
-        )
-        return [*earlier, *(checked_messages([{**answer, "tool_calls": calls}]) if calls else [answer])]
+        answer = answer | {"content": answer["content"] + text}
+        answer |= {"reasoning_content": reasoning} if reasoning else {}
+        last = checked_messages([{**answer, "tool_calls": calls}]) if calls else [answer]
+        return replace(self.state, messages=earlier + last)
 
     def slid(self, capacity: int, reply_length: int) -> "Conversation":
-        """Without its oldest turns: enough to free half of what older turns can take, or else all of them."""
-        starts = [index for index, message in enumerate(self.messages) if message["role"] == "user"]
-        if len(starts) < 2:
+        """With its oldest turns out of the window: enough to free half of what older turns can take, or all."""
+        first, last = self.state.dropped_turns + 1, len(self.state.turns) - 1
+        if last < first:
             return self
 
-        def from_turn(start: int) -> Conversation:
-            system = [message for message in self.messages[:start] if message["role"] == "system"]
-            return replace(self, messages=system + self.messages[start:])
+        def from_turn(turn: int) -> Conversation:
+            return replace(self, state=replace(self.state, dropped_turns=turn))
 
-        target = (len(from_turn(starts[-1]).ids) + capacity - reply_length) // 2
-        turn = bisect_left(starts, True, 1, len(starts) - 1, key=lambda s: len(from_turn(s).ids) <= target)
-        return from_turn(starts[turn])
+        target = (len(from_turn(last).ids) + capacity - reply_length) // 2
+        return from_turn(bisect_left(range(last), True, first, key=lambda n: len(from_turn(n).ids) <= target))
 
 
 def slide_tokens(ids: list[int], capacity: int, newest: int) -> list[int]:

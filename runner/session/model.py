@@ -1,13 +1,9 @@
-"""A loaded model: what qnn_llama.load returns."""
+"""A model whose engine runs on this machine."""
 
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, Self
-from weakref import WeakSet
 
 import numpy as np
 
@@ -15,33 +11,29 @@ from qnn_llama.errors import ContextOverflow, UsageError
 from qnn_llama.model.steps import Floats
 from qnn_llama.runner.engines.base import Engine
 from qnn_llama.runner.engines.policies import POLICIES
-from qnn_llama.runner.engines.prefiller import Prefiller
-from qnn_llama.runner.engines.sequence import Stepper
-from qnn_llama.runner.images.store import Album
-from qnn_llama.runner.sampling.grammar import TokenTrie
+from qnn_llama.runner.engines.sequence import CachedSequence
 from qnn_llama.runner.session import saved
-from qnn_llama.runner.session.conversation import Conversation
-from qnn_llama.runner.session.session import Session
+from qnn_llama.runner.session.interface import Model
+from qnn_llama.runner.session.session import HostSession
+from qnn_llama.runner.session.state import State
 from qnn_llama.runner.speculation.continuations import Continuations
-from qnn_llama.text.messages import Message, Tools, check_length, checked_messages, checked_tools
+from qnn_llama.runner.speculation.draft_model import DraftModel
 from qnn_llama.text.spec import TokenizerSpec
-from qnn_llama.text.tokenizer import TemplateArgs, Tokenizer
+from qnn_llama.text.template import wall_clock
+from qnn_llama.text.tokenizer import TemplateArgs
 
 
 @dataclass(frozen=True)
 class Drafting:
     """What a bundle has for drafts to come from, beside the conversation."""
 
-    table: Continuations | None = None
+    continuations: Continuations | None = None
     engine: Engine | None = None  # of a draft model
     cost: float = 0.0  # the bytes of one of its calls, over those of one of the model's
 
 
-class Model:
-    """Each thread may use a session of its own. Their calls of the engine take turns.
-
-    `opening` is a saved session that holds the default system prompt and its cache.
-    """
+class HostModel(Model):
+    """`system_session` is a saved session that holds the default system prompt and its cache."""
 
     def __init__(
         self,
@@ -49,125 +41,81 @@ class Model:
         tokenizer: TokenizerSpec | None,
         kv_updater: str = "smart_mask",
         load_seconds: float = 0.0,
-        opening: Path | None = None,
+        system_session: Path | None = None,
         drafting: Drafting | None = None,
     ) -> None:
-        self.engine, self.drafting = engine, drafting or Drafting()
-        self._sessions: WeakSet[Session] = WeakSet()
-        self._closed = False
-        if kv_updater not in POLICIES:
-            self.close()
-            raise UsageError(f"There is no KV updater {kv_updater!r}. Use {' or '.join(POLICIES)}.")
-        self.policy, self.load_seconds = POLICIES[kv_updater], load_seconds
-        self._spec, self._opening_file = tokenizer, opening
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        if self._spec is None:
-            raise UsageError("This model has no tokenizer, so it takes only ids. Export it with --tokenizer.")
-        return Tokenizer(self._spec)
-
-    @cached_property
-    def token_trie(self) -> TokenTrie:
-        return TokenTrie(self.tokenizer)
-
-    @cached_property
-    def opening(self) -> saved.SavedSession | None:
-        return saved.load(self._opening_file, self.engine) if self._opening_file else None
-
-    @property
-    def system(self) -> str | None:
-        """The system prompt of a session that isn't given one."""
-        return self.opening.messages[0]["content"] if self.opening else None
+        self.engine, self._drafting = engine, drafting or Drafting()
+        with ExitStack() as unless_opened:
+            unless_opened.callback(self._free)
+            if kv_updater not in POLICIES:
+                raise UsageError(f"There is no KV updater {kv_updater!r}. Use {' or '.join(POLICIES)}.")
+            self.policy = POLICIES[kv_updater]
+            self._prefilled = saved.load(system_session, engine) if system_session else None
+            unless_opened.pop_all()
+        super().__init__(
+            engine_name=engine.name,
+            plan=engine.plan,
+            tokenizer=tokenizer,
+            adapters=engine.adapters,
+            system=self._prefilled.state.messages[0]["content"] if self._prefilled else None,
+            load_seconds=load_seconds,
+        )
 
     def logits(self, ids: Iterable[int], adapter: str | None = None) -> Floats:
-        """float32 [len(ids), vocab], from an empty cache."""
         self._check_open()
         ids = self.checked_ids(ids)
-        with closing(Stepper(self.engine, self.policy, adapter)) as stepper:
-            if len(ids) > stepper.capacity:
+        with closing(CachedSequence(self.engine, self.policy, adapter)) as sequence:
+            if len(ids) > sequence.capacity:
                 raise ContextOverflow(
-                    f"There are {len(ids)} tokens, and the context holds {stepper.capacity}. "
+                    f"There are {len(ids)} tokens, and the context holds {sequence.capacity}. "
                     "Give fewer, or export a larger --context."
                 )
-            logits, done = np.empty((len(ids), self.engine.plan.vocabulary), np.float32), 0
-            for result in Prefiller().run(stepper, ids, read=len(ids)):
-                logits[done : len(stepper.ids)] = result.logits
-                done = len(stepper.ids)
+            logits = np.empty((len(ids), self.plan.vocabulary), np.float32)
+            for rows in sequence.prefill(ids, read=len(ids)):
+                logits[len(sequence.ids) - len(rows) : len(sequence.ids)] = rows
         return logits
 
-    def session(
-        self,
-        system: str | None = None,
-        overflow: Literal["error", "slide"] = "error",
-        *,
-        adapter: str | None = None,
-        template_args: TemplateArgs = None,
-        token_by_token: bool = False,
-    ) -> Session:
-        """A conversation with a cache of its own. `token_by_token` prefills on the decode graph alone."""
-        self._check_open()
-        if overflow not in ("error", "slide"):
-            raise UsageError(f"overflow can't be {overflow!r}. Use error or slide.")
-        system = self.system if system is None else system
-        session = Session(
-            self, system, overflow == "slide", Prefiller(token_by_token), adapter, template_args
-        )
-        self._sessions.add(session)
-        return session
+    def save_system_prompt(self, text: str, ids: list[int], date: int, path: Path) -> None:
+        """Writes a `system_session`. Every conversation with that system prompt and date starts with `ids`."""
+        with closing(CachedSequence(self.engine, self.policy)) as sequence:
+            state = State([{"role": "system", "content": text}], ids, date=date)
+            saved.save(path, saved.SavedSession(state, sequence.read(ids)), self.engine)
 
-    def conversation(
+    def dated(self, state: State) -> State:
+        """A pack's own system prompt keeps the date that its cache was computed with."""
+        if state.date is not None:
+            return state
+        packed = self._prefilled.state if self._prefilled else State()
+        date = packed.date if state.messages[:1] == packed.messages else None
+        return replace(state, date=wall_clock() if date is None else date)
+
+    def _open_session(
         self,
-        messages: Sequence[Message],
-        tools: Tools,
+        system: str | None,
+        slides: bool,
+        adapter: str | None,
         template_args: TemplateArgs,
-        continue_final_message: bool,
-        album: Album | None = None,
-    ) -> Conversation:
-        """A prompt that has a chat template."""
-        album = album or Album(self.engine.plan.images)
-        checked = checked_messages(album.attach(messages))
-        if continue_final_message and checked[-1]["role"] != "assistant":
-            raise UsageError("Only the assistant's message can be continued. End the list with one.")
-        return Conversation(
-            self.tokenizer, album, checked, checked_tools(tools), template_args, continue_final_message
+        token_by_token: bool,
+    ) -> HostSession:
+        sequence = CachedSequence(self.engine, self.policy, adapter, token_by_token=token_by_token)
+        if (
+            self._prefilled and not adapter
+        ):  # with another system prompt, the template's start is still of use
+            sequence.write(self._prefilled.state.tokens, self._prefilled.entries)
+        drafting = self._drafting
+        draft = CachedSequence(drafting.engine, self.policy, is_draft=True) if drafting.engine else None
+        return HostSession(
+            self,
+            sequence,
+            system=system,
+            slides=slides,
+            adapter=adapter,
+            template_args=template_args,
+            continuations=drafting.continuations,
+            draft_model=DraftModel(draft, drafting.cost) if draft else None,
         )
 
-    def prompt_ids(self, prompt: str | Iterable[int]) -> list[int]:
-        """The ids of a prompt that has no chat template."""
-        if isinstance(prompt, str):
-            check_length(prompt)
-            return self.checked_ids(self.tokenizer.encode_prompt(prompt))
-        return self.checked_ids(prompt)
-
-    def checked_ids(self, ids: Iterable[int]) -> list[int]:
-        """`ids` as a list of ints that the model can read."""
-        try:
-            checked = [operator.index(token) for token in ids]
-        except TypeError:
-            raise UsageError("Token ids must be a flat sequence of integers.") from None
-        if not checked:
-            raise UsageError("The prompt is empty. Give at least one token.")
-        size = self.engine.plan.vocabulary
-        if (stray := next((token for token in checked if not 0 <= token < size), None)) is not None:
-            raise UsageError(f"The model has no token {stray}. Its ids run from 0 to {size - 1}.")
-        return checked
-
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            with ExitStack() as stack:
-                for engine in filter(None, (self.engine, self.drafting.engine)):
-                    stack.callback(engine.close)
-                for session in self._sessions:
-                    stack.callback(session.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise UsageError("The model is closed. Load it again with qnn_llama.load.")
+    def _free(self) -> None:
+        with closing(self.engine):
+            if self._drafting.engine:
+                self._drafting.engine.close()

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from qnn_llama.runner.session.reply import Options
+from qnn_llama.runner.sampling.options import Options
 from qnn_llama.text.reasoning import Phase, Splitter
 from qnn_llama.text.spec import ReasoningFormat
 from qnn_llama.text.streaming import Detokenizer, StopStrings
 from qnn_llama.text.tokenizer import Tokenizer
 
 
-class Transcript:
+class ReplyText:
     """`preceding` are the ids of a text that the reply continues."""
 
     def __init__(

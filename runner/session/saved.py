@@ -1,4 +1,8 @@
-"""A session on disk: one safetensors file with its ids, keys and values, and its messages as metadata."""
+"""A session on disk: one safetensors file with its ids, its cache and its images' embeddings.
+
+The metadata has the `messages`, and the rest of the State as `window`, both as JSON. `sha256` covers those two and
+the tensors.
+"""
 
 import json
 from dataclasses import dataclass, field
@@ -14,17 +18,15 @@ from qnn_llama.errors import UsageError
 from qnn_llama.files import replacing
 from qnn_llama.model.steps import CacheEntries, Floats
 from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.session import older
+from qnn_llama.runner.session.state import State
 
-FORMAT = "qnn-llama session"
-# Version 1 has one tensor for the keys of all layers and one for their values. Where a model's entries differ in
-# shape, or the conversation has images, version 2 has a tensor for each. The first release reads only 1.
-STACKED, BY_NAME = "1", "2"
+FORMAT, VERSION = "qnn-llama session", "3"
 
 
 @dataclass(frozen=True)
 class SavedSession:
-    ids: list[int]
-    messages: list[dict[str, Any]]
+    state: State
     entries: CacheEntries
     images: dict[tuple[str, str], Floats] = field(default_factory=dict)  # embeddings, by key and grid
 
@@ -37,16 +39,15 @@ def check_writable(path: Path) -> None:
 
 
 def save(path: Path, session: SavedSession, engine: Engine, adapter: str | None = None) -> None:
-    tensors: dict[str, Any] = {"ids": np.array(session.ids, np.int32)}
-    stacks = {} if session.images else _stacks(engine)
-    entries = {kind: np.stack([session.entries[name] for name in names]) for kind, names in stacks.items()}
-    tensors |= {name: np.ascontiguousarray(values) for name, values in (entries or session.entries).items()}
+    state = dict(vars(session.state))
+    tensors: dict[str, Any] = {"ids": np.array(state.pop("tokens"), np.int32)}
+    tensors |= {name: np.ascontiguousarray(values) for name, values in session.entries.items()}
     tensors |= {f"image:{key}:{grid}": rows for (key, grid), rows in session.images.items()}
-    messages, version = json.dumps(session.messages), STACKED if stacks else BY_NAME
-    metadata = {"format": FORMAT, "version": version, "messages": messages} | _owner(engine, adapter)
+    metadata = {"format": FORMAT, "version": VERSION, **_owner(engine, adapter)}
+    metadata |= {"messages": json.dumps(state.pop("messages")), "window": json.dumps(state)}
     try:
         with replacing(path) as scratch:
-            save_file(tensors, scratch, metadata | {"sha256": tensors_checksum(tensors, messages)})
+            save_file(tensors, scratch, metadata | {"sha256": _checksum(tensors, metadata)})
     except SafetensorError as error:
         raise UsageError(f"{path} can't be written ({error}). Free some space, or save elsewhere.") from None
 
@@ -57,23 +58,28 @@ def load(path: Path, engine: Engine, adapter: str | None = None) -> SavedSession
     metadata = read_metadata(path)
     if metadata.get("format") != FORMAT:
         raise UsageError(f"{path} isn't a saved session, or is cut short. Give a file that save wrote.")
-    if (version := metadata.get("version")) not in (STACKED, BY_NAME):
+    if (version := metadata.get("version")) not in (VERSION, *older.VERSIONS):
         raise UsageError(f"{path} has version {version}, which is too new. Upgrade qnn-llama.")
-    _check_owner(path, metadata, _owner(engine, adapter))
-    tensors, messages = load_file(path), metadata.get("messages", "")
-    if metadata.get("sha256") != tensors_checksum(tensors, messages):
+    tensors = load_file(path)
+    if metadata.get("sha256") != _checksum(tensors, metadata):
         raise UsageError(f"{path} is damaged: its checksum doesn't match. Restore another copy.")
-    ids = tensors.pop("ids").tolist()
+    if version != VERSION:
+        older.upgraded(metadata, tensors, engine.plan, engine.settings)
+    _check_owner(path, metadata, _owner(engine, adapter))
+    state = State(
+        json.loads(metadata["messages"]), tensors.pop("ids").tolist(), **json.loads(metadata["window"])
+    )
     named = [name.split(":") for name in tensors if name.startswith("image:")]
     images = {(key, grid): tensors.pop(f"image:{key}:{grid}") for _, key, grid in named}
-    if version == STACKED:
-        names = {kind: [cache.name for cache in engine.plan.caches if cache.kind == kind] for kind in tensors}
-        tensors = {name: tensors[kind][at] for kind in names for at, name in enumerate(names[kind])}
-    return SavedSession(ids, json.loads(messages), tensors, images)
+    return SavedSession(state, tensors, images)
+
+
+def _checksum(tensors: dict[str, Any], metadata: dict[str, str]) -> str:
+    return tensors_checksum(tensors, metadata.get("messages", "") + metadata.get("window", ""))
 
 
 def _owner(engine: Engine, adapter: str | None) -> dict[str, str]:
-    """What a cache's values depend on. The adapter's checksum is part of "model", which every release checks."""
+    """What a cache's values depend on. The adapter's checksum is part of "model"."""
     model = engine.fingerprint + (f"+{engine.adapters[adapter]}" if adapter else "")
     return {"model": model, "adapter": adapter or "", "settings": engine.settings}
 
@@ -92,17 +98,7 @@ def _check_owner(path: Path, saved: dict[str, str], ours: dict[str, str]) -> Non
             )
         adapter = f"the adapter {name!r}" if name else "no adapter"
         raise UsageError(f"{path} was saved with {adapter}. Restore it in a session with {adapter}.")
-    if saved.get("settings", ours["settings"]) != ours["settings"]:  # the first release saved none
+    if saved.get("settings", "") != ours["settings"]:
         raise UsageError(
             f"{path} was saved before the model's config.json was edited. Undo the edit, or start a new session."
         )
-
-
-def _stacks(engine: Engine) -> dict[str, list[str]]:
-    """The caches of each kind; or nothing, if their entries can't be stacked."""
-    caches = engine.plan.caches
-    if engine.plan.states or any(
-        c.window or (c.heads, c.size) != (caches[0].heads, caches[0].size) for c in caches
-    ):
-        return {}
-    return {kind: [c.name for c in caches if c.kind == kind] for kind in {cache.kind for cache in caches}}

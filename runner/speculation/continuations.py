@@ -26,16 +26,21 @@ class Continuations:
         self._ngrams, self._starts, self._totals = arrays["ngrams"], arrays["starts"], arrays["totals"]
         self._tokens, self._weights = arrays["tokens"], arrays["weights"]
 
-    def vote(
-        self, ngram: Sequence[int], chances: defaultdict[int, float], count: int, stake: float, doubt: float
+    def interpolate(
+        self,
+        ngram: Sequence[int],
+        chances: defaultdict[int, float],
+        count: int,
+        mass: float,
+        smoothing: float,
     ) -> float:
-        """Share the trusted part of `stake` among the `count` likeliest tokens. Returns the rest."""
+        """Share the trusted part of `mass` among the `count` likeliest tokens. Returns the rest."""
         key = ngram_key(ngram)
         at = int(self._ngrams.searchsorted(key))
         if at == len(self._ngrams) or self._ngrams[at] != key:
-            return stake
+            return mass
         total, start = float(self._totals[at]), int(self._starts[at])
-        kept, unit = slice(start, min(start + count, int(self._starts[at + 1]))), stake / (total + doubt)
+        kept, unit = slice(start, min(start + count, int(self._starts[at + 1]))), mass / (total + smoothing)
         for token, weight in zip(self._tokens[kept].tolist(), self._weights[kept].tolist(), strict=True):
             chances[token] += unit * weight
-        return stake - unit * total
+        return mass - unit * total

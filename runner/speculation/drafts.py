@@ -9,33 +9,48 @@ Every row costs the same bytes, so a tree takes the rows that are likeliest to c
 """
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from qnn_llama.model.steps import Floats
 from qnn_llama.runner.engines.sequence import common_prefix
+from qnn_llama.runner.sampling.distribution import likeliest
+from qnn_llama.runner.sampling.grammar import Guesses
+from qnn_llama.runner.sampling.sampler import Sampler
 from qnn_llama.runner.speculation.continuations import Continuations
 
-# For each length of n-gram, the weight per follower at which it is trusted as much as all shorter ones.
-DOUBT = {6: 0.5, 3: 1.5, 2: 2.0, 1: 3.0, 0: 0.0}
-LONGEST = max(DOUBT)
-TABLE_DOUBT = {3: 3.0, 2: 4.0, 1: 4.0}  # the same for the table, but as a weight for all followers together
-TABLE_SHARE = 0.8  # of what is left for single tokens' frequencies
+# Witten-Bell smoothing: for each length of n-gram, the weight per follower that it leaves to shorter ones.
+SMOOTHING = {6: 0.5, 3: 1.5, 2: 2.0, 1: 3.0, 0: 0.0}
+LONGEST = max(SMOOTHING)
+STORED_SMOOTHING = {3: 3.0, 2: 4.0, 1: 4.0}  # the same for the bundle's, but for all followers together
+STORED_SHARE = 0.8  # of what is left for single tokens' frequencies
 MODEL_SHARE = 0.8  # of a draft model's predictions, against the n-grams'
 FOLLOWERS = 8  # the most guesses after a guess
 PICK_WEIGHT = 0.5  # of a row's pick, against a token of the conversation
 LEARNED = 3  # of the likeliest tokens after each row
 LOOKAHEAD_SHARE = 0.15
-MAX_NGRAMS = 16_000  # beyond those of the conversation; the table then starts afresh
+MAX_NGRAMS = 16_000  # beyond those of the conversation; the counts then start afresh
 # Drafting pauses while fewer than this share of recent drafts had a right token.
 WORTHWHILE = 0.1
 CONFIDENT = 0.6
+SOFTNESS = 0.6  # the temperature at which chances tell how often a guess is a greedy reply's token
 
 Ngram = tuple[int, ...]
-Guesses = list[tuple[int, float]]  # tokens and their chances, likeliest first
 # Corrects the guesses that follow a branch of drafts, by what a grammar allows there.
 Narrow = Callable[[list[int], Guesses], Guesses]
 Predictions = Mapping[Ngram, Guesses]  # a draft model's, by the branch of drafts that they follow
+
+
+def predicted_by(logits: Floats, sampler: Sampler) -> Guesses:
+    """The likeliest few tokens of a row, with chances that are good enough to draft by."""
+    logits = logits[: sampler.vocabulary]
+    if not math.isfinite(best := float(logits.max())):
+        return []
+    ids, softness = likeliest(logits, FOLLOWERS), SOFTNESS + sampler.sampling.temperature / 2
+    weights = [math.exp((value - best) / softness) for value in logits[ids].tolist()]
+    return [(token, weight / sum(weights)) for token, weight in zip(ids, weights, strict=True)]
 
 
 @dataclass
@@ -61,14 +76,6 @@ class Tree:
         rows = range(parent + 1, len(self.tokens))
         return next((row for row in rows if (self.parents[row], self.tokens[row]) == (parent, token)), None)
 
-    def accepted(self, picks: Sequence[int]) -> list[int]:
-        """The rows of the branch on which every guess is what the model picked."""
-        rows = [0]
-        for row in range(1, len(self.tokens)):
-            if self.parents[row] == rows[-1] and self.tokens[row] == picks[rows[-1]]:
-                rows.append(row)
-        return rows
-
 
 class Followers:
     """The tokens seen after one n-gram."""
@@ -84,22 +91,24 @@ class Followers:
         self._weights[token] = self._weights.get(token, 0) + weight
         self._total += weight
 
-    def vote(self, chances: defaultdict[int, float], count: int, stake: float, doubt: float = 0) -> float:
-        """Share the trusted part of `stake` among the `count` likeliest tokens. Returns the rest."""
+    def interpolate(
+        self, chances: defaultdict[int, float], count: int, mass: float, smoothing: float = 0
+    ) -> float:
+        """Share the trusted part of `mass` among the `count` likeliest tokens. Returns the rest."""
         if not self._total:
-            return stake
+            return mass
         if self._total > 1.03 * self._ranked_at:  # a long list's order hardly changes with one more token
             self._ranked = sorted(self._weights, key=self._weights.__getitem__, reverse=True)
             self._ranked_at = self._total
-        unit = stake / (self._total + doubt * len(self._weights))
+        unit = mass / (self._total + smoothing * len(self._weights))
         for token in self._ranked[:count]:
             chances[token] += unit * self._weights[token]
-        return stake - unit * self._total
+        return mass - unit * self._total
 
 
 class Drafter:
-    def __init__(self, stop_ids: frozenset[int], table: Continuations | None = None) -> None:
-        self._stop_ids, self._table = stop_ids, table
+    def __init__(self, stop_ids: frozenset[int], stored: Continuations | None = None) -> None:
+        self._stop_ids, self._stored = stop_ids, stored
         self._followers: defaultdict[Ngram, Followers] = defaultdict(Followers)
         self._read: list[int] = []
         self._lookahead = Followers()
@@ -145,20 +154,18 @@ class Drafter:
             for token, chance in picks[row][:LEARNED]:
                 if row not in accepted:
                     self._count(ngram[-3:], token, PICK_WEIGHT * chance)
-                if (
-                    tree.parents[row] == accepted[-1]
-                ):  # a wrong guess at the place of the token that is now known
+                if tree.parents[row] == accepted[-1]:  # a wrong guess at the token that is now known
                     self._lookahead.add(token, chance)
 
     def _read_conversation(self, ids: list[int]) -> None:
-        if len(self._followers) > MAX_NGRAMS + len(DOUBT) * len(ids):
+        if len(self._followers) > MAX_NGRAMS + len(SMOOTHING) * len(ids):
             self._followers, self._read = defaultdict(Followers), []
         for position in range(common_prefix(self._read, ids), len(ids)):
             self._count(tuple(ids[max(0, position - LONGEST) : position]), ids[position], 1.0)
         self._read = ids.copy()
 
     def _count(self, ngram: Ngram, token: int, weight: float) -> None:
-        for length in DOUBT:
+        for length in SMOOTHING:
             if length <= len(ngram):
                 self._followers[ngram[len(ngram) - length :]].add(token, weight)
 
@@ -167,23 +174,23 @@ class Drafter:
     ) -> Guesses:
         """The likeliest followers and their chances. Each length of n-gram gets what longer ones leave."""
         chances: defaultdict[int, float] = defaultdict(float)
-        stake = 1.0 if predicted is None else 1.0 - MODEL_SHARE
+        mass = 1.0 if predicted is None else 1.0 - MODEL_SHARE
         for token, chance in predicted or ():
             chances[token] += MODEL_SHARE * chance
-        for length, doubt in DOUBT.items():
+        for length, smoothing in SMOOTHING.items():
             if length > len(ngram):
                 continue
             ending = ngram[len(ngram) - length :]
             if length == 0 and lookahead:
-                lookahead.vote(chances, count, stake * LOOKAHEAD_SHARE)
-            if length == 0 and self._table:
-                stake = (1 - TABLE_SHARE) * stake + self._table.vote(
-                    (), chances, count, TABLE_SHARE * stake, 0.0
+                lookahead.interpolate(chances, count, mass * LOOKAHEAD_SHARE)
+            if length == 0 and self._stored:
+                mass = (1 - STORED_SHARE) * mass + self._stored.interpolate(
+                    (), chances, count, STORED_SHARE * mass, 0.0
                 )
             if followers := self._followers.get(ending):
-                stake = followers.vote(chances, count, stake, doubt)
-            if self._table and length in TABLE_DOUBT:
-                stake = self._table.vote(ending, chances, count, stake, TABLE_DOUBT[length])
+                mass = followers.interpolate(chances, count, mass, smoothing)
+            if self._stored and length in STORED_SMOOTHING:
+                mass = self._stored.interpolate(ending, chances, count, mass, STORED_SMOOTHING[length])
         # Nothing is read after an end token, so a row for one would be wasted.
-        likeliest = sorted(chances.keys() - self._stop_ids, key=lambda token: (-chances[token], token))
-        return [(token, chances[token]) for token in likeliest[:count]]
+        ranked = sorted(chances.keys() - self._stop_ids, key=lambda token: (-chances[token], token))
+        return [(token, chances[token]) for token in ranked[:count]]

@@ -1,6 +1,5 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 import jsonschema
@@ -186,14 +185,7 @@ def test_statistics_count_phases_apart_and_no_padding(model):
         ("prefill", 16, 64, 1, 1),
         ("decode", 1, 64, 1, 3),
     ]
-    assert all(step.pick for step in model.engine.steps if step.rows)
     assert not stats.timed_on_device
-
-
-def test_a_devices_own_times_replace_the_hosts(model):
-    model.engine.scripted = lambda step, result: replace(result, device_seconds=float(step.shape.width))
-    stats = model.session().complete(random_ids(35), max_new_tokens=4, speculate=False).stats
-    assert (stats.timed_on_device, stats.prefill_seconds, stats.decode_seconds) == (True, 48, 3)
 
 
 def test_a_seed_repeats_and_no_seed_varies(model):

@@ -5,7 +5,7 @@ import pytest
 
 import qnn_llama
 from qnn_llama import ContextOverflow, EngineError
-from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.session.model import HostModel
 from support.spy import UPDATERS, Spy, random_ids
 
 pytestmark = pytest.mark.htp
@@ -24,7 +24,7 @@ def divergence(logits, expected):
 
 @pytest.mark.parametrize("updater", UPDATERS)
 def test_a_session_equals_a_fresh_prefill_throughout(bundle, emulated, updater, tmp_path):
-    model = Model(Spy(emulated.engine), emulated.tokenizer.spec, updater)
+    model = HostModel(Spy(emulated.engine), emulated.tokenizer.spec, updater)
     session = model.session("Be brief.", overflow="slide")
 
     def check():

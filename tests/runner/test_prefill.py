@@ -3,7 +3,7 @@ import pytest
 
 import qnn_llama
 from qnn_llama import CacheLost, ContextOverflow, EngineError, UsageError
-from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.session.model import HostModel
 from support import tiny
 from support.spy import UPDATERS, assert_close, assert_exact, assert_greedy, random_ids, spied
 
@@ -92,7 +92,7 @@ def test_bad_ids_are_refused(model, ids):
 
 
 def test_a_model_without_a_tokenizer_takes_only_ids(model, reference):
-    session = Model(model.engine, None).session()
+    session = HostModel(model.engine, None).session()
     assert_exact(session, reference)
     with pytest.raises(UsageError, match="no tokenizer"):
         session.chat("hi")

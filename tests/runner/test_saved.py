@@ -52,8 +52,8 @@ def test_a_file_longer_than_the_context_is_refused(checkpoint, session, path):
 
 
 def test_a_newer_file_is_refused(session, path, monkeypatch):
-    monkeypatch.setattr(saved, "STACKED", "0")
-    with pytest.raises(UsageError, match="version 1"):
+    monkeypatch.setattr(saved, "VERSION", "0")
+    with pytest.raises(UsageError, match="version 3"):
         session.restore(path)
 
 
@@ -63,6 +63,7 @@ def test_a_newer_file_is_refused(session, path, monkeypatch):
         lambda data: b"",
         lambda data: data[:-100],
         lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
+        lambda data: data.replace(b'dropped_tokens\\": 0', b'dropped_tokens\\": 1', 1),
         lambda data: data.replace(b"abcabc", b"abcabd", 1),
     ],
 )

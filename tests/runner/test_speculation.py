@@ -24,12 +24,16 @@ def shared_model(request, checkpoint):
             "top_k": st.sampled_from([0, 2]),
             "repetition_penalty": st.sampled_from([1, 0.7, 1.2]),
             "seed": st.integers(0, 99),
+            "logprobs": st.sampled_from([None, 2]),
         }
     ),
 )
 def test_speculation_changes_no_token(shared_model, prompt, options):
     drafted, plain = shared_model.session(), shared_model.session()
-    fast, slow = drafted.complete(prompt, **options), plain.complete(prompt, speculate=False, **options)
+    fast, slow = (
+        drafted.complete(prompt, **options),
+        plain.complete(prompt, speculate=False, **options | {"logprobs": None}),
+    )
     assert (fast.tokens, fast.finish_reason, drafted.tokens) == (
         slow.tokens,
         slow.finish_reason,

@@ -90,7 +90,7 @@ class Reference(Runner):
 
     def _add_image(self, session, image):
         pixels = np.fromfile(image["file"], np.uint8).reshape(image["shape"])
-        (message,) = self._sessions[session]._album.attach(
+        (message,) = self._sessions[session]._images.attach(
             [{"content": [{"type": "image", "image": pixels}]}]
         )
         self._images[key := message["content"][0]["id"]] = pixels

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 
 from qnn_llama import CacheLost
 from qnn_llama.api import load
-from qnn_llama.runner.session.model import Model
+from qnn_llama.model.positions import ancestry
+from qnn_llama.runner.session.model import HostModel
 from support import tiny
 
 UPDATERS = ["smart_mask", "shift_pointer"]
@@ -31,9 +33,9 @@ class Spy:
         """Raise `error` in one step, once `after` more have run. None calls that off."""
         self._failure = error and (error, len(self.steps) + after)
 
-    def say(self, tokens, in_logits=False):
-        """Make `tokens` the next reply. Only `in_logits` reaches a session that picks for itself."""
-        self._script, self._script_start, self._in_logits = list(tokens), None, in_logits
+    def say(self, tokens):
+        """Make `tokens` the next reply, as far as its options allow."""
+        self._script, self._script_start = list(tokens), None
 
     def due_failure(self):
         if self._failure and self._failure[1] == len(self.steps):
@@ -42,24 +44,21 @@ class Spy:
         return None
 
     def scripted(self, step, result):
-        if not (self._script and step.rows and (step.pick or self._in_logits)):
+        if not (self._script and step.rows):
             return result
         self._script_start = self._script_start or step.view.length + len(step.tokens)
 
         def word(position):
             return self._script[max(0, min(position - self._script_start, len(self._script) - 1))]
 
-        if not step.pick:
-            for logits, row in zip(result.logits, step.rows, strict=True):
-                logits[word(step.view.length + len(step.lineage(row)))] += 100
-            return result
-        tokens = []
-        for row, own in zip(step.rows, result.tokens, strict=True):
-            position = step.view.length + len(step.lineage(row))
-            wrong_guess = step.parents and row and step.tokens[row] != word(position - 1)
-            allowed = int.from_bytes(step.pick.allowed or b"", "little") or -1
-            tokens.append(own if wrong_guess or not allowed >> word(position) & 1 else word(position))
-        return replace(result, tokens=tuple(tokens))
+        depths = ancestry(step).sum(axis=1)
+        for logits, row in zip(result.logits, step.rows, strict=True):
+            position = step.view.length + depths[row]
+            if not (
+                step.parents and row and step.tokens[row] != word(position - 1)
+            ):  # not after a wrong guess
+                logits[word(position)] += 100
+        return result
 
 
 class SpyCache:
@@ -87,7 +86,7 @@ class SpyCache:
 def spied(checkpoint, kv_updater="smart_mask", context=(64, 256), prefill=32, **tokenizer_changes):
     """The checkpoint on the float engine. Its `engine` is a Spy."""
     model = load(checkpoint, engine="float", context=context, prefill=prefill)
-    return Model(Spy(model.engine), replace(model.tokenizer.spec, **tokenizer_changes), kv_updater)
+    return HostModel(Spy(model.engine), replace(model.tokenizer.spec, **tokenizer_changes), kv_updater)
 
 
 def random_ids(count, seed=0):
@@ -100,7 +99,8 @@ def assert_close(logits, expected):
 
 def assert_exact(session, reference):
     """The session's next logits are those that transformers gives for the same ids."""
-    logits = session.feed([5])
+    with patch.object(Spy, "scripted", lambda self, step, result: result):
+        logits = session.feed([5])
     assert_close(logits, tiny.reference_logits(reference, session.tokens)[-1])
 
 

@@ -12,9 +12,9 @@ from qnn_llama.bundle import CONTINUATIONS_FILE, TABLES_FILE, pack
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.manifest import Binary, CompiledGraph, CompiledPort, Draft, Traffic, file_records
 from qnn_llama.bundle.weights import save_arrays, save_weights
-from qnn_llama.model.config import EMBEDDING, HEAD, DeltaSizes, Layer, ModelConfig, Rope
+from qnn_llama.model.config import EMBEDDING, DeltaSizes, Layer, ModelConfig, Rope
 from qnn_llama.model.layout import Layout, Stage, even_spans, step_shapes
-from qnn_llama.model.ports import HIDDEN_IN, QUERY
+from qnn_llama.model.ports import HIDDEN_IN
 from qnn_llama.model.positions import position_tables
 from qnn_llama.model.quantized import Encoding, Matrix
 from qnn_llama.quantizers.calibration.continuations import ContinuationCounts
@@ -23,7 +23,6 @@ from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.engines.host import HostEngine
 from qnn_llama.runner.remote.agent import Agent
 from qnn_llama.runner.remote.protocol import Description
-from qnn_llama.runner.shortlist import LEVELS, STEPS
 from qnn_llama.text.tokenizer import Tokenizer
 
 FINGERPRINT, EMBEDDING_FILE = "hash", "embedding_0.safetensors"
@@ -79,7 +78,6 @@ class HashModel:
     prefill: int = 5
     adapter_rank: int = 0
     chained: bool = False  # a shard's hidden output has the encoding of the next one's input
-    shortlist: int = 0  # with one, it has a rough head and no other
     draft: "HashModel | None" = None  # in the folder draft
     table_of: tuple = ()  # ids, which it gets a table of continuations for
 
@@ -92,31 +90,17 @@ class HashModel:
             shards,
             heads,
             adapter_rank=self.adapter_rank,
-            shortlist=self.shortlist,
         )
-        self.binaries = tuple(
-            self._binary(stage)
-            for stage in self.layout.stages
-            if not (self.shortlist and stage.kind == "head")
-        )
+        self.binaries = tuple(self._binary(stage) for stage in self.layout.stages)
         self.plan, self.tables = self.layout.plan(config), position_tables(config, max(self.contexts))
         self.table = random_table(config, self.embedding)
         self.folder.mkdir(exist_ok=True, parents=True)
-        if self.shortlist:
-            self._write_head()
         if self.table_of:
             self._write_continuations()
         save_weights(self.folder / EMBEDDING_FILE, {EMBEDDING: self.table})
         save_arrays(self.folder / TABLES_FILE, self.tables)
         self.description = Description(FINGERPRINT, self.plan, self.binaries, (EMBEDDING_FILE,), TABLES_FILE)
         self.adapters = Adapters(self.folder, FINGERPRINT)
-
-    def _write_head(self):
-        self.plan, query = replace(self.plan, heads=()), self._port(QUERY, ()).encoding
-        rows = random_table(replace(self.config, per_layer_size=0), "int8")
-        save_weights(self.folder / pack.HEAD_FILE, {HEAD: rows})
-        levels = np.tanh(np.linspace(-1, 2, 1 << 16, dtype=np.float32)).round(2) * 6  # with ties
-        self.tables |= {LEVELS: levels, STEPS: np.float32([query.scale, 1e-4, 20000])}
 
     def _write_continuations(self):
         counts, generator = ContinuationCounts(), torch.Generator().manual_seed(0)

@@ -38,4 +38,4 @@ def model_with(checkpoint, template=tiny.CHATML, special=(), plain=(), **changes
 
 def say(model, text):
     """Make `text` the next reply. The text of a special token is that token."""
-    model.engine.say([*model.tokenizer.encode(text, special=True), END], in_logits=True)
+    model.engine.say([*model.tokenizer.encode(text, special=True), END])

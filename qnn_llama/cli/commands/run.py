@@ -97,8 +97,8 @@ def run(
     """Answer a prompt, or chat."""
     from qnn_llama.cli.chat import Chat
     from qnn_llama.cli.terminal import Terminal
+    from qnn_llama.runner.sampling.options import Options
     from qnn_llama.runner.session import saved
-    from qnn_llama.runner.session.reply import Options
 
     options = {
         "max_new_tokens": max_new_tokens,
@@ -156,6 +156,6 @@ def run(
             Lines().note(f"[From the model's generation_config.json: {', '.join(taken)}.]")
         chat = Chat(conversation, options, raw, as_json, session, offered, images)
         if prompt is None:
-            Terminal(chat, model.tokenizer, open_session).interact(model.engine.name)
+            Terminal(chat, model.tokenizer, open_session).interact(model.engine_name)
         elif chat.answer(prompt).finish_reason == "cancelled":
             raise typer.Exit(130)

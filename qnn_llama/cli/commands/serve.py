@@ -56,5 +56,5 @@ def serve(
         server = create_server(model, settings)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         listener.listen()  # first, as a script may connect as soon as it reads the address
-        print(f"Serving {settings.name} on the {model.engine.name} engine at {url}", file=sys.stderr)
+        print(f"Serving {settings.name} on the {model.engine_name} engine at {url}", file=sys.stderr)
         server.run([listener])

@@ -16,7 +16,7 @@ from qnn_llama.evaluation.quality.subject import Subject
 from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.transforms.transformed import TransformedModel
-from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.session.interface import Model
 from qnn_llama.text.tokenizer import Tokenizer
 
 _CHARACTERS_PER_TOKEN = 32  # at most: no more of a long text is tokenized than the windows can need

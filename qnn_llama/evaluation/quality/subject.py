@@ -10,7 +10,8 @@ from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.evaluation.quality.reference import float_checkpoint
 from qnn_llama.runner.engines.base import Engine
 from qnn_llama.runner.engines.pytorch import float_engine
-from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.session.interface import Model
+from qnn_llama.runner.session.model import HostModel
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Subject:
 
     def load(self, engine: str) -> Model:
         shapes, spec = self.bundle.layout.shapes, self.bundle.tokenizer
-        return Model(
+        return HostModel(
             float_engine(self.reference, shapes) if engine == "float" else self.open_engine(engine), spec
         )
 

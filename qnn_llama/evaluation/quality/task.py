@@ -13,9 +13,12 @@ from qnn_llama.evaluation.quality.subject import Subject
 from qnn_llama.evaluation.quality.task_rows import Question, bare_answer, read_questions, spelled_calls
 from qnn_llama.model.plan import Plan
 from qnn_llama.progress import Progress
-from qnn_llama.runner.images.store import Album
-from qnn_llama.runner.session.reply import Options, Reply
-from qnn_llama.runner.session.session import Session
+from qnn_llama.runner.images.store import ImageStore
+from qnn_llama.runner.sampling.options import Options
+from qnn_llama.runner.session.conversation import Conversation
+from qnn_llama.runner.session.interface import Session
+from qnn_llama.runner.session.reply import Reply
+from qnn_llama.runner.session.state import State
 from qnn_llama.text.messages import checked_messages
 from qnn_llama.text.tokenizer import Tokenizer
 
@@ -158,8 +161,8 @@ def _check_prompt(question: Question, tokenizer: Tokenizer, plan: Plan, options:
     """A session would refuse these too, but only after all earlier rows."""
     arguments, context = options.get("template_args"), plan.shapes[-1].context
     if not isinstance(question.prompt, str):
-        messages = checked_messages((album := Album(plan.images)).attach(question.prompt))
-        length = len(album.expand(tokenizer.encode_chat(messages, True, question.tools, arguments), messages))
+        state = State(checked_messages((store := ImageStore(plan.images)).attach(question.prompt)))
+        length = len(Conversation(tokenizer, store, state, question.tools, arguments).ids)
     elif arguments:
         raise UsageError("It is continued as plain text, so it takes no template arguments. Leave them out.")
     else:

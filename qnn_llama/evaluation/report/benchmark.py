@@ -8,7 +8,7 @@ from qnn_llama.errors import ContextOverflow
 from qnn_llama.evaluation.report.traffic import step_traffic
 from qnn_llama.model.steps import StepShape
 from qnn_llama.progress import Progress
-from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.session.interface import Model
 from qnn_llama.runner.session.reply import Reply
 
 PROMPTS = (
@@ -50,7 +50,7 @@ def benchmark(
     bandwidth_gb_s: float | None,
     progress: Progress,
 ) -> Benchmark:
-    advance, stats = progress.stage(f"Generating on {model.engine.name}", len(PROMPTS)), []
+    advance, stats = progress.stage(f"Generating on {model.engine_name}", len(PROMPTS)), []
     for prompt in PROMPTS:
         stats.append(_reply(model, prompt, max_new_tokens, speculate).stats)
         advance()
@@ -71,7 +71,7 @@ def benchmark(
     prompts = sum(each.prompt_tokens for each in stats)
     bound = bandwidth and bandwidth * 1e9 / moved
     return Benchmark(
-        model.engine.name, bundle.chip.name, prompts, decoded, count, moved, floor, bandwidth, bound, device
+        model.engine_name, bundle.chip.name, prompts, decoded, count, moved, floor, bandwidth, bound, device
     )
 
 
@@ -80,5 +80,5 @@ def _reply(model: Model, prompt: str, max_new_tokens: int, speculate: bool) -> R
         if model.tokenizer.has_template:
             with suppress(ContextOverflow):
                 return session.chat(prompt, max_new_tokens=max_new_tokens, temperature=0, speculate=speculate)
-        opening = model.tokenizer.encode(prompt)[: model.engine.plan.shapes[-1].context // 2]
+        opening = model.tokenizer.encode(prompt)[: model.plan.shapes[-1].context // 2]
         return session.complete(opening, max_new_tokens=max_new_tokens, temperature=0, speculate=speculate)

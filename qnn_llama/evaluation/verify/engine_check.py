@@ -27,12 +27,6 @@ Wrong = NDArray[np.bool_]  # for each cache and state, and then for each part of
 _INPUT_NOISE = 0.01
 _NOISE_MULTIPLE = 4
 _LEAST_LIMIT = 0.05
-_ROUGH_LIMIT, _SCORED_LIMIT = 0.5, 0.02  # the first includes the layers' differences, and the second doesn't
-
-
-def _distance(expected: Floats, actual: Floats) -> float:
-    """The root mean square of the differences, in standard deviations."""
-    return float(np.sqrt(np.square(actual - expected).mean()) / expected.std())
 
 
 class EngineCheck:
@@ -75,34 +69,6 @@ class EngineCheck:
             return Check(name, "passed", detail)
         worst = plan.step(max(divergences, key=lambda pair: float(pair[0].mean()))[1])
         return Check(name, "failed", f"{detail}, most of all in {worst.name}", "last layer or head")
-
-    def rough_head(self, progress: Progress) -> Check:
-        """Its logits are sim's, and the CPU makes of its queries what the engine's own whole head gives."""
-        name, rows, routes = self._engine.name, self._engine.head_rows, self._plan.rough_heads
-        assert rows
-        advance = progress.stage(f"Checking the rough head on {name}", len(routes))
-        for route in routes:
-            shape = StepShape(route.width, self._plan.shapes[0].context)
-            probe = probes.short_probe(self._sim, shape, self._ids)
-            probe = replace(probe, step=replace(probe.step, rows=tuple(range(shape.width))))
-            rough = replace(probe, step=replace(probe.step, rough=True))
-            expected, actual, whole = rough.run(self._sim), rough.run(self._engine), probe.run(self._engine)
-            assert actual.queries is not None
-            scored = np.stack([rows.logits(query) for query in actual.queries])
-            errors = {
-                "its logits differ from sim's": (_distance(expected.logits, actual.logits), _ROUGH_LIMIT),
-                "the CPU's scores differ from the whole head's": (
-                    _distance(whole.logits, scored),
-                    _SCORED_LIMIT,
-                ),
-            }
-            for what, (error, limit) in errors.items():
-                if not error <= limit:
-                    graphs = tuple(call.graph for call in route.calls)
-                    detail = f"with {' and '.join(graphs)}, {what} by {error:.2f} standard deviations (limit {limit})"
-                    return Check("rough head", "failed", detail, "head", None, graphs)
-            advance()
-        return Check("rough head", "passed", f"on {name}, it agrees with sim and the CPU with the whole head")
 
     def _run_short(self, shape: StepShape) -> tuple[Probe, Outputs]:
         probe = probes.short_probe(self._sim, shape, self._ids)

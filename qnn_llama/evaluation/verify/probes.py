@@ -25,7 +25,6 @@ MOST_PREFILLED = 4096  # a longer cache is filled by repeating these entries
 class Outputs:
     logits: Floats  # [rows, vocabulary]
     entries: CacheEntries  # of the step's own tokens, and the states after them
-    queries: Floats | None = None  # of a rough step
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,7 @@ class Probe:
         for name in (each.name for each in engine.plan.caches):
             own = entries[name][:, -count:]  # a ring may hold fewer than that
             entries[name] = np.pad(own, ((0, 0), (count - own.shape[1], 0), (0, 0)))
-        assert result.logits is not None
-        return Outputs(result.logits, entries, result.queries)
+        return Outputs(result.logits, entries)
 
     def __str__(self) -> str:
         view = self.step.view

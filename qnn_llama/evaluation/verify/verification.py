@@ -112,8 +112,6 @@ def _checks(
         graphs = EngineCheck(sim, compiled(), bundle.layout, ids)
         yield graphs.causality(progress)
         yield graphs.agreement(_allowed_kl(bundle), adapter, progress)
-        if compiled().head_rows:
-            yield graphs.rough_head(progress)
         if encoder:
             yield encoder.against_sim(sim, compiled())
 

@@ -64,8 +64,7 @@ def sim_calls(bundle: Bundle) -> Iterator[Recording]:
                 cache.run(Step(widest, SmartMask().view(0, shape.context), ids[:cached]))
                 recorder.calls.clear()
                 tokens = ids[cached : cached + shape.width]
-                for rough in {False, bool(layout.shortlist)}:
-                    cache.run(Step(shape, SmartMask().view(cached, shape.context), tokens, rows, rough=rough))
+                cache.run(Step(shape, SmartMask().view(cached, shape.context), tokens, rows))
             yield from (made for call, made in recorder.calls.items() if call not in seen)  # heads repeat
             seen |= recorder.calls.keys()
         if format := bundle.plan.images:

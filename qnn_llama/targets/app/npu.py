@@ -13,13 +13,11 @@ from typing import Any
 
 from qnn_llama.bundle.chips import chip_of_part
 from qnn_llama.bundle.manifest import Binary, CompiledGraph
-from qnn_llama.bundle.pack import HEAD_FILE, MappedEmbedding, Pack
-from qnn_llama.bundle.weights import load_weights
+from qnn_llama.bundle.pack import MappedEmbedding, Pack
 from qnn_llama.errors import EngineError, UnsupportedHost, UsageError
 from qnn_llama.runner.engines.compiled import Codes, CompiledBackend
 from qnn_llama.runner.engines.host import HostEngine
 from qnn_llama.runner.remote.qnn_errors import explain_log
-from qnn_llama.runner.shortlist import HeadRows
 from qnn_llama.targets.app.onnx_model import wrapping_model
 
 # ONNX Runtime pools a binary's graphs by name for the whole process, until each has been opened.
@@ -33,7 +31,6 @@ def npu_engine(pack: Pack) -> HostEngine:
     for binary in binaries:
         pack.file(binary.file)
     embed, tables = MappedEmbedding([pack.file(name) for name in pack.manifest.embedding]), pack.tables
-    head = HeadRows(load_weights(pack.file(HEAD_FILE)), tables) if pack.plan.shortlist else None
     graphs = _Graphs(pack, binaries)
     backend = CompiledBackend(binaries, graphs.execute, graphs.close)
     data = (embed, tables, binaries, pack.adapters)
@@ -44,7 +41,6 @@ def npu_engine(pack: Pack) -> HostEngine:
         backend,
         *data,
         timed_on_device=not emulated,
-        head_rows=head,
     )
 
 

@@ -22,8 +22,9 @@ from qnn_llama.htp.libraries import host_problem
 from qnn_llama.htp.twin import emulator_twin
 from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.sequence import common_prefix
-from qnn_llama.runner.session.model import Model
+from qnn_llama.runner.session.model import HostModel
 from qnn_llama.targets.engines import open_engine
+from qnn_llama.text.template import as_datetime, wall_clock
 from qnn_llama.text.tokenizer import Tokenizer
 
 ASSET_PACK_BYTES = 1_500_000_000  # the most that one of Google Play's asset packs may hold
@@ -46,7 +47,8 @@ def write_pack(
     names = list(bundle.adapters.checksums())
     for name in names:
         bundle.adapters.load(name)
-    opening = None if system is None else _system_ids(bundle, system)
+    date = wall_clock()
+    opening = None if system is None else _system_ids(bundle, system, date)
     programs = [emulator_twin(each, progress) if emulator else _device_programs(each) for each in bundles]
     with replacing_folder(output) as folder:
         plan = bundle.plan
@@ -68,8 +70,8 @@ def write_pack(
         (folder / pack.TOKENIZER_FILE).write_bytes(
             gzip.compress(bundle.tokenizer.tokenizer_json.encode(), mtime=0)
         )
-        if opening:
-            _write_opening(bundles[0], system, opening, folder / pack.SYSTEM_FILE, progress)
+        if system and opening:
+            _write_opening(bundles[0], system, opening, date, folder / pack.SYSTEM_FILE, progress)
         manifest = PackManifest(
             name=bundle.path.name,
             fingerprint=bundle.fingerprint,
@@ -132,11 +134,14 @@ def _write_embedding(bundle: Bundle, folder: Path) -> tuple[str, ...]:
     return names
 
 
-def _system_ids(bundle: Bundle, system: str) -> list[int]:
+def _system_ids(bundle: Bundle, system: str, date: int) -> list[int]:
     """The ids that every conversation with this system prompt starts with."""
     tokenizer = Tokenizer(bundle.tokenizer)
     first, second = (
-        tokenizer.encode_chat([{"role": "system", "content": system}, {"role": "user", "content": question}])
+        tokenizer.encode_chat(
+            [{"role": "system", "content": system}, {"role": "user", "content": question}],
+            now=as_datetime(date),
+        )
         for question in ("A", "b")
     )
     ids = first[: common_prefix(first, second)]
@@ -151,15 +156,13 @@ def _system_ids(bundle: Bundle, system: str) -> list[int]:
 
 
 def _write_opening(
-    bundle: Bundle, system: str | None, ids: list[int], path: Path, progress: Progress
+    bundle: Bundle, system: str, ids: list[int], date: int, path: Path, progress: Progress
 ) -> None:
     """The emulator gives the very codes that a device would. sim's differ in a last bit here and there."""
     engine = "sim" if host_problem() else "htp"
     progress.note(f"Computing the cache of the system prompt's {len(ids)} tokens on the {engine} engine.")
-    with Model(open_engine(bundle, engine, progress=progress), bundle.tokenizer) as model:
-        session = model.session(system)
-        session.feed(ids)
-        session.save(path)
+    with HostModel(open_engine(bundle, engine, progress=progress), bundle.tokenizer) as model:
+        model.save_system_prompt(system, ids, date, path)
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 

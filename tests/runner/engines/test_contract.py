@@ -2,13 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from qnn_llama import EngineError
-from qnn_llama.model.steps import Pick, Sampling, Step, StepShape
+from qnn_llama.model.steps import Step, StepShape
 from qnn_llama.runner.engines.policies import POLICIES
 from support.engines import ENGINES, open_model
 from support.logits import some_ids, worst_error
@@ -79,7 +78,7 @@ def test_the_context_length_doesnt_change_the_logits(engine, cache, policy):
 
 
 def test_only_the_wanted_rows_come_back(engine, cache, policy, assert_matches):
-    assert not len(cache.run(plan(policy, 0, IDS[:20], rows=())).tokens)
+    assert not len(cache.run(plan(policy, 0, IDS[:20], rows=())).logits)
     logits = cache.run(plan(policy, 20, IDS[20:30], rows=(2, 9))).logits
     assert logits.shape == (2, engine.plan.vocabulary)
     assert_matches(logits[:1], IDS[:23])
@@ -114,13 +113,6 @@ def test_a_tree_of_drafts_and_gathering_one_branch(cache, policy, assert_matches
     assert_matches(tree[[0, 2, 4]], [*IDS[:10], 1, 3, 5])
     after = cache.run(plan(policy, 13, (6,), moves=((12, 11), (14, 12)))).logits
     assert_matches(after, [*IDS[:10], 1, 3, 5, 6])
-
-
-def test_a_pick_is_the_best_allowed_token_of_the_logits(cache, policy):
-    step = plan(policy, 0, IDS[:12])
-    logits = cache.run(step).logits
-    result = cache.run(replace(step, pick=Pick(Sampling(), vocabulary=200)))
-    assert result.tokens == tuple(logits[:, :200].argmax(axis=1))
 
 
 def test_entries_move_between_caches_and_updaters(engine, cache, policy):

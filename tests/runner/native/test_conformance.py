@@ -52,11 +52,10 @@ MODELS = {
         {"config": sharing_config(288), "contexts": (32, 64, 160), "chained": True},
     ),
     "a table": lambda: (ours(byte_tokenizer()).spec, {"table_of": (64, 65, 66, 220)}),
-    "a rough head": lambda: (thinker(MAY_THINK), {"shortlist": 16}),
     "a draft model": lambda: (ours(byte_tokenizer()).spec, {"draft": {"config": sharing_config(256)}}),
     "every shortcut": lambda: (
         ours(byte_tokenizer()).spec,
-        {"shortlist": 12, "table_of": (64, 65), "draft": {"config": small_config(288), "shortlist": 8}},
+        {"table_of": (64, 65), "draft": {"config": small_config(288)}},
     ),
     "adapters": lambda: (ours(byte_tokenizer()).spec, {"adapter_rank": 2}),
     "generation config": lambda: (

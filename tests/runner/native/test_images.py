@@ -14,7 +14,7 @@ from PIL import Image
 
 import qnn_llama
 from qnn_llama.model.images import ImageFormat
-from qnn_llama.runner.images.tiles import cut_tiles, patch_rows, read_picture
+from qnn_llama.runner.images.tiles import cut_tiles, patch_rows, read_image
 from support.native import need_programs
 from support.vision import photo
 
@@ -42,7 +42,7 @@ def formats(draw):
 def test_tiles_are_pillows_to_the_byte(native, tmp_path, format, width, height, channels):
     """Noise makes the filters overshoot, and shows any difference in rounding."""
     pixels = np.random.default_rng(width).integers(0, 256, (height, width, channels), np.uint8)
-    grid, tiles = cut_tiles(read_picture(pixels), format)
+    grid, tiles = cut_tiles(read_image(pixels), format)
     ours, rows = native.call("cut_image", format=asdict(format), image=pixels_file(tmp_path, pixels))
     assert ours == grid
     assert np.array_equal(np.float32(rows), [patch_rows(tile, format).ravel() for tile in tiles])

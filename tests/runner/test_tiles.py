@@ -12,7 +12,7 @@ from PIL import Image
 
 from qnn_llama import UsageError
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.runner.images.tiles import cut_tiles, read_picture
+from qnn_llama.runner.images.tiles import cut_tiles, read_image
 from support.vision import asking, photo, reference_inputs, save_seeing_model
 
 PROCESSORS = {
@@ -61,7 +61,7 @@ def test_a_photo_is_turned_upright(orientation, turns):
     upright, exif = photo(40, 24), Image.Exif()
     exif[0x0112] = orientation
     on_its_side = Image.fromarray(np.rot90(upright, turns))
-    ours = read_picture(saved(on_its_side, "JPEG", exif=exif, quality=100, subsampling=0))
+    ours = read_image(saved(on_its_side, "JPEG", exif=exif, quality=100, subsampling=0))
     assert np.abs(np.asarray(ours, int) - upright).max() <= 4
 
 
@@ -71,13 +71,13 @@ def test_every_kind_of_png_gives_the_same_pixels(tmp_path):
     (tmp_path / "no suffix").write_bytes(saved(grey))
     kinds = [saved(grey.convert(mode)) for mode in ("LA", "P", "RGB", "RGBA")]
     for source in (*kinds, saved(deep), tmp_path / "no suffix", np.asarray(grey), grey):
-        assert np.array_equal(read_picture(source), grey.convert("RGB"))
+        assert np.array_equal(read_image(source), grey.convert("RGB"))
 
 
 def test_what_is_transparent_is_white():
     image = Image.new("RGBA", (2, 1), (0, 0, 0, 0))
     image.putpixel((1, 0), (255, 0, 0, 128))
-    assert np.asarray(read_picture(saved(image))).tolist() == [[[255, 255, 255], [255, 127, 127]]]
+    assert np.asarray(read_image(saved(image))).tolist() == [[[255, 255, 255], [255, 127, 127]]]
 
 
 def claiming(width, height):
@@ -103,7 +103,7 @@ def claiming(width, height):
 )
 def test_what_is_no_usable_photo_is_refused(source, message):
     with pytest.raises(UsageError, match=message):
-        read_picture(source)
+        read_image(source)
 
 
 @pytest.mark.parametrize(
@@ -117,4 +117,4 @@ def test_what_is_no_usable_photo_is_refused(source, message):
 )
 def test_what_isnt_a_picture_gets_one_clear_message(source, message):
     with pytest.raises(UsageError, match=message):
-        read_picture(source)
+        read_image(source)

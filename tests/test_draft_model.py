@@ -1,10 +1,9 @@
-"""The rough head, the table of continuations and a draft model: fewer bytes for each token, and the same tokens."""
+"""The table of continuations and a draft model: fewer bytes for each token, and the same tokens."""
 
 import json
 import shutil
 import subprocess
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +15,6 @@ from qnn_llama.bundle.weights import HEAD_FILE
 from qnn_llama.errors import BundleError, UsageError
 from qnn_llama.evaluation.report.summary import summarize, summarize_pack
 from qnn_llama.progress import Progress
-from qnn_llama.runner.shortlist import HeadRows, likeliest
 from qnn_llama.runner.speculation.continuations import ngram_key
 from qnn_llama.targets.app.packing import write_pack
 from support import tiny
@@ -54,38 +52,12 @@ def pack(drafted, folder):
     return write_pack(Bundle(drafted), folder / "pack", [Bundle(drafted).chip], None, True, Progress())
 
 
-def test_greedy_tokens_are_those_of_the_whole_head_for_fewer_bytes(model, drafted):
+def test_a_replys_bytes_are_those_that_show_gives(model, drafted):
     reply = model.session().complete([5, 6, 7], max_new_tokens=80, speculate=False)
     assert len(set(reply.tokens)) > 20
     assert reply.tokens == model.logits([5, 6, 7, *reply.tokens[:-1]])[2:].argmax(1).tolist()
     decode = summarize(Bundle(drafted))["graphs"][0]
     assert reply.stats.decode_ddr_bytes == 79 * (decode["ddr_read_bytes"] + decode["ddr_write_bytes"])
-
-
-def test_logprobs_are_over_the_whole_vocabulary(model):
-    reply = model.session().complete([9, 8], max_new_tokens=12, logprobs=2)
-    logits = model.logits([9, 8, *reply.tokens[:-1]])[1:].astype(np.float64)
-    expected = logits.max(1) - np.log(np.exp(logits).sum(1))
-    assert [each.logprob for each in reply.logprobs] == pytest.approx(expected, abs=1e-5)
-
-
-def test_options_reach_ids_beyond_the_shortlist(model):
-    logits = model.logits([3])[0]
-    worst, order = int(logits.argmin()), np.argsort(-logits, kind="stable")
-    assert model.session().complete([3], max_new_tokens=1, logit_bias={worst: 100}).tokens == [worst]
-    banned = dict.fromkeys(order[:3000].tolist(), -100)
-    assert model.session().complete([3], max_new_tokens=1, logit_bias=banned).tokens == [order[3000]]
-    words = [model.tokenizer.decode([token]) for token in order[-2:].tolist()]
-    assert model.session().complete([3], choice=words).text in words
-
-    def places(**options):
-        draws = (
-            model.session().complete([3], max_new_tokens=1, temperature=50, seed=n, **options)
-            for n in range(20)
-        )
-        return [int((logits > logits[reply.tokens[0]]).sum()) for reply in draws]
-
-    assert max(places()) < VOCABULARY / 4 < max(places(top_k=VOCABULARY))
 
 
 @settings(max_examples=12)
@@ -122,17 +94,15 @@ def test_the_table_has_the_models_predictions_and_nothing_of_the_users_data(mode
     assert model.logits(prompt)[-1].argmax() in table["tokens"][slice(*table["starts"][at : at + 2])]
 
 
-def test_the_emulator_passes_verify_and_a_damaged_scale_does_not(drafted, monkeypatch):
-    assert {c.stage: c.status for c in qnn_llama.verify(drafted).checks}["rough head"] == "passed"
-    scores = HeadRows.logits
-    monkeypatch.setattr(HeadRows, "logits", lambda self, query: scores(self, query * 1.1))
-    assert [c.stage for c in qnn_llama.verify(drafted).checks if c.status == "failed"] == ["rough head"]
+def test_the_draft_model_reads_the_prompt_before_the_first_token(model):
+    session = model.session()
+    for piece in session.stream_completion(range(5, 70)):  # noqa: B007
+        session.cancel()
+    assert (len(piece.reply.tokens), piece.reply.stats.draft_calls) == (1, 2)
 
 
-def test_a_pack_has_no_whole_head_for_the_npu_and_gives_the_emulators_tokens(drafted, pack):
-    facts = summarize_pack(pack)
-    assert not [name for name in facts["context_binaries"] if "head" in name]
-    assert (facts["draft"], facts["shortlist"]) == (summarize(Bundle(drafted))["draft"], 1024)
+def test_a_pack_gives_the_emulators_tokens(drafted, pack):
+    assert summarize_pack(pack)["draft"] == summarize(Bundle(drafted))["draft"]
     with qnn_llama.load(drafted, "htp") as emulated, qnn_llama.load(pack.path) as packed:
         expected, actual = (each.session().chat("Hi", max_new_tokens=6) for each in (emulated, packed))
         assert (actual.tokens, actual.stats.ddr_bytes) == (expected.tokens, expected.stats.ddr_bytes)
@@ -151,17 +121,17 @@ def test_qnn_chat_does_the_same(pack, runtime):
     )
 
 
-def test_compiling_again_keeps_the_draft_model_and_can_change_the_head(model, drafted, tmp_path):
-    exact = Bundle(qnn_llama.export(drafted, soc="SM8650", exact_head=True, output=tmp_path / "exact"))
-    assert (exact.plan.shortlist, exact.fingerprint) == (0, Bundle(drafted).fingerprint)
-    with qnn_llama.load(exact.path) as whole:
-        expected, reply = (each.session().chat("Hi", max_new_tokens=12) for each in (model, whole))
+def test_compiling_again_keeps_the_draft_model(model, drafted, tmp_path):
+    copy = Bundle(qnn_llama.export(drafted, soc="SM8650", output=tmp_path / "again"))
+    assert copy.fingerprint == Bundle(drafted).fingerprint
+    with qnn_llama.load(copy.path) as again:
+        expected, reply = (each.session().chat("Hi", max_new_tokens=12) for each in (model, again))
     assert reply.tokens == expected.tokens and reply.stats.draft_calls
-    qnn_llama.export(exact.path, soc="SM8650", draft="", output=exact.path)
-    assert (Bundle(exact.path).plan.shortlist, (exact.path / "draft").exists()) == (0, False)
-    shutil.copytree(drafted / "draft", exact.path / "draft")
+    qnn_llama.export(copy.path, soc="SM8650", draft="", output=copy.path)
+    assert not (copy.path / "draft").exists()
+    shutil.copytree(drafted / "draft", copy.path / "draft")
     with pytest.raises(BundleError, match="draft is yours"):
-        qnn_llama.export(exact.path, soc="SM8650", output=exact.path)
+        qnn_llama.export(copy.path, soc="SM8650", output=copy.path)
 
 
 def test_a_damaged_draft_model_is_named(drafted, tmp_path):
@@ -182,19 +152,3 @@ def test_a_draft_model_that_cannot_help_is_refused_at_once(folder, tmp_path):
         with pytest.raises(UsageError, match=problem):
             qnn_llama.export(folder / "model", draft=draft, output=tmp_path / "out", **SIZES)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "stateful"]
-
-
-def test_the_cpu_applies_a_soft_cap_as_the_graph_does(tmp_path):
-    capped = save_wordy(tmp_path / "model", wordy_model("gemma2", final_logit_softcapping=3.0))
-    with qnn_llama.load(qnn_llama.export(capped, output=tmp_path / "bundle", **SIZES)) as model:
-        reply = model.session().complete([9, 8], max_new_tokens=1, logprobs=3)
-        expected = np.sort(model.logits([9, 8])[1].astype(np.float64))[::-1]
-    assert model.engine.plan.shortlist and expected[0] < 3
-    total = np.log(np.exp(expected).sum())
-    assert [each.logprob for each in reply.logprobs[0].top] == pytest.approx(expected[:3] - total, abs=1e-5)
-
-
-@given(st.lists(st.integers(0, 6), min_size=1, max_size=40), st.integers(1, 50), st.integers(0, 2**40 - 1))
-def test_the_shortlist_is_a_stable_sort_of_the_allowed_ids(rough, count, mask):
-    expected = sorted((n for n in range(len(rough)) if mask >> n & 1), key=lambda n: -rough[n])[:count]
-    assert likeliest(np.float32(rough), count, mask.to_bytes(5, "little")).tolist() == sorted(expected)

@@ -1,0 +1,304 @@
+"""What qnn_llama.load returns, and its sessions, wherever they run. docs/chat.md is their manual."""
+
+import copy
+import operator
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Literal, Self
+from weakref import WeakSet
+
+from qnn_llama.errors import UsageError
+from qnn_llama.model.plan import Plan
+from qnn_llama.model.steps import Floats
+from qnn_llama.runner.images.store import ImageStore
+from qnn_llama.runner.images.tiles import ImageSource
+from qnn_llama.runner.sampling.grammar import TokenTrie
+from qnn_llama.runner.sampling.logprobs import Logprob
+from qnn_llama.runner.session.conversation import Conversation
+from qnn_llama.runner.session.reply import Reply, Stream
+from qnn_llama.runner.session.state import Messages, State
+from qnn_llama.text.messages import Message, Tools, check_length, checked_messages, checked_tools
+from qnn_llama.text.spec import TokenizerSpec
+from qnn_llama.text.tokenizer import TemplateArgs, Tokenizer, check_template_args
+
+File = str | os.PathLike[str]
+
+
+class Session(ABC):
+    """A conversation and its cache. Whatever has happened, the next token is that of a fresh prefill.
+
+    A call that fails leaves it as it was. Only cancel is safe from other threads.
+    """
+
+    def __init__(self, system: str | None, adapter: str | None, template_args: TemplateArgs) -> None:
+        check_template_args(template_args)
+        self.adapter, self.template_args = adapter, dict(template_args or {})
+        self._state = State(
+            [] if system is None else checked_messages([{"role": "system", "content": system}])
+        )
+        check_length(system or "")
+        self._stream: Stream | None = None
+        self._closed = False
+
+    @property
+    def tokens(self) -> list[int]:
+        """The ids in the cache."""
+        return self._state.tokens.copy()
+
+    @property
+    def messages(self) -> Messages:
+        """A copy of the whole conversation, which may be edited and given back to chat."""
+        return copy.deepcopy(self._state.messages)
+
+    @messages.setter
+    def messages(self, messages: Sequence[Message]) -> None:
+        self._begin()
+        self._set_messages(messages)
+
+    @property
+    def dropped_tokens(self) -> int:
+        """How many tokens have slid out of the model's window so far."""
+        return self._state.dropped_tokens
+
+    def chat(self, message: str | Sequence[Message], **options: Any) -> Reply:
+        """Answer the user's next message, or a list of messages that replaces the conversation."""
+        return _reply(self.stream(message, **options))
+
+    def stream(
+        self,
+        message: str | Sequence[Message],
+        *,
+        images: ImageSource | Sequence[ImageSource] | None = None,
+        tools: Tools = None,
+        template_args: TemplateArgs = None,
+        continue_final_message: bool = False,
+        **options: Any,
+    ) -> Stream:
+        """Like chat, piece by piece. Leaving the stream early cancels the reply."""
+        self._begin()
+        check_template_args(template_args)
+        given = images if isinstance(images, list | tuple) else [] if images is None else [images]
+        if appends := isinstance(message, str):
+            parts = [*({"type": "image", "image": each} for each in given), {"type": "text", "text": message}]
+            message = [{"role": "user", "content": parts}]
+        elif given:
+            raise UsageError(
+                'In a list of messages, give an image as a part: {"type": "image", "image": FILE}.'
+            )
+        arguments = self.template_args | dict(template_args or {})
+        self._stream = self._chat(
+            message, appends, checked_tools(tools), arguments, continue_final_message, options
+        )
+        return self._stream
+
+    def complete(self, prompt: str | Iterable[int], **options: Any) -> Reply:
+        """Continue text or ids with no chat template. The messages aren't used or changed."""
+        return _reply(self.stream_completion(prompt, **options))
+
+    def stream_completion(self, prompt: str | Iterable[int], **options: Any) -> Stream:
+        """Like complete, piece by piece."""
+        self._begin()
+        self._stream = self._complete(prompt, options)
+        return self._stream
+
+    @abstractmethod
+    def feed(self, ids: Iterable[int]) -> Floats:
+        """Append ids to the cache. Returns the logits [vocab] after the last."""
+
+    @abstractmethod
+    def score(self, prompt: str | Iterable[int], top: int = 0) -> list[Logprob]:
+        """How likely each token of a text is, from the second on, with `top` alternatives. It replaces the cache."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """End the reply that is being generated, keeping what it has said."""
+
+    @abstractmethod
+    def undo(self) -> str:
+        """Take back the user's last message and all after it. Returns that message, to edit or ask again."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forget everything but the system prompt: the conversation's, or else the latest that there was."""
+
+    @abstractmethod
+    def save(self, path: File) -> None:
+        """Write the conversation and its cache to a file."""
+
+    @abstractmethod
+    def restore(self, path: File) -> None:
+        """Become a saved session, with no prefill."""
+
+    @abstractmethod
+    def copy_from(self, other: "Session") -> None:
+        """Take another session's conversation and, if it has the same adapter, its cache."""
+
+    def close(self) -> None:
+        """Free the cache."""
+        if not self._closed:
+            self._begin()
+            self._closed = True
+            self._free()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _begin(self) -> None:
+        """Every call starts with this, which ends a stream that was left unfinished."""
+        if self._closed:
+            raise UsageError("The session is closed. Open another with model.session().")
+        if self._stream:
+            self._stream.close()
+        self._stream = None
+
+    @abstractmethod
+    def _chat(
+        self,
+        messages: Any,
+        appends: bool,
+        tools: Tools,
+        template_args: TemplateArgs,
+        continues: bool,
+        options: dict[str, Any],
+    ) -> Stream:
+        """The messages, as the user gave them, follow the conversation or replace it. A mistake raises at once."""
+
+    @abstractmethod
+    def _complete(self, prompt: str | Iterable[int], options: dict[str, Any]) -> Stream: ...
+
+    @abstractmethod
+    def _set_messages(self, messages: Sequence[Message]) -> None: ...
+
+    @abstractmethod
+    def _free(self) -> None: ...
+
+
+def _reply(stream: Stream) -> Reply:
+    return next(piece.reply for piece in stream if piece.reply)
+
+
+class Model(ABC):
+    """Each thread may use a session of its own. Their calls of the engine take turns."""
+
+    def __init__(
+        self,
+        *,
+        engine_name: str,
+        plan: Plan,
+        tokenizer: TokenizerSpec | None,
+        adapters: Collection[str],
+        system: str | None,
+        load_seconds: float,
+    ) -> None:
+        self.engine_name, self.plan, self.adapters = engine_name, plan, adapters
+        self.system = system  # the system prompt of a session that isn't given one
+        self.load_seconds, self._spec = load_seconds, tokenizer
+        self._sessions: WeakSet[Session] = WeakSet()
+        self._closed = False
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self._spec is None:
+            raise UsageError("This model has no tokenizer, so it takes only ids. Export it with --tokenizer.")
+        return Tokenizer(self._spec)
+
+    @cached_property
+    def token_trie(self) -> TokenTrie:
+        return TokenTrie(self.tokenizer)
+
+    @abstractmethod
+    def logits(self, ids: Iterable[int], adapter: str | None = None) -> Floats:
+        """float32 [len(ids), vocab], from an empty cache."""
+
+    def session(
+        self,
+        system: str | None = None,
+        overflow: Literal["error", "slide"] = "error",
+        *,
+        adapter: str | None = None,
+        template_args: TemplateArgs = None,
+        token_by_token: bool = False,
+    ) -> Session:
+        """A conversation with a cache of its own. `token_by_token` prefills on the decode graph alone."""
+        self._check_open()
+        if overflow not in ("error", "slide"):
+            raise UsageError(f"overflow can't be {overflow!r}. Use error or slide.")
+        system = self.system if system is None else system
+        session = self._open_session(system, overflow == "slide", adapter, template_args, token_by_token)
+        self._sessions.add(session)
+        return session
+
+    def conversation(
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        template_args: TemplateArgs = None,
+        continue_final_message: bool = False,
+    ) -> Conversation:
+        """The messages in the chat template, as a new session would have them."""
+        store = ImageStore(self.plan.images)
+        state = self.dated(State(checked_messages(store.attach(messages))))
+        return Conversation(
+            self.tokenizer, store, state, checked_tools(tools), template_args, continue_final_message
+        )
+
+    def dated(self, state: State) -> State:
+        """With the date that its template is to print. None stands for the present."""
+        return state
+
+    def prompt_ids(self, prompt: str | Iterable[int]) -> list[int]:
+        """The ids of a prompt that has no chat template."""
+        if isinstance(prompt, str):
+            check_length(prompt)
+            return self.checked_ids(self.tokenizer.encode_prompt(prompt))
+        return self.checked_ids(prompt)
+
+    def checked_ids(self, ids: Iterable[int]) -> list[int]:
+        """`ids` as a list of ints that the model can read."""
+        try:
+            checked = [operator.index(token) for token in ids]
+        except TypeError:
+            raise UsageError("Token ids must be a flat sequence of integers.") from None
+        if not checked:
+            raise UsageError("The prompt is empty. Give at least one token.")
+        size = self.plan.vocabulary
+        if (stray := next((token for token in checked if not 0 <= token < size), None)) is not None:
+            raise UsageError(f"The model has no token {stray}. Its ids run from 0 to {size - 1}.")
+        return checked
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            with ExitStack() as stack:
+                stack.callback(self._free)
+                for session in self._sessions:
+                    stack.callback(session.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("The model is closed. Load it again with qnn_llama.load.")
+
+    @abstractmethod
+    def _open_session(
+        self,
+        system: str | None,
+        slides: bool,
+        adapter: str | None,
+        template_args: TemplateArgs,
+        token_by_token: bool,
+    ) -> Session: ...
+
+    @abstractmethod
+    def _free(self) -> None: ...

@@ -1,0 +1,257 @@
+"""One reply: the prefill, then a decode step or a verified tree of drafts for each call, until something ends it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from qnn_llama.errors import ContextOverflow, UsageError
+from qnn_llama.model.steps import Floats
+from qnn_llama.runner.engines.sequence import CachedSequence
+from qnn_llama.runner.engines.stats import Stats
+from qnn_llama.runner.sampling.constraint import Constraint
+from qnn_llama.runner.sampling.grammar import Grammar, Guesses
+from qnn_llama.runner.sampling.logprobs import Logprob, logprob_of
+from qnn_llama.runner.sampling.options import Options
+from qnn_llama.runner.sampling.sampler import Sampler
+from qnn_llama.runner.session.conversation import Conversation, slide_tokens
+from qnn_llama.runner.session.interface import Model
+from qnn_llama.runner.session.reply import FinishReason, Piece, Reply
+from qnn_llama.runner.session.reply_text import ReplyText
+from qnn_llama.runner.session.state import Messages, State
+from qnn_llama.runner.speculation.draft_model import DraftModel
+from qnn_llama.runner.speculation.drafts import Drafter, predicted_by
+from qnn_llama.text.messages import image_keys
+from qnn_llama.text.reasoning import Phase
+from qnn_llama.text.tool_calls import split_calls
+
+Sampled = tuple[int, Logprob | None]
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Where a session's drafts come from. Both learn from one turn to the next."""
+
+    drafter: Drafter
+    draft_model: DraftModel | None
+
+
+class Turn:
+    """Continues a conversation, or plain ids. Whatever is wrong with them or the options is found as it is made."""
+
+    def __init__(
+        self,
+        model: Model,
+        sequence: CachedSequence,
+        prompt: Conversation | list[int],
+        given: dict[str, Any],
+        *,
+        speculation: Speculation,
+        slides: bool,
+        cancelled: Callable[[], bool],
+    ) -> None:
+        tokenizer, defaults = model.tokenizer, model.tokenizer.spec.generation
+        self._options = options = Options.parse(given, defaults)
+        if biased := options.logit_bias.keys() - defaults.logit_bias.keys():
+            model.checked_ids(biased)
+        self._model, self._sequence, self._slides, self._cancelled = model, sequence, slides, cancelled
+        self._speculation = speculation if options.speculate and sequence.draft_width else None
+        self._conversation = conversation = prompt if isinstance(prompt, Conversation) else None
+        self._ids = list(prompt.ids if isinstance(prompt, Conversation) else prompt)
+        self._limit = options.max_new_tokens or _default_limit(
+            len(self._ids), sequence.capacity, defaults.max_length
+        )
+
+        phase, grammar = (
+            self._first_phase(),
+            Grammar(model.token_trie, options) if options.constrained else None,
+        )
+        self._constraint = Constraint(tokenizer, grammar, options.reasoning_budget, phase)
+        self._sampler = Sampler.of(options, min(tokenizer.size, model.plan.vocabulary), self._constraint)
+        preceding = [] if conversation and not conversation.continues else self._ids.copy()
+        self._text = ReplyText(
+            tokenizer, options, phase, bool(conversation and conversation.tools), preceding
+        )
+
+        self._tokens: list[int] = []
+        self._logprobs: list[Logprob] = []
+        self._end_logprob: Logprob | None = None
+        self._fed = self._dropped = self._logprobs_sent = 0  # `_fed` counts the ids that the model has read
+        if not self._make_room():
+            window = self._conversation.state.window if self._conversation else []
+            raise overflow_error(len(self._ids), sequence.capacity, window)
+        model.checked_ids(self._ids)
+        self._stats = sequence.stats = Stats(
+            load_seconds=model.load_seconds,
+            prompt_tokens=len(self._ids),
+            timed_on_device=sequence.engine.timed_on_device,
+        )
+        if speculation.draft_model:
+            speculation.draft_model.sequence.stats = self._stats
+
+    def run(self) -> Iterator[Piece | None]:
+        """After each token, what there is to show. The last piece has the whole reply."""
+        reason: FinishReason | None = None
+        while not reason:
+            if not (sampled := self._next_tokens()):
+                self._fed, reason = len(self._sequence.ids), "cancelled"
+            for number, (token, logprob) in enumerate(sampled, 1):
+                self._fed = len(self._ids)
+                if token in self._model.tokenizer.stop_ids:
+                    reason, self._end_logprob = "stop", logprob
+                    break
+                self._ids.append(token)
+                self._tokens.append(token)
+                self._logprobs += [logprob] if logprob else []
+                self._stats.generated_tokens += 1
+                yield self._piece(*self._text.push(token))
+                if reason := self._reason_to_end(is_last=number == len(sampled)):
+                    break
+        yield self._piece(*self._text.finish())
+        yield Piece(
+            "", self._reply("stop_string" if self._text.stopped else reason), "", self._unsent_logprobs()
+        )
+
+    def state_after(self, before: State, reply: Reply | None) -> State:
+        """The session's, if the turn ended here."""
+        state, text = before, self._text
+        if self._conversation and reply:
+            state = self._conversation.with_answer(reply.content, reply.reasoning, reply.tool_calls)
+        elif self._conversation:
+            state = self._conversation.with_answer(text.text, text.reasoning)
+        return replace(
+            state, tokens=self._ids[: self._fed], dropped_tokens=before.dropped_tokens + self._dropped
+        )
+
+    def _next_tokens(self) -> list[Sampled]:
+        """One or more tokens, or none if cancelled in the middle of a prefill."""
+        sequence, ids, speculation = self._sequence, self._ids, self._speculation
+        sequence.set_images(self._conversation.images if self._conversation else [])
+        sequence.rewind(ids, at_most=len(ids) - 1)
+        if speculation and self._tokens and len(sequence.ids) == len(ids) - 1:
+            return self._speculate(speculation)
+        # The draft model reads the prompt now, or the reply would stall after its first token.
+        if speculation and speculation.draft_model and self._limit - len(self._tokens) > 2:
+            speculation.draft_model.catch_up(ids, self._cancelled)
+        for logits in sequence.prefill(ids, read=1):
+            if len(logits):
+                return [self._sample(logits[0], ids)]
+            if self._cancelled():
+                break
+        return []
+
+    def _speculate(self, speculation: Speculation) -> list[Sampled]:
+        """Runs a tree of drafts, and samples down it for as long as they come true."""
+        sequence, ids, grammar = self._sequence, self._ids, self._constraint.active_grammar
+        width = min(sequence.draft_width or 1, 1 + sequence.room_after(len(ids)))
+        depth = self._limit - len(self._tokens) - 1
+        grow = partial(speculation.drafter.draft, ids, width, depth, grammar.narrow if grammar else None)
+        draft_model = speculation.draft_model
+        tree = (
+            draft_model.improve(grow, ids, depth, self._sampler, self._cancelled) if draft_model else grow()
+        )
+
+        sampled: dict[int, Sampled] = {}  # by row
+        predicted: list[Guesses] = []
+        true_row: int | None = 0
+        for row, logits in enumerate(sequence.run(tree.tokens, range(len(tree.tokens)), tree.parents)):
+            if row == true_row:  # a row comes after its parent, so one pass finds the whole branch
+                token, _ = sampled[row] = self._sample(logits, ids + tree.branch(row))
+                true_row = None if self._constraint.finished else tree.child(row, token)
+                predicted.append([(token, 1.0)])
+            else:
+                predicted.append(predicted_by(logits, self._sampler))
+        sequence.accept(tree.tokens, list(sampled))
+        speculation.drafter.learn(tree, predicted, list(sampled))
+        return list(sampled.values())
+
+    def _sample(self, logits: Floats, ids: list[int]) -> Sampled:
+        token, top = self._sampler.sample(logits, ids), self._options.logprobs
+        return token, None if top is None else logprob_of(token, logits, top, self._model.tokenizer)
+
+    def _reason_to_end(self, is_last: bool) -> FinishReason | None:
+        """`is_last` is for the last token of its call, which is the one that the sampler has got to."""
+        if self._text.stopped:
+            return "stop_string"
+        if is_last and self._constraint.finished:
+            return "stop"
+        if len(self._tokens) >= self._limit:
+            return "length"
+        if self._cancelled():
+            return "cancelled"
+        return None if self._make_room() else "context_full"
+
+    def _make_room(self) -> bool:
+        """Slide if that is needed and allowed. False if the ids still don't fit."""
+        before, capacity, tokens = len(self._ids), self._sequence.capacity, self._tokens
+        if before > capacity and self._slides:
+            if self._conversation:
+                slid = self._conversation.slid(capacity, len(tokens))
+                if tokens and len(slid.ids) + len(tokens) > capacity:
+                    return False
+                self._conversation, self._ids = slid, slid.ids + tokens
+            elif tokens:
+                self._ids = slide_tokens(self._ids, capacity, newest=1)
+            self._dropped += before - len(self._ids)
+        return len(self._ids) <= capacity
+
+    def _first_phase(self) -> Phase:
+        if not self._conversation:
+            if self._options.reasoning_budget is not None:
+                raise UsageError("Plain text has no reasoning, so leave out reasoning_budget, or use chat.")
+            return "answer"
+        phase, reasons = self._conversation.first_phase, self._model.tokenizer.conventions.reasoning.expected
+        # Or any model could escape its constraint by writing the tag.
+        return "answer" if phase == "start" and self._options.constrained and not reasons else phase
+
+    def _piece(self, reasoning: str, text: str) -> Piece | None:
+        return Piece(text, None, reasoning, self._unsent_logprobs()) if reasoning or text else None
+
+    def _unsent_logprobs(self) -> tuple[Logprob, ...]:
+        unsent, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
+        return tuple(unsent)
+
+    def _reply(self, reason: FinishReason) -> Reply:
+        content, calls = self._text.text, list[dict[str, Any]]()
+        if self._conversation and self._conversation.tools:
+            content, calls = split_calls(
+                content, self._conversation.tools, self._model.tokenizer.conventions.calls
+            )
+        self._sequence.stats = Stats()  # later calls aren't this reply's
+        return Reply(
+            text=self._text.text,
+            tokens=self._tokens,
+            finish_reason=reason,
+            engine=self._model.engine_name,
+            stats=self._stats,
+            dropped_tokens=self._dropped,
+            reasoning=self._text.reasoning,
+            tool_calls=calls,
+            logprobs=None if self._options.logprobs is None else self._logprobs,
+            end_logprob=self._end_logprob,
+            content=content,
+        )
+
+
+def _default_limit(prompt_tokens: int, capacity: int, max_length: int | None) -> int:
+    if not max_length or max_length >= capacity:
+        return capacity
+    if prompt_tokens >= max_length:
+        raise UsageError(
+            f"The prompt comes to {prompt_tokens} tokens, and the model's generation_config.json sets "
+            f"max_length to {max_length}. Give max_new_tokens, which overrides it."
+        )
+    return max_length - prompt_tokens
+
+
+def overflow_error(tokens: int, capacity: int, messages: Messages) -> ContextOverflow:
+    roles = [message["role"] for message in messages]
+    remedy = "Shorten the message or the system prompt" if "system" in roles else "Shorten it"
+    if image_keys(messages):
+        remedy = "Give fewer images, export with a smaller --image-size"
+    elif roles.count("user") > 1:
+        remedy = "Shorten the message, drop earlier turns (overflow slide does that)"
+    return ContextOverflow(
+        f"The prompt comes to {tokens} tokens, and the context holds {capacity}. "
+        f"{remedy}, or export a larger --context."
+    )
