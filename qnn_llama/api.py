@@ -22,6 +22,7 @@ from qnn_llama.runner.engines.base import Engine
 from qnn_llama.runner.session.interface import Model
 from qnn_llama.runner.session.model import Drafting, HostModel
 from qnn_llama.runner.speculation.continuations import Continuations
+from qnn_llama.targets.adb.deploy import adb_engine, adb_model
 from qnn_llama.targets.engines import check_engine_name, check_torch, open_engine
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ def load(
     tokenizer: File | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Load a bundle (on sim, unless told), a pack (on npu), or a checkpoint on the float engine.
+    """Load a bundle (on sim, unless told), a pack (on npu, or adb), or a checkpoint on the float engine.
 
     `context`, `prefill`, `params` and `tokenizer` are for a checkpoint. `checkpoint` says where a bundle's has moved.
     """
@@ -146,12 +147,18 @@ def load(
     if packed:
         from qnn_llama.targets.app.npu import npu_engine
 
-        if engine != "npu" or context or prefill or serial or checkpoint or params or tokenizer:
+        if engine not in ("npu", "adb") or context or prefill or checkpoint or params or tokenizer:
             raise UsageError(
-                f"{path} is a pack, which runs only on the npu engine and as it was made. "
+                f"{path} is a pack, which runs only on the npu and adb engines, and as it was made. "
                 "Leave the other options out, or give the bundle that it came from."
             )
         pack = Pack(path)
+        if engine == "adb":
+            return adb_model(pack, kv_updater, serial, progress or Progress())
+        if serial:
+            raise UsageError(
+                "A serial names a device for the adb engine. Choose that engine, or leave it out."
+            )
         spec = pack.tokenizer
         packed_engine, drafting = _open_engines(pack, pack.draft, npu_engine)
         return HostModel(
@@ -175,12 +182,14 @@ def load(
             "A bundle's context, prefill width and tokenizer are fixed. Leave them out, or compile other "
             f"sizes with `qnn-llama export {path} --soc {bundle.chip.name} --context N`."
         )
-    spec = bundle.tokenizer
-    opener = partial(open_engine, name=engine, serial=serial, checkpoint=checkpoint, progress=progress)
-    opened, drafting = _open_engines(bundle, bundle.draft if engine in ("sim", "htp") else None, opener)
-    # A device times its own load, which leaves out pushing.
-    seconds = getattr(opened, "load_seconds", time.perf_counter() - started)
-    return HostModel(opened, spec, kv_updater, seconds, drafting=drafting)
+    if engine == "adb":
+        return adb_model(bundle, kv_updater, serial, progress or Progress())
+    spec, opener = (
+        bundle.tokenizer,
+        partial(open_engine, name=engine, checkpoint=checkpoint, progress=progress),
+    )
+    opened, drafting = _open_engines(bundle, None if engine == "float" else bundle.draft, opener)
+    return HostModel(opened, spec, kv_updater, time.perf_counter() - started, drafting=drafting)
 
 
 def _open_engines(
@@ -271,8 +280,12 @@ def _subject(
     check_torch("eval")
     from qnn_llama.evaluation.quality.subject import Subject
 
-    opener = partial(open_engine, opened, serial=serial, progress=progress)
-    return Subject(opened, engine, opener, checkpoint, adapter)
+    def open_compiled() -> Model:
+        if engine == "adb":
+            return adb_model(opened, "smart_mask", serial, progress)
+        return HostModel(open_engine(opened, engine, progress=progress), opened.tokenizer)
+
+    return Subject(opened, engine, open_compiled, checkpoint, adapter)
 
 
 def verify(
@@ -291,7 +304,11 @@ def verify(
     check_torch("verify")
     from qnn_llama.evaluation.verify.verification import verify_bundle
 
-    opener = partial(open_engine, opened, engine, serial=serial, progress=progress)
+    def opener() -> Engine:
+        if engine == "adb":
+            return adb_engine(opened, serial, progress or Progress())
+        return open_engine(opened, engine, progress=progress)
+
     return verify_bundle(opened, engine, opener, checkpoint, adapter, progress or Progress())
 
 

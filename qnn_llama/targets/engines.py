@@ -11,7 +11,6 @@ from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.base import Engine
 from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.engines.host import bundle_engine
-from qnn_llama.targets.adb.deploy import open_adb_engine
 
 ENGINES = ("float", "sim", "htp", "adb", "npu")
 
@@ -33,11 +32,10 @@ def open_engine(
     bundle: Bundle,
     name: str,
     *,
-    serial: str | None = None,
     checkpoint: str | Path | None = None,
     progress: Progress | None = None,
 ) -> Engine:
-    """torch takes seconds to import, so only the engines that need it do."""
+    """One that runs on this machine. torch takes seconds to import, so only the engines that need it do."""
     check_engine_name(name)
     if name == "npu":
         raise UsageError(
@@ -55,8 +53,7 @@ def open_engine(
         from qnn_llama.runner.engines.pytorch import sim_engine
 
         return sim_engine(bundle)
-    if name == "htp":
-        twin = emulator_twin(bundle, progress)
-        emulator = Emulator(twin.folder)
-        return bundle_engine("htp", bundle, CompiledBackend(twin.binaries, emulator.execute, emulator.close))
-    return open_adb_engine(bundle, serial, progress or Progress())
+    assert name == "htp"
+    twin = emulator_twin(bundle, progress)
+    emulator = Emulator(twin.folder)
+    return bundle_engine("htp", bundle, CompiledBackend(twin.binaries, emulator.execute, emulator.close))

@@ -1,1 +1,1 @@
-"""Talks to the agent, the program that runs steps on a device."""
+"""Drives the native runtime on a device, through its agent."""

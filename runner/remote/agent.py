@@ -1,28 +1,91 @@
-"""A running agent: one process, one request at a time, and an error that explains when it is lost."""
+"""A running agent: one process, many requests at once, and an error that explains when it is lost.
+
+docs/agent.md describes the frames, and runner/native/src/bindings/frames.rs is their other end.
+"""
 
 import itertools
+import json
 import os
+import struct
 import subprocess
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import IO, Any
 
-from qnn_llama.errors import CacheLost, EngineError
-from qnn_llama.runner.remote.protocol import HEADER, MAGIC, MAX_BODY, VERSION, Request, Status
+from qnn_llama.errors import BundleError, CacheLost, ContextOverflow, EngineError, UsageError
 from qnn_llama.runner.remote.qnn_errors import explain_log
 
+MAGIC, MAX_BODY = b"QLAG", 1 << 30
+HEADER = struct.Struct("<4sIII")  # magic, serial, the size of the JSON, the size of JSON and data
+_STOP = b"null"
+_ERRORS = {"usage": UsageError, "pack": BundleError, "context_overflow": ContextOverflow}
 _RETRY = "Try again: the model will be loaded anew, and the conversation restored."
 _DOCTOR = "If it happens again, run `qnn-llama doctor`."
 _EXIT_SECONDS = 5
 _LOG_BYTES, _LOG_LINES = 1 << 16, 20
 
 
+def frame(serial: int, text: bytes, data: bytes = b"") -> bytes:
+    return HEADER.pack(MAGIC, serial, len(text), len(text) + len(data)) + text + data
+
+
+class Request:
+    """A request that is under way. After each of its events the agent waits for `respond` or `stop`."""
+
+    def __init__(self, agent: "Agent", serial: int) -> None:
+        self._agent, self._serial = agent, serial
+        self.received: SimpleQueue[tuple[str, Any, bytes] | None] = SimpleQueue()  # None if the agent is lost
+        self.ended = threading.Event()
+
+    def receive(self) -> tuple[str, Any, bytes]:
+        """The kind, value and data of the next event, or of the "answer"."""
+        try:
+            message = self.received.get(timeout=self._agent.timeout)
+        except Empty:
+            raise self._agent.given_up() from None
+        if message is None:
+            raise self._agent.lost()
+        if message[0] == "error":
+            raise self._agent.refusal(**message[1])
+        return message
+
+    def respond(self, data: bytes = b"") -> None:
+        self._agent.outbox.put(frame(self._serial, b"", data))
+
+    def stop(self) -> None:
+        """Ends the request at its next event. It doesn't wait."""
+        if not self.ended.is_set():
+            self._agent.outbox.put(frame(self._serial, _STOP))
+
+    def wait(self) -> None:
+        """Until it has ended, in whatever way."""
+        if not self.ended.wait(self._agent.timeout):
+            raise self._agent.given_up()
+
+    def answer(self, inputs: Iterable[bytes] = (), output: Callable[[bytes], object] = len) -> Any:
+        """Gives it the parts of its input, and hands on those of its output."""
+        parts = iter(inputs)
+        try:
+            while (message := self.receive())[0] != "answer":
+                if message[0] == "output":
+                    output(message[2])
+                self.respond(next(parts, b"") if message[0] == "input" else b"")
+            return message[1]
+        finally:
+            self.stop()
+
+
 class Agent:
-    """`timeout` is how many seconds a reply may take. `hexagon` only makes advice more exact."""
+    """`timeout` is how many seconds an event or answer may take. `hexagon` only makes advice more exact.
+
+    Two threads of its own do all reading and writing, so an interrupted caller never leaves half a frame.
+    """
 
     def __init__(self, command: Sequence[str], timeout: float, hexagon: int | None = None) -> None:
-        self._timeout, self._hexagon = timeout, hexagon
+        self.timeout, self._hexagon = timeout, hexagon
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
         self._process = subprocess.Popen(
             command,
@@ -31,90 +94,100 @@ class Agent:
             stderr=self._log,
             start_new_session=True,  # Ctrl-C ends a reply, not the agent
         )
-        # An exchange runs to its end in this thread even if its caller is interrupted, so that the next
-        # request never finds half a frame, or the reply to another.
-        self._wire = ThreadPoolExecutor(1)
-        self._serials = itertools.count(1)
-        if (greeting := self._exchange(0, b"")) != VERSION.to_bytes(4, "little"):
-            theirs = int.from_bytes(greeting[:4], "little")
-            raise self._lost(f"speaks protocol {theirs}, not {VERSION}", "Run `qnn-llama build-agent` again.")
+        self.outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self.alive = True
+        self._serials, self._running = itertools.count(1), dict[int, Request]()
+        self._closing, self._fault, self._last_words = threading.Lock(), "", ""
+        threading.Thread(target=self._write_all, args=[self._process.stdin], daemon=True).start()
+        threading.Thread(target=self._read_all, args=[self._process.stdout], daemon=True).start()
 
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def request(self, request: Request) -> bytes:
-        """Raises CacheLost if the agent is gone, and EngineError if it refused and lives on."""
+    def start(self, name: str, arguments: Any, data: bytes = b"") -> Request:
+        """It doesn't block, so a signal handler or a finalizer may call it."""
+        try:
+            text = json.dumps({name: arguments}, separators=(",", ":"), allow_nan=False).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(f"Only JSON can go to a device ({error}). Give only plain values.") from None
         serial = next(self._serials)
-        return self._exchange(serial, request.frame(serial))
+        self._running[serial] = request = Request(self, serial)
+        self.outbox.put(frame(serial, text, data))
+        if not self.alive:
+            self._abandon_all()
+        return request
 
     def close(self) -> None:
-        self._stop()
-        self._log.close()
-
-    def _exchange(self, serial: int, request: bytes) -> bytes:
-        try:
-            status, body = self._wire.submit(self._send_and_receive, serial, request).result(self._timeout)
-        except TimeoutError:
-            self._process.kill()
-            raise self._lost(f"gave no answer in {self._timeout:g} s") from None
-        except (OSError, EOFError):
-            raise self._ended() from None
-        except ValueError as garbled:
-            raise self._lost(str(garbled)) from None
-        if status == Status.OK:
-            return body
-        reason = body.decode(errors="replace").rstrip(".")
-        if status == Status.REFUSED:
-            raise EngineError(f"The agent refused a request: {reason}.")
-        raise self._lost(f"failed: {reason}", f"{_RETRY} {_DOCTOR}")
-
-    def _send_and_receive(self, serial: int, request: bytes) -> tuple[int, bytes]:
-        assert self._process.stdin
-        self._process.stdin.write(request)
-        self._process.stdin.flush()
-        header = self._read(HEADER.size)
-        magic, answered, status, size = HEADER.unpack(header)
-        if (magic, answered) != (MAGIC, serial) or size > MAX_BODY:
-            raise ValueError(f"sent {header!r}, which is no reply to request {serial}")
-        return status, self._read(size)
-
-    def _read(self, size: int) -> bytes:
-        assert self._process.stdout
-        data = self._process.stdout.read(size)
-        if len(data) < size:
-            raise EOFError
-        return data
-
-    def _stop(self) -> None:
         """The agent exits at the end of its input. If adb has to be killed, adbd hangs up on the agent."""
-        stdin, stdout = self._process.stdin, self._process.stdout
-        assert stdin and stdout
-        if stdout.closed:
-            return
-        self._wire.submit(stdin.close)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
+        with self._closing:
+            if not self._log.closed:
+                self.alive = False
+                self.outbox.put(None)
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_EXIT_SECONDS)
+                self._process.kill()
+                self._process.wait()
+                self._last_words = self._log_end()  # only now has all of it arrived
+                self._log.close()
+
+    def refusal(self, kind: str, message: str) -> Exception:
+        """The agent and its sessions are as they were."""
+        return _ERRORS[kind](message) if kind in _ERRORS else EngineError(self._with_log(message))
+
+    def given_up(self) -> CacheLost:
+        self._fault = f"gave no answer in {self.timeout:g} s"
         self._process.kill()
-        self._process.wait()
-        self._wire.shutdown()
-        stdout.close()
+        return self.lost()
 
-    def _ended(self) -> CacheLost:
-        self._stop()
+    def lost(self) -> CacheLost:
+        self.close()
         status = self._process.returncode  # adb passes on the agent's, with 128 added to a signal
+        what = self._fault or f"stopped, or the device was disconnected (exit status {status})"
+        remedy = f"Check the cable. {_RETRY}"
         if status == 128 + 9:
-            return self._lost("was killed", f"Android does so when memory is short: close apps. {_RETRY}")
-        if 128 < status < 160:
-            return self._lost(f"crashed with signal {status - 128}", f"{_RETRY} {_DOCTOR}")
-        return self._lost(f"stopped, or the device was disconnected (exit status {status})")
+            what, remedy = "was killed", f"Android does so when memory is short: close apps. {_RETRY}"
+        elif 128 < status < 160:
+            what, remedy = f"crashed with signal {status - 128}", f"{_RETRY} {_DOCTOR}"
+        return CacheLost(self._with_log(f"The agent {what}.", remedy))
 
-    def _lost(self, what: str, remedy: str = f"Check the cable. {_RETRY}") -> CacheLost:
-        self._stop()  # only now has all of its log arrived
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_BYTES))
-        log = self._log.read().decode(errors="replace")
-        self._log.close()
+    def _with_log(self, problem: str, *remedy: str) -> str:
+        log = self._log_end()
         lines = [line for line in log.splitlines() if line.strip() and not line.startswith("[INFO]")]
-        advice = explain_log(log, self._hexagon) or [remedy]
-        ending = ["Its log ends:", *lines[-_LOG_LINES:]] if lines else []
-        return CacheLost("\n".join([f"The agent {what}.", *advice, *ending]))
+        advice = explain_log(f"{problem}\n{log}", self._hexagon) or remedy
+        return "\n".join(
+            [problem, *advice, *(["The agent's log ends:", *lines[-_LOG_LINES:]] if lines else [])]
+        )
+
+    def _log_end(self) -> str:
+        if self._log.closed:
+            return self._last_words
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_BYTES))
+        return self._log.read().decode(errors="replace")
+
+    def _write_all(self, pipe: IO[bytes]) -> None:
+        with suppress(OSError), pipe:  # the reader finds out why
+            for data in iter(self.outbox.get, None):
+                pipe.write(data)
+                pipe.flush()
+
+    def _read_all(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            while len(header := pipe.read(HEADER.size)) == HEADER.size:
+                magic, serial, text_size, size = HEADER.unpack(header)
+                try:
+                    if magic != MAGIC or size > MAX_BODY:
+                        raise ValueError
+                    request, body = self._running[serial], pipe.read(size)
+                    if len(body) < size:
+                        break
+                    ((kind, value),) = dict(json.loads(body[:text_size])).items()
+                except (KeyError, TypeError, ValueError):
+                    self._fault = f"sent {header!r}, which is no reply to a request"
+                    break
+                if kind in ("answer", "error"):
+                    self._running.pop(serial, request).ended.set()
+                request.received.put((kind, value, body[text_size:]))
+        self.alive = False
+        self._abandon_all()
+
+    def _abandon_all(self) -> None:
+        for request in list(self._running.values()):
+            request.ended.set()
+            request.received.put(None)

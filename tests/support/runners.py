@@ -1,21 +1,23 @@
-"""The two runners behind one set of JSON commands, which runner/native/examples/stand-in/drive.rs lists.
+"""The two runners behind one set of commands: Python's own sessions, and the native runtime's through its agent.
 
 A result is {"value": ...} or {"error": the kind, "message": ...}.
 """
 
 import json
-import subprocess
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import numpy as np
+import pytest
 from pydantic import TypeAdapter
 
 import qnn_llama
-from qnn_llama.errors import BundleError, ContextOverflow, EngineError, UsageError
+from qnn_llama.bundle.pack import Pack
+from qnn_llama.errors import BundleError, CacheLost, ContextOverflow, EngineError, UsageError
+from qnn_llama.runner.remote.agent import Agent
+from qnn_llama.runner.remote.model import RemoteModel
 from qnn_llama.targets.app import npu
 from qnn_llama.text.spec import Chat
 from qnn_llama.text.tokenizer import Tokenizer
@@ -23,43 +25,140 @@ from qnn_llama.text.tool_calls import split_calls
 from support.stand_in import hash_graph
 
 KINDS = {ContextOverflow: "ContextOverflow", BundleError: "Pack", EngineError: "Engine", UsageError: "Usage"}
+# Of runner/native/examples/stand-in/probe.rs.
+PROBES = (
+    "script",
+    "counts",
+    "resume",
+    "tokenizer",
+    "encode",
+    "decode",
+    "encode_chat",
+    "split_calls",
+    "cut_image",
+)
+
+
+def plain(value):
+    return json.loads(json.dumps(value, default=str))
 
 
 class Runner:
+    """The commands of sessions, in the public API. A subclass loads `model`."""
+
+    def __init__(self):
+        self.sessions = {}
+
+    def send(self, command, /, **fields):
+        try:
+            return plain({"value": getattr(self, f"_{command}")(**fields)})
+        except CacheLost:
+            raise
+        except tuple(KINDS) as error:
+            kind = next(name for base, name in KINDS.items() if isinstance(error, base))
+            return {"error": kind, "message": str(error)}
+
     def call(self, command, /, **fields):
         """The value of a command that must succeed."""
         result = self.send(command, **fields)
         assert "error" not in result, result
         return result["value"]
 
+    def _open(self, session, options):
+        self.sessions[session] = self.model.session(**options)
+
+    def _generate(self, session, prompt, options, raw=False, cancel_after=None):
+        chat, pieces = self.sessions[session], []
+        for piece in (chat.stream_completion if raw else chat.stream)(prompt, **options):
+            if piece.text or piece.reasoning or piece.logprobs:
+                pieces.append({k: v for k, v in asdict(piece).items() if k != "reply"})
+                if cancel_after == len(pieces):
+                    chat.cancel()
+        return {"reply": asdict(piece.reply), "pieces": pieces}
+
+    def _feed(self, session, ids):
+        return self.sessions[session].feed(ids).tolist()
+
+    def _score(self, session, prompt):
+        return [asdict(each) for each in self.sessions[session].score(prompt, 2)]
+
+    def _logits(self, ids):
+        return self.model.logits(ids).tolist()
+
+    def _undo(self, session):
+        return self.sessions[session].undo()
+
+    def _reset(self, session):
+        self.sessions[session].reset()
+
+    def _assign(self, session, messages):
+        self.sessions[session].messages = messages
+
+    def _copy_from(self, session, other):
+        self.sessions[session].copy_from(self.sessions[other])
+
+    def _save(self, session, path):
+        self.sessions[session].save(path)
+
+    def _restore(self, session, path):
+        self.sessions[session].restore(path)
+
+    def _close(self, session):
+        self.sessions.pop(session).close()
+
+    def _state(self, session):
+        chat = self.sessions[session]
+        return {"messages": chat.messages, "tokens": chat.tokens, "dropped_tokens": chat.dropped_tokens}
+
 
 class Native(Runner):
-    def __init__(self, stand_in):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen([*stand_in, "drive"], encoding="utf-8", **pipes)
+    """The adb engine's client, on the stand-in's agent. Several models can be open in it at once."""
 
-    def send(self, command, /, **fields):
-        print(json.dumps({command: fields}, default=str), file=self._process.stdin, flush=True)
-        line = self._process.stdout.readline()
-        assert line, f"the runtime ended with status {self._process.wait()}"
-        return json.loads(line)
+    def __init__(self, stand_in):
+        super().__init__()
+        self.agent = Agent([*stand_in, "agent"], 600)
+        for name in PROBES:
+            setattr(self, f"_{name}", partial(self._probe, name))
 
     def close(self):
-        self._process.communicate()
+        self.agent.close()
+
+    def _probe(self, name, data=b"", **fields):
+        return self.agent.start("probe", {name: plain(fields)}, data).answer()
+
+    def _load(self, pack, options, script=None):
+        """The runtime opens the pack before Python does, so a refusal is its own. No script means the emulator."""
+        self._probe("script", script=script)
+        self._loaded = self.agent.start("load", plain({"folders": [pack], "options": options})).answer()
+        self._pack = pack
+        vars(self).pop("model", None)
+        return self._loaded["info"]
+
+    @cached_property
+    def model(self):
+        pack, current = Pack(self._pack), (self.agent, self._loaded["handle"])
+        connection = SimpleNamespace(current=lambda: current, info=self._loaded["info"])
+        return RemoteModel(pack, pack.adapters.checksums(), connection)
+
+    def _generate(self, session, prompt, options, raw=False, cancel_after=None):
+        """The client finds many mistakes itself. An app has no client, so the runtime must refuse them too."""
+        try:
+            result = super()._generate(session, prompt, options, raw, cancel_after)
+        except UsageError:
+            if "images" not in options:
+                form = [["messages", "message"], ["ids", "text"]][raw][isinstance(prompt, str)]
+                with pytest.raises(UsageError):
+                    self._request("generate", session, prompt={form: prompt}, options=options)
+            raise
+        return result | {"reply": result["reply"] | {"engine": "npu"}}
+
+    def _request(self, name, session, data=b"", **fields):
+        """Past the client."""
+        return self.agent.start(name, {"session": self.sessions[session]._handle, **fields}, data).answer()
 
 
 class Reference(Runner):
     """Python's sessions, on the npu engine with the hash in place of ONNX Runtime."""
-
-    def __init__(self):
-        self._sessions, self._images = {}, {}
-
-    def send(self, command, /, **fields):
-        try:
-            return json.loads(json.dumps({"value": getattr(self, f"_{command}")(**fields)}))
-        except tuple(KINDS) as error:
-            kind = next(name for base, name in KINDS.items() if isinstance(error, base))
-            return {"error": kind, "message": str(error)}
 
     def _tokenizer(self, file, chat):
         self._text = Tokenizer(
@@ -83,48 +182,7 @@ class Reference(Runner):
     def _load(self, pack, options, script):
         graphs = SimpleNamespace(execute=partial(hash_graph, **script), close=lambda: None)
         with patch.object(npu, "_Graphs", lambda *_: graphs):
-            self._model = qnn_llama.load(pack, **options)
-
-    def _open(self, session, options):
-        self._sessions[session] = self._model.session(**options)
-
-    def _add_image(self, session, image):
-        pixels = np.fromfile(image["file"], np.uint8).reshape(image["shape"])
-        (message,) = self._sessions[session]._images.attach(
-            [{"content": [{"type": "image", "image": pixels}]}]
-        )
-        self._images[key := message["content"][0]["id"]] = pixels
-        return key
-
-    def _generate(self, session, prompt, options, raw=False, cancel_after=None):
-        chat, pieces = self._sessions[session], []
-        if "images" in options:
-            options = options | {"images": [self._images[key] for key in options["images"]]}
-        for piece in (chat.stream_completion if raw else chat.stream)(prompt, **options):
-            if piece.text or piece.reasoning or piece.logprobs:
-                pieces.append({k: v for k, v in asdict(piece).items() if k != "reply"})
-                if cancel_after == len(pieces):
-                    chat.cancel()
-        return {"reply": asdict(piece.reply), "pieces": pieces}
-
-    def _feed(self, session, ids):
-        return self._sessions[session].feed(ids).tolist()
-
-    def _undo(self, session):
-        return self._sessions[session].undo()
-
-    def _reset(self, session):
-        self._sessions[session].reset()
-
-    def _save(self, session, path):
-        self._sessions[session].save(path)
-
-    def _restore(self, session, path):
-        self._sessions[session].restore(path)
-
-    def _state(self, session):
-        chat = self._sessions[session]
-        return {"messages": chat.messages, "tokens": chat.tokens, "dropped_tokens": chat.dropped_tokens}
+            self.model = qnn_llama.load(pack, **options)
 
 
 class Both(Runner):
@@ -147,7 +205,7 @@ def _comparable(command, result):
     """An error's wording may differ."""
     if "error" in result or command == "load":
         return result.get("error") and {"error": result["error"]}
-    return np.float32(result["value"]).tolist() if command == "feed" else result["value"]
+    return result["value"]
 
 
 def _assert_equal(ours, theirs, place):

@@ -1,7 +1,6 @@
 """A model whose graphs are hashes, for the host engine and for runner/native/examples/stand-in/hash.rs."""
 
 import gzip
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,11 +17,8 @@ from qnn_llama.model.ports import HIDDEN_IN
 from qnn_llama.model.positions import position_tables
 from qnn_llama.model.quantized import Encoding, Matrix
 from qnn_llama.quantizers.calibration.continuations import ContinuationCounts
-from qnn_llama.runner.engines.adb import AdbEngine
 from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.engines.host import HostEngine
-from qnn_llama.runner.remote.agent import Agent
-from qnn_llama.runner.remote.protocol import Description
 from qnn_llama.text.tokenizer import Tokenizer
 
 FINGERPRINT, EMBEDDING_FILE = "hash", "embedding_0.safetensors"
@@ -99,7 +95,6 @@ class HashModel:
             self._write_continuations()
         save_weights(self.folder / EMBEDDING_FILE, {EMBEDDING: self.table})
         save_arrays(self.folder / TABLES_FILE, self.tables)
-        self.description = Description(FINGERPRINT, self.plan, self.binaries, (EMBEDDING_FILE,), TABLES_FILE)
         self.adapters = Adapters(self.folder, FINGERPRINT)
 
     def _write_continuations(self):
@@ -149,14 +144,6 @@ class HashModel:
         backend = CompiledBackend(self.binaries, hash_graph, None)
         data = (self.embed, self.tables, self.binaries, self.adapters)
         return HostEngine("hash", self.plan, FINGERPRINT, backend, *data)
-
-    def agent_command(self, stand_in, **script):
-        return ["env", f"--chdir={self.folder}", *stand_in, "agent", json.dumps(script)]
-
-    def adb_engine(self, command, timeout=60):
-        return AdbEngine(
-            self.description, self.adapters.checksums(), lambda: Agent(command, timeout), False, self.embed
-        )
 
     def embed(self, tokens):
         return self.table.rows(np.asarray(tokens)).real()

@@ -38,15 +38,12 @@ def build_runtime(
 def build_agent(
     ndk: Annotated[Path | None, typer.Option(envvar=NDK_VARIABLES, help=NDK_HELP)] = None,
     sdk: Sdk = None,
-    executorch: Annotated[Path | None, typer.Option(hidden=True)] = None,
     host: Annotated[bool, typer.Option("--host", help="Build for this host and the HTP emulator.")] = False,
 ) -> None:
     """Build the program that --engine adb runs on the phone."""
     from qnn_llama.targets.adb.build import build_for_android, host_agent
 
     progress = Lines()
-    if executorch:
-        progress.note("The agent needs no ExecuTorch source, so --executorch can be left out.")
     if host:
         print(host_agent(progress))
     elif ndk:

@@ -8,8 +8,7 @@ from pathlib import Path
 from qnn_llama.bundle import Bundle
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.evaluation.quality.reference import float_checkpoint
-from qnn_llama.runner.engines.base import Engine
-from qnn_llama.runner.engines.pytorch import float_engine
+from qnn_llama.runner.engines.pytorch import float_engine, sim_engine
 from qnn_llama.runner.session.interface import Model
 from qnn_llama.runner.session.model import HostModel
 
@@ -18,7 +17,7 @@ from qnn_llama.runner.session.model import HostModel
 class Subject:
     bundle: Bundle
     engine: str
-    open_engine: Callable[[str], Engine]  # by name
+    open_compiled: Callable[[], Model] | None = None  # if the engine is neither float nor sim
     checkpoint: str | Path | None = None  # where the reference is now, if it has moved
     adapter: str | None = None
 
@@ -27,10 +26,13 @@ class Subject:
         return float_checkpoint(self.bundle, self.checkpoint, self.adapter)
 
     def load(self, engine: str) -> Model:
-        shapes, spec = self.bundle.layout.shapes, self.bundle.tokenizer
-        return HostModel(
-            float_engine(self.reference, shapes) if engine == "float" else self.open_engine(engine), spec
-        )
+        bundle = self.bundle
+        if engine == "float":
+            return HostModel(float_engine(self.reference, bundle.layout.shapes), bundle.tokenizer)
+        if engine == "sim":
+            return HostModel(sim_engine(bundle), bundle.tokenizer)
+        assert self.open_compiled
+        return self.open_compiled()
 
     def adapter_on(self, engine: str) -> str | None:
         """On float the adapter is merged into the weights, so a session doesn't name it."""

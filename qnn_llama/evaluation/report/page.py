@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from qnn_llama.evaluation.report.report_file import GENERATOR, check_report_path
 from qnn_llama.evaluation.report.summary import summarize
 from qnn_llama.files import write_text
 from qnn_llama.progress import Progress
-from qnn_llama.runner.engines.pytorch import sim_engine
 
 _REQUESTS = (
     "What is the capital of France?",
@@ -34,7 +32,7 @@ _ROWS_SHOWN = 1000
 
 def write_report(bundle: Bundle, path: Path, progress: Progress) -> None:
     """About an export."""
-    write_text_report(Subject(bundle, "sim", lambda _: sim_engine(bundle)), path, progress)
+    write_text_report(Subject(bundle, "sim"), path, progress)
 
 
 def write_text_report(
@@ -50,8 +48,8 @@ def write_text_report(
     own = [message["content"] for each in conversations for message in each[:2] if message["role"] == "user"]
     prompts = own or (_REQUESTS if bundle.tokenizer.chat_template else _OPENINGS)
     advance = progress.stage("Answering for the report", 2 * len(prompts))
-    on_sim = replace(subject, open_engine=lambda _: sim_engine(bundle))  # the emulator would take an hour
-    columns = [_answers(on_sim, engine, prompts, advance) for engine in ("float", "sim")]
+    # On sim, as the emulator would take an hour.
+    columns = [_answers(subject, engine, prompts, advance) for engine in ("float", "sim")]
     source = text.path.name if text else "general text"
     _write(subject, path, scored=scored, source=source, answers=list(zip(prompts, *columns, strict=True)))
 

@@ -1,104 +1,124 @@
-"""Puts a bundle and the agent on a phone, and starts the agent there."""
+"""Puts a pack and the agent on a phone, and loads the pack there."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import nullcontext
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
 
 import numpy as np
-from safetensors.numpy import save_file
 
-from qnn_llama.bundle import TABLES_FILE, Bundle
+from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.adapters import FOLDER as ADAPTERS
-from qnn_llama.bundle.manifest import Binary, CompiledPort
-from qnn_llama.bundle.weights import EMBEDDING_FILE
-from qnn_llama.htp.twin import emulator_twin
+from qnn_llama.bundle.chips import find_chip
+from qnn_llama.bundle.manifest import DRAFT_FOLDER, Binary, CompiledPort
+from qnn_llama.bundle.pack import CHECKSUM, MANIFEST, Pack
+from qnn_llama.errors import UsageError
 from qnn_llama.progress import Progress
-from qnn_llama.runner.engines.adb import AdbEngine
+from qnn_llama.runner.engines.compiled import CompiledBackend
+from qnn_llama.runner.engines.host import HostEngine, bundle_engine
+from qnn_llama.runner.engines.policies import POLICIES
 from qnn_llama.runner.remote.agent import Agent
-from qnn_llama.runner.remote.protocol import Description
+from qnn_llama.runner.remote.connection import Connection
+from qnn_llama.runner.remote.model import RemoteModel
 from qnn_llama.targets.adb.build import AGENT, android_agent, host_agent
 from qnn_llama.targets.adb.checks import Phone, check_chip, check_memory
-from qnn_llama.targets.adb.device import HOME, find_device, quoted
+from qnn_llama.targets.adb.device import HOME, Device, DeviceError, find_device, quoted
+from qnn_llama.targets.adb.packs import cached_pack
 from qnn_llama.targets.adb.push import Upload, folder_name, push
 from qnn_llama.targets.adb.sdk import agent_libraries, library_paths
 from qnn_llama.targets.native.libraries import host_libraries
 
-# For one request. The emulator takes minutes over a prefill that a phone does in a second.
+# For one event or answer. The emulator takes minutes over a prefill that a phone does in a second.
 PHONE_SECONDS, EMULATOR_SECONDS = 180, 4 * 3600
+RUNTIME = HOME / "runtime"
+
+
+def adb_model(source: Bundle | Pack, kv_updater: str, serial: str | None, progress: Progress) -> RemoteModel:
+    if kv_updater not in POLICIES:
+        raise UsageError(f"There is no KV updater {kv_updater!r}. Use {' or '.join(POLICIES)}.")
+    deployment = Deployment(source, serial, progress)
+    connection = deployment.connect(kv_updater)
+    return RemoteModel(deployment.pack, source.adapters.checksums(), connection)
+
+
+def adb_engine(bundle: Bundle, serial: str | None, progress: Progress) -> HostEngine:
+    """For verify: the caches lie on this machine, and the device runs one graph at a time."""
+    deployment = Deployment(bundle, serial, progress)
+    connection, binaries = deployment.connect("smart_mask"), deployment.pack.binaries(deployment.chip.name)
+    return bundle_engine("adb", bundle, CompiledBackend(binaries, connection.execute, connection.close))
 
 
 class Deployment:
-    """Everything that can be checked without pushing is checked when this is made."""
+    """Everything that can be checked without pushing is checked first. `pack` is the one that was last pushed."""
 
-    def __init__(self, bundle: Bundle, serial: str | None, progress: Progress) -> None:
-        self.phone = phone = Phone.ask(find_device(serial))
-        if phone.chip and phone.chip.name in bundle.socs:
-            bundle = bundle.for_chip(phone.chip)
-        check_chip(phone, bundle.chip, bundle.path, progress)
-        self._hexagon, self._progress = bundle.chip.hexagon, progress
-        self._folder = HOME / "models" / folder_name(bundle.path.resolve().name)
-
-        def recorded(name: str) -> Upload:
-            return Upload(bundle.path / name, bundle.manifest.files[name].sha256)
-
-        if phone.emulated:
+    def __init__(self, source: Bundle | Pack, serial: str | None, progress: Progress) -> None:
+        self._phone = phone = Phone.ask(find_device(serial))
+        self.chip = phone.chip if phone.chip and phone.chip.name in source.socs else find_chip(source.socs[0])
+        check_chip(phone, self.chip, source.path if isinstance(source, Bundle) else Path("BUNDLE"), progress)
+        self._source = source.for_chip(self.chip) if isinstance(source, Bundle) else source
+        self._folder, self._progress = HOME / "models" / folder_name(source.path.resolve().name), progress
+        if not phone.emulated:
+            agent, sdk = android_agent()
+            libraries = list(
+                map(Upload.of, agent_libraries(agent, sdk, self.chip, source.manifest.qairt_version))
+            )
+        elif isinstance(source, Pack) and not source.manifest.emulator:
+            raise DeviceError(
+                f"{phone} is an x86, which runs the HTP emulator. Pack with --emulator, or give the bundle."
+            )
+        else:
             progress.note(f"{phone} is an x86, so it runs the HTP emulator. Its times aren't a phone's.")
             libraries = [Upload.of(path, Path(name).name) for name, path in host_libraries().items()]
-            agent, twin = host_agent(progress), emulator_twin(bundle, progress)
-            binaries = _without_rough_head(twin.binaries)
-            programs = [Upload.of(twin.folder / binary.file) for binary in binaries]
-        else:
-            agent, sdk = android_agent()
-            paths = agent_libraries(agent, sdk, bundle.chip, bundle.manifest.qairt_version)
-            libraries = [Upload.of(path) for path in paths]
-            binaries = _without_rough_head(bundle.binaries)
-            programs = [recorded(binary.file) for binary in binaries]
-        weights = sum(upload.path.stat().st_size for upload in programs)
-        check_memory(phone, weights + _cache_bytes(binaries), progress)
+            agent = host_agent(progress)
+        self._runtime = [Upload.of(agent / AGENT), *libraries]
 
-        self._scratch = TemporaryDirectory()  # a bundle of format 1 has no file of position tables
-        save_file(bundle.tables, tables := Path(self._scratch.name, TABLES_FILE))
-        adapters = bundle.adapters.checksums()
-        self._uploads: dict[PurePosixPath, list[Upload]] = {
-            HOME / "runtime": [Upload.of(agent / AGENT), *libraries],
-            self._folder: [*programs, recorded(EMBEDDING_FILE), Upload.of(tables)],
-            self._folder / ADAPTERS: [Upload.of(bundle.adapters.path(name)) for name in adapters],
-        }
-        pushed = tuple(replace(binary, file=Path(binary.file).name) for binary in binaries)
-        embedding = (Path(EMBEDDING_FILE).name,)
-        plan = replace(bundle.plan, rough_heads=(), shortlist=0)
-        if bundle.plan.shortlist or bundle.manifest.draft:
-            progress.note("Over adb the whole head runs, and no draft model. A pack in an app is faster.")
-        self.description = Description(bundle.fingerprint, plan, pushed, embedding, TABLES_FILE)
-        self._adapters, self._embed = adapters, bundle.embed
+    def connect(self, kv_updater: str) -> Connection:
+        # The phone has computed every file's checksum as it arrived.
+        return Connection(
+            self._start, ".", {"kv_updater": kv_updater, "soc": self.chip.parts[0], "verify": False}
+        )
 
-    def start(self) -> Agent:
+    def _start(self) -> Agent:
         """Also after a lost connection, when the device may have lost or changed its files."""
-        device, runtime = find_device(self.phone.device.serial), HOME / "runtime"
-        for folder, uploads in self._uploads.items():
-            push(device, folder, uploads, self._progress)
-        script = f"cd {quoted(self._folder)} && {library_paths(runtime)} exec {quoted(runtime / AGENT)}"
-        timeout = EMULATOR_SECONDS if self.phone.emulated else PHONE_SECONDS
-        return Agent(device.command(script), timeout, self._hexagon)
+        source, phone = self._source, self._phone
+        device = find_device(phone.device.serial)
+        packing = (
+            nullcontext(source)
+            if isinstance(source, Pack)
+            else cached_pack(source, phone.emulated, self._progress)
+        )
+        with packing as self.pack:
+            self._push(device, self.pack)
+            self.pack.tokenizer  # noqa: B018 - read while the pack is sure to exist
+        environment = f"TMPDIR={quoted(HOME)} {library_paths(RUNTIME)}"
+        script = f"cd {quoted(self._folder)} && {environment} exec {quoted(RUNTIME / AGENT)}"
+        return Agent(
+            device.command(script), EMULATOR_SECONDS if phone.emulated else PHONE_SECONDS, self.chip.hexagon
+        )
 
-    def engine(self) -> AdbEngine:
-        return AdbEngine(self.description, self._adapters, self.start, self.phone.emulated, self._embed)
+    def _push(self, device: Device, pack: Pack) -> None:
+        soc, adapters = self.chip.name, self._source.adapters
+        needed = sum(_memory_bytes(each, each.binaries(soc)) for each in (pack, pack.draft) if each)
+        check_memory(self._phone, needed, self._progress)
+        # A folder with no uploads is emptied of what an earlier pack of this name had there.
+        folders = defaultdict(list, {PurePosixPath(DRAFT_FOLDER, name): list[Upload]() for name in ("", soc)})
+        folders[PurePosixPath(ADAPTERS)] = [Upload.of(adapters.path(name)) for name in adapters.checksums()]
+        folders[PurePosixPath()] = [Upload.of(pack.path / name) for name in (MANIFEST, CHECKSUM)]
+        for name, record in pack.manifest.files.items():
+            if set(pack.socs) & set(PurePosixPath(name).parts) <= {soc}:
+                pack.check_present([name])
+                folders[PurePosixPath(name).parent].append(Upload(pack.path / name, record.sha256))
+        push(device, RUNTIME, self._runtime, self._progress)
+        for folder in sorted(folders):
+            push(device, self._folder / folder, folders[folder], self._progress)
 
 
-def open_adb_engine(bundle: Bundle, serial: str | None, progress: Progress) -> AdbEngine:
-    return Deployment(bundle, serial, progress).engine()
-
-
-def _without_rough_head(binaries: Sequence[Binary]) -> list[Binary]:
-    return [binary for binary in binaries if binary.stage.kind != "rough"]
-
-
-def _cache_bytes(binaries: Sequence[Binary]) -> int:
-    """Of one conversation at the longest context."""
+def _memory_bytes(pack: Pack, binaries: Sequence[Binary]) -> int:
+    """The weights, and the cache of one conversation at the longest context."""
     return sum(
-        max(sum(_size(port) for port in graph.inputs if port.role == "cache") for graph in binary.graphs)
+        pack.manifest.files[binary.file].size
+        + max(sum(_size(port) for port in graph.inputs if port.role == "cache") for graph in binary.graphs)
         for binary in binaries
     )
 

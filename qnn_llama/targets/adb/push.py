@@ -100,7 +100,7 @@ def _send(device: Device, folder: PurePosixPath, upload: Upload) -> None:
         arrived = device.shell(quoted("sha256sum", partial), timeout=None).split()[0]
         if arrived != upload.sha256 and arrived == sha256(upload.path):
             raise BundleError(
-                f"{upload.path} doesn't match its checksum. Copy the bundle again, or export it again."
+                f"{upload.path} doesn't match its checksum. Try again, or copy the model again."
             )
         if arrived != upload.sha256:
             raise DeviceError(

@@ -3,12 +3,6 @@ from contextlib import closing
 import pytest
 
 from support.runners import Both, Native
-from support.stand_in import HashModel, small_config
-
-
-@pytest.fixture
-def model(tmp_path):
-    return HashModel(tmp_path, small_config())
 
 
 @pytest.fixture

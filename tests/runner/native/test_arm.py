@@ -41,7 +41,7 @@ def test_on_arm_linux_it_passes_its_own_tests_and_the_conformance_cases():
     assert "test result: ok" in cargo("test", "--lib", "--target", ARM_LINUX).stdout
     cargo("build", "--example=stand-in", "--target", ARM_LINUX)
     environment = os.environ | {STAND_IN_VARIABLE: f"{QEMU} {WORK / ARM_LINUX}/debug/examples/stand-in"}
-    chosen = "(test_case and smart_mask) or (hosts_bits and (blocks or float16))"
+    chosen = "test_case and smart_mask"
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).parent, "-k", chosen]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout

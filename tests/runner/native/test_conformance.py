@@ -98,7 +98,16 @@ class Pack:
             return both.send("generate", session=0, prompt=argument, raw=name == "complete", **fields)
         if name in ("save", "restore"):
             return both.send(name, session=0, path=self.folder / f"saved.{argument}")
-        fields = {"open": {"options": argument}, "feed": {"ids": argument}}.get(name, {})
+        if name == "logits":
+            return both.send(name, ids=argument)
+        if name == "branch":  # goes on in a copy
+            both.call("open", session=1, options=argument)
+            both.call("copy_from", session=1, other=0)
+            for runner in (both.native, both.reference):
+                runner.sessions[0] = runner.sessions.pop(1)
+            return {}
+        keys = {"open": "options", "feed": "ids", "score": "prompt", "assign": "messages"}
+        fields = {keys[name]: argument} if name in keys else {}
         return both.send(name, session=0, **fields)
 
 
@@ -146,6 +155,7 @@ COMMANDS = st.one_of(
     st.fixed_dictionaries({"complete": TEXT, **EXTRAS}),
     st.fixed_dictionaries({"feed": st.lists(st.integers(0, 287), min_size=1, max_size=30)}),
     st.sampled_from([{"undo": None}, {"undo": None}, {"reset": None}]),
+    st.sampled_from([{"branch": {}}, {"score": "ab ab"}, {"logits": list(range(30))}, {"assign": []}]),
     st.sampled_from([{"save": 0}, {"save": 1}, {"restore": 0}, {"restore": 1}]),
 )
 SAYS = st.sampled_from([["a", "b"], ["a", " ", "é", "\n", *TAGS], ["a", "b", "<|im_end|>", "</s>"], []])

@@ -6,14 +6,12 @@ They are built by cargo fuzz, with AddressSanitizer, if FUZZ_WITH_CARGO_FUZZ is 
 import os
 import re
 import subprocess
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-import qnn_llama.runner.session.model
-from qnn_llama.model.steps import CacheView, Pick, Sampling, Step, StepShape
-from qnn_llama.runner.remote.protocol import HEADER, Request, step_request
+from qnn_llama.runner.remote.agent import frame
+from qnn_llama.runner.session.model import HostModel
 from qnn_llama.targets.native.cargo import SOURCES, find_cargo
 from support.native import need_cargo
 from support.stand_in import HashModel, small_config
@@ -47,28 +45,15 @@ def pack_seeds(model):
 
 
 def saved_seeds(model):
-    with qnn_llama.runner.session.model.Model(model.host_engine(), None).session("Brief.") as session:
+    with HostModel(model.host_engine(), None).session("Brief.") as session:
         session.feed([1, 2])
         session.save(model.folder / "seed")
     return [(model.folder / "seed").read_bytes()]
 
 
-def agent_seeds(model):
-    pick = Pick(Sampling(0.7, 5, 0.9, 0.01, 1.2, 3), 60, (1, 2), b"\xff" * 8)
-    requests = [
-        Request("load", asdict(model.description)),
-        Request("open", {"cache": 0}),
-        step_request(0, Step(StepShape(3, 8), CacheView(8, 0, 0, 0), (1, 2, 3), (2,))),
-        step_request(
-            0, Step(StepShape(3, 8), CacheView(8, 2, 2, 6), (1, 2, 3), (0, 2), pick, (-1, 0, 0), ((1, 0),))
-        ),
-        Request("read", {"cache": 0, "lane": 1, "length": 2}),
-        Request("reset", {"cache": 0, "view": CacheView(8, 1, 1, 7)}),
-        Request("write", {"cache": 0, "lane": 0, "length": 1}, bytes(8)),
-        Request("close", {"cache": 0}),
-    ]
-    lines = (Request(r.kind, r.fields).frame(1)[HEADER.size :] + b"\t" + r.data for r in requests)
-    return [b"\n".join(lines), b"".join(request.frame(1) for request in requests)]
+def agent_seeds(_):
+    requests = [b'{"feed": {"session": 1, "ids": [1, 2.5, "\\u00e9"]}}', b"true", b"", b"true", b"null"]
+    return [b"\n".join(requests), b"".join(frame(1, request, b"data") for request in requests)]
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,6 @@ from support.vision import photo
 SCORED = {"max_new_tokens": 3, "logprobs": 0}
 
 
-def pixels_file(folder, pixels, name="pixels"):
-    (folder / name).write_bytes(pixels.tobytes())
-    return {"file": folder / name, "shape": pixels.shape}
-
-
 @st.composite
 def formats(draw):
     side, fit = draw(st.integers(6, 24)), draw(st.sampled_from(["tiles", "stretch", "crop"]))
@@ -39,11 +34,11 @@ def formats(draw):
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(formats(), st.integers(1, 150), st.integers(1, 150), st.sampled_from([3, 4]))
 @example(ImageFormat(32, 8, 0, "lanczos", "tiles", 128, None, 1, 0, {}), 1500, 2000, 3)
-def test_tiles_are_pillows_to_the_byte(native, tmp_path, format, width, height, channels):
+def test_tiles_are_pillows_to_the_byte(native, format, width, height, channels):
     """Noise makes the filters overshoot, and shows any difference in rounding."""
     pixels = np.random.default_rng(width).integers(0, 256, (height, width, channels), np.uint8)
     grid, tiles = cut_tiles(read_image(pixels), format)
-    ours, rows = native.call("cut_image", format=asdict(format), image=pixels_file(tmp_path, pixels))
+    ours, rows = native.call("cut_image", format=asdict(format), shape=pixels.shape, data=pixels.tobytes())
     assert ours == grid
     assert np.array_equal(np.float32(rows), [patch_rows(tile, format).ravel() for tile in tiles])
 
@@ -61,7 +56,7 @@ def test_tiles_are_pillows_to_the_byte(native, tmp_path, format, width, height, 
 )
 def test_a_size_that_no_photo_has_is_refused_before_a_pixel_is_read(native, shape, reason):
     format = ImageFormat(8, 4, 0, "bicubic", "crop", 8, (0, 0, 0), 1, 0, {})
-    result = native.send("cut_image", format=asdict(format), image={"file": "/dev/null", "shape": shape})
+    result = native.send("cut_image", format=asdict(format), shape=shape)
     assert result["error"] == "Usage" and reason in result["message"]
 
 
@@ -69,7 +64,7 @@ def test_a_size_that_no_photo_has_is_refused_before_a_pixel_is_read(native, shap
 def test_any_history_with_images_is_pythons(both, seeing_export, tmp_path, seed):
     """The first two images have the same ids, so a cache that went by ids alone would mix them up."""
     draw, sizes = random.Random(seed), [(70, 30), (70, 30), (33, 50)]
-    files = [pixels_file(tmp_path, np.asarray(photo(*size, n)), str(n)) for n, size in enumerate(sizes)]
+    photos = [photo(*size, n) for n, size in enumerate(sizes)]
     updater = draw.choice(["smart_mask", "shift_pointer"])
     both.call("load", pack=seeing_export.pack, options={"kv_updater": updater}, script={})
     both.call("open", session=0, options={"overflow": "slide"})
@@ -79,8 +74,7 @@ def test_any_history_with_images_is_pythons(both, seeing_export, tmp_path, seed)
         action = draw.choice(["ask"] * 4 + ["undo", "save", "restore", "resend", "feed", "complete", "reset"])
         options = {"max_new_tokens": 4, "temperature": 1, "seed": seed}
         if action == "ask":
-            images = draw.choices(files, k=draw.choice([0, 1, 1, 2, 5]))
-            options["images"] = [both.call("add_image", session=0, image=image) for image in images]
+            options["images"] = draw.choices(photos, k=draw.choice([0, 1, 1, 2, 5]))
             result = both.send("generate", session=0, prompt="<image>?", options=options)
             encoded += result["value"]["reply"]["stats"]["encoded_tiles"] if "value" in result else 0
         elif action == "resend":
@@ -109,14 +103,14 @@ def test_any_history_with_images_is_pythons(both, seeing_export, tmp_path, seed)
         ("user", {}, 20, "fewer images"),
     ],
 )
-def test_wrong_images_are_refused_before_the_npu_runs(
-    native, seeing_export, tmp_path, role, part, count, reason
-):
+def test_wrong_images_are_refused_before_the_npu_runs(native, seeing_export, role, part, count, reason):
     native.call("load", pack=seeing_export.pack, options={}, script={})
     native.call("open", session=0, options={})
-    key = native.call("add_image", session=0, image=pixels_file(tmp_path, np.asarray(photo(9, 9))))
+    size = {"width": 9, "height": 9, "channels": 3}
+    key = native.call("request", name="add_image", session=0, data=photo(9, 9).tobytes(), **size)["id"]
     message = {"role": role, "content": [part or {"type": "image", "id": key}] * count}
-    assert reason in native.send("generate", session=0, prompt=[message], options={})["message"]
+    refusal = native.send("request", name="generate", session=0, prompt={"messages": [message]}, options={})
+    assert reason in refusal["message"]
     assert native.call("counts")["runs"] == 0
 
 
@@ -200,10 +194,3 @@ def test_a_c_program_gives_pixels_with_a_stride(runtime, seeing_export, htp, tmp
     printed = subprocess.check_output([program, seeing_export.pack], input=rows.tobytes(), env={})
     reply = json.loads(printed.split(b"\nreply: ")[1].split(b"\n")[0])
     assert_same(reply, htp.session().chat("What?", images=rows[:, :70].copy(), **SCORED))
-
-
-@pytest.mark.adb
-def test_the_adb_engine_takes_images(phone, seeing_export, htp):
-    with qnn_llama.load(seeing_export.bundle, "adb") as model:
-        reply = model.session().chat("What?", images=photo(70, 45), **SCORED)
-    assert_same(asdict(reply), htp.session().chat("What?", images=photo(70, 45), **SCORED))

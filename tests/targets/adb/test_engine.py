@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from contextlib import closing
-from dataclasses import replace
+import subprocess
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -11,23 +11,37 @@ from fastapi.testclient import TestClient
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
-from qnn_llama.bundle.manifest import Programs
 from qnn_llama.cli import main
-from qnn_llama.errors import CacheLost, EngineError
+from qnn_llama.errors import CacheLost
+from qnn_llama.files import cache_folder
 from qnn_llama.htp.twin import emulator_twin
-from qnn_llama.model.quantized import Encoding
-from qnn_llama.model.steps import CacheView, Step, StepShape
 from qnn_llama.progress import Progress
 from qnn_llama.server.app import Settings, create_server
-from qnn_llama.targets.adb import deploy
+from qnn_llama.targets.adb import packs
 from qnn_llama.targets.adb.build import AGENT
-from qnn_llama.targets.adb.deploy import Deployment, open_adb_engine
 from qnn_llama.targets.adb.device import HOME, Device, DeviceError
-from support.phone import Phone, wait_until
+from qnn_llama.targets.app.packing import write_pack
+from support.native import pack_for_emulator
+from support.phone import Phone, script, wait_until
+from support.vision import photo
+from support.wordy import model_and_draft, save_wordy
 
 pytestmark = [pytest.mark.adb, pytest.mark.htp]
 SAMPLED = {"max_new_tokens": 8, "temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "seed": 5}
 AWKWARD = 'it\'s "$(touch /tmp/run)" `id`\n你好'
+
+
+@pytest.fixture
+def command(capsys):
+    """Gives what a command prints with --json."""
+
+    def run(*arguments, engine="adb"):
+        with pytest.raises(SystemExit) as ended:
+            main([*map(str, arguments), "--engine", engine, "--json"])
+        assert ended.value.code == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
 
 
 def two_turns(model):
@@ -46,34 +60,96 @@ def test_results_are_identical_to_the_htp_engines(phone, bundle, updater):
     wait_until(lambda: not phone.processes(AGENT))
 
 
-def test_a_second_load_pushes_nothing(phone, bundle, monkeypatch):
+def test_a_bundle_with_a_draft_model_gives_qnn_chats_tokens_and_calls(phone, runtime, command, tmp_path):
+    for name, model in zip(("model", "draft"), model_and_draft(), strict=True):
+        save_wordy(tmp_path / name, model)
+    options = {"soc": "SM8650", "context": 96, "prefill": 16, "draft": tmp_path / "draft"}
+    bundle = qnn_llama.export(tmp_path / "model", output=tmp_path / "drafted", **options)
+    arguments = ["abc", "--raw", "--max-new-tokens", "24"]
+    pack = pack_for_emulator(bundle, tmp_path / "pack")
+    expected = json.loads(subprocess.check_output([runtime / "bin/qnn-chat", pack, *arguments, "--json"]))
+    reply = command("run", bundle, *arguments)
+    assert reply["tokens"] == expected["tokens"]
+    for name in ("calls", "decode_calls", "draft_calls", "ddr_bytes"):
+        assert reply["stats"][name] == expected["stats"][name]
+    assert reply["stats"]["draft_calls"] > 0
+    assert reply["stats"]["decode_calls"] < len(reply["tokens"]) - 1
+
+
+def test_the_cache_crosses_the_cable_only_to_be_saved_or_restored(phone, bundle, tmp_path):
+    # tee passes bytes on before it records them, so each load is counted when its agent has ended.
+    sent, received, file = tmp_path / "sent", tmp_path / "received", tmp_path / "chat"
+    tapped = f'tee {sent} | {phone.client} "$@" | tee {received}'
+    script(phone.bin / "adb", f'case "$*" in *exec*{AGENT}) {tapped};; *) exec {phone.client} "$@";; esac')
+
+    def traffic(finish):
+        with qnn_llama.load(bundle, "adb") as model:
+            chat, other = model.session(), model.session()
+            chat.chat("ab " * 40, **SAMPLED)
+            other.copy_from(chat)
+            assert other.chat("Go on", **SAMPLED).stats.prefill_tokens < 40
+            tokens = len(chat.tokens)
+            finish(chat)
+        return sent.stat().st_size, received.stat().st_size, tokens
+
+    up, down, tokens = traffic(lambda _: None)
+    caches = Bundle(bundle).plan.caches
+    cache_bytes = tokens * sum(cache.heads * cache.size for cache in caches)  # at a byte for each value
+    assert up + down < min(10_000, cache_bytes)
+    assert traffic(lambda chat: chat.save(file))[1] > down + cache_bytes
+    assert traffic(lambda chat: chat.restore(file))[0] > up + cache_bytes
+    assert sorted(path.name for path in phone.path(HOME).iterdir()) == ["models", "runtime"]
+    assert not [path for path in phone.path(HOME / "models").rglob("*") if "session" in path.name]
+
+
+def test_what_a_killed_agent_left_of_a_transfer_is_deleted(phone, bundle):
+    (left := phone.path(HOME / "qnn-llama-transfer-4194305-0")).mkdir(parents=True)  # no process has that id
+    (left / "session").write_text("private")
+    qnn_llama.load(bundle, "adb").close()
+    assert not left.exists()
+
+
+def test_a_second_load_packs_and_pushes_nothing(phone, bundle, monkeypatch):
     qnn_llama.load(bundle, "adb").close()
     monkeypatch.delattr(Device, "copy")
+    monkeypatch.delattr(packs, "write_pack")
     with qnn_llama.load(bundle, "adb") as model:
         assert model.logits([1]).shape == (1, 288)
 
 
-def test_awkward_prompts_and_paths_arrive_unchanged(phone, bundle, tmp_path, capsys):
+def test_only_the_latest_packs_are_kept_and_a_damaged_one_is_made_again(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def packed(source):
+        with packs.cached_pack(Bundle(source), False, Progress()) as pack:
+            return pack.path
+
+    copies = [shutil.copytree(bundle, tmp_path / name, copy_function=shutil.copy) for name in "abc"]
+    first, _, again, third = (packed(copies[index]) for index in (0, 1, 0, 2))
+    assert set((cache_folder() / "packs").iterdir()) == {first, again, third}
+    (first / "tables.safetensors").unlink()
+    assert (packed(copies[0]) / "tables.safetensors").is_file()
+
+
+def test_a_pack_runs_as_it_is_with_its_system_prompt_cached(phone, bundle, tmp_path):
+    opened = Bundle(bundle)
+    with pytest.raises(DeviceError, match="--emulator"):
+        qnn_llama.load(write_pack(opened, tmp_path / "a", [opened.chip], None, False, Progress()).path, "adb")
+    pack = pack_for_emulator(bundle, tmp_path / "b", "Brief.")
+    with qnn_llama.load(pack, "adb") as adb, qnn_llama.load(bundle, "htp") as htp:
+        reply = adb.session().chat("Hello", **SAMPLED)
+        assert reply.tokens == htp.session("Brief.").chat("Hello", **SAMPLED).tokens
+    assert reply.stats.prefill_tokens < reply.stats.prompt_tokens
+    assert reply.stats.load_seconds == adb.load_seconds > 0
+    assert not reply.stats.timed_on_device
+
+
+def test_awkward_prompts_and_paths_arrive_unchanged(phone, bundle, command, tmp_path):
     emulator_twin(Bundle(bundle))
     moved = shutil.copytree(bundle, tmp_path / AWKWARD.replace("/", " ") / "my model's $(touch run)")
-    answers = {}
-    for engine in ("htp", "adb"):
-        with pytest.raises(SystemExit) as ended:
-            main(["run", str(moved), AWKWARD, "--engine", engine, "--max-new-tokens", "4", "--json"])
-        assert ended.value.code == 0
-        answers[engine] = json.loads(capsys.readouterr().out)
-    assert answers["adb"]["tokens"] == answers["htp"]["tokens"]
-    assert answers["adb"]["engine"] == "adb"
+    htp, adb = (command("run", moved, AWKWARD, "--max-new-tokens", 4, engine=name) for name in ("htp", "adb"))
+    assert (adb["tokens"], adb["engine"]) == (htp["tokens"], "adb")
     assert not [*phone.path("/tmp").glob("run"), *phone.path(HOME).rglob("run")]
-
-
-def test_load_padding_and_emulator_time_are_kept_apart(phone, bundle):
-    with qnn_llama.load(bundle, "adb") as model:
-        stats = model.session().complete(list(range(35)), max_new_tokens=3, speculate=False).stats
-        assert model.engine.emulated
-        assert stats.load_seconds == model.engine.load_seconds > 0
-    assert (stats.prefill_tokens, stats.prefill_calls, stats.decode_calls) == (35, 2, 2)
-    assert not stats.timed_on_device
 
 
 def kill_the_agent(phone):
@@ -102,51 +178,41 @@ def test_an_accident_in_mid_turn_is_clear_and_the_conversation_comes_back(phone,
             with pytest.raises(DeviceError, match="Plug the phone in"):
                 hit.chat("Go on", **options)
             phone.plug_in()
-        assert hit.chat("Go on", **options).tokens == expected
-
-        with pytest.raises(CacheLost):  # its entries were in the old agent, and the new one has none
-            bystander.chat("Go on", **options)
-        assert bystander.chat("Go on", **options).tokens == expected
+        assert [chat.chat("Go on", **options).tokens for chat in (hit, bystander)] == [expected] * 2
 
 
-def test_a_manifest_that_contradicts_its_binary_is_refused(phone, bundle):
-    opened = Bundle(bundle)
-    deployment = Deployment(opened, None, Progress())
+def test_images_and_adapters_work_and_outlive_the_agent(phone, seeing_export, tmp_path):
+    def logprobs(engine, accident):
+        """A tiny model's tokens alone hardly depend on the image."""
+        with qnn_llama.load(seeing_export.bundle, engine) as model:
+            first, restored, adapted = model.session(), model.session(), model.session(adapter="mine")
+            first.chat("What?", images=photo(20, 20), max_new_tokens=2)
+            first.save(tmp_path / engine)
+            restored.restore(tmp_path / engine)
+            adapted.copy_from(restored)
+            accident(first)
+            replies = [chat.chat("So?", max_new_tokens=2, logprobs=0) for chat in (first, restored, adapted)]
+        return [each["logprob"] for reply in replies for each in asdict(reply)["logprobs"]]
 
-    def narrowed(ports):
-        return tuple(replace(p, encoding=Encoding("uint8")) if p.role == "cache" else p for p in ports)
+    def lose_the_agent(chat):
+        stream = chat.stream("Lost")
+        kill_the_agent(phone)
+        with pytest.raises(CacheLost):
+            list(stream)
 
-    binaries = [
-        replace(
-            b, graphs=[replace(g, inputs=narrowed(g.inputs), outputs=narrowed(g.outputs)) for g in b.graphs]
-        )
-        for b in deployment.description.binaries
-    ]
-    deployment.description = replace(deployment.description, binaries=binaries)
-    with closing(deployment.engine()) as engine, pytest.raises(EngineError, match="couldn't run a graph"):
-        engine.open_cache().run(Step(StepShape(1, 64), CacheView(64, 0, 0, 0), (1,)))
-
-
-def test_weight_shared_binaries_never_reach_the_emulator(phone, bundle, monkeypatch):
-    opened = Bundle(bundle)
-    monkeypatch.setattr(deploy, "emulator_twin", lambda *_: Programs(opened.path, opened.manifest.binaries))
-    with pytest.raises(EngineError, match=r"refused.*share weights"):
-        open_adb_engine(opened, None, Progress())
+    assert logprobs("adb", lose_the_agent) == pytest.approx(logprobs("htp", lambda _: None), abs=1e-5)
 
 
-def test_eval_verify_and_bench_work_through_it(phone, bundle, tmp_path, capsys):
-    def result(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main([*map(str, arguments), "--engine", "adb", "--json"])
-        assert ended.value.code == 0
-        return json.loads(capsys.readouterr().out)
-
+def test_eval_verify_and_bench_work_through_it(phone, bundle, command, tmp_path):
     (tmp_path / "text").write_text("The ferry leaves at nine, and is back before dark.")
-    scored = result("eval", bundle, "--text", tmp_path / "text")
+    scored = command("eval", bundle, "--text", tmp_path / "text")
     assert scored["engine"] == "adb"
     assert 0 < scored["kl"] < 0.01
-    assert result("verify", bundle)["engine"] == "adb"
-    assert result("bench", bundle, "--max-new-tokens", 2)["device"] is None
+    (task := tmp_path / "task.jsonl").write_text('{"prompt": "Is it?", "completion": "yes"}\n')
+    adb, htp = (qnn_llama.evaluate_task(bundle, task, name, max_new_tokens=3) for name in ("adb", "htp"))
+    assert adb.rows == htp.rows
+    assert command("verify", bundle)["engine"] == "adb"
+    assert command("bench", bundle, "--max-new-tokens", 2)["device"] is None
 
 
 def test_the_server_answers_through_it(phone, bundle):
@@ -157,3 +223,4 @@ def test_the_server_answers_through_it(phone, bundle):
             create_server(model, Settings("tiny")).config.app, base_url="http://127.0.0.1"
         ) as client:
             assert client.post("/v1/completions", json=request).json()["choices"][0]["text"] == expected
+            assert client.post("/v1/completions", json=request | {"prompt": "a" * 300}).status_code == 400

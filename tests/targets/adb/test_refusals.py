@@ -122,7 +122,7 @@ def test_a_phone_gets_the_shared_binaries_and_one_releases_libraries(phone, bund
     assert ":" not in dsp_libraries
     assert [path.read_text() for path in phone.path(runtime).glob("*.so")] == [manifest.qairt_version] * 4
     for binary in manifest.binaries:
-        pushed = phone.path(folder) / f"{binary.stage.name}.bin"
+        pushed = phone.path(folder) / "SM8650" / f"{binary.stage.name}.bin"
         assert pushed.read_bytes() == (bundle / binary.file).read_bytes()
 
 

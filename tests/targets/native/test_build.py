@@ -86,11 +86,11 @@ def test_android_gets_the_ndks_linker_and_only_the_libraries_that_run_a_pack(com
     assert Path(environment["CARGO_TARGET_AARCH64_LINUX_ANDROID_LINKER"]).is_relative_to(ndk)
 
 
-def test_the_agent_takes_qnn_from_maven_or_with_the_released_flags_from_an_sdk(command, ndk, tmp_path):
+def test_the_agent_takes_qnn_from_maven_or_from_an_sdk(command, ndk, tmp_path):
     sdk = fake_sdk(tmp_path / "my sdk", "2.51.0")
     for arguments, source, text in (
         ([], None, "arm64-v8a"),
-        (["--sdk", sdk, "--executorch", ndk], sdk, "2.51.0"),
+        (["--sdk", sdk], sdk, "2.51.0"),
     ):
         status, printed, errors = command("build-agent", "--ndk", ndk, *arguments)
         assert status == 0, errors

@@ -4,7 +4,7 @@
 //! difference from the Python reference shows.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use qnn_llama::engines::backend::{Backend, Failure, Loader, Region, SharedMemory};
@@ -22,6 +22,8 @@ pub struct Script {
     pub restarts: Vec<usize>,
     /// Those at which it fails.
     pub failures: Vec<usize>,
+    /// Those that wait until `Counts::resumed` is set.
+    pub pauses: Vec<usize>,
     /// A real binary vouches for the sizes of its ports. A fuzzer limits them with this.
     pub largest_port: Option<usize>,
 }
@@ -34,6 +36,7 @@ pub struct Counts {
     pub live_shared_buffers: AtomicUsize,
     /// Inputs and outputs that a real NPU would have had to copy.
     pub unshared_regions: AtomicUsize,
+    pub resumed: OnceLock<()>,
 }
 
 struct Hash {
@@ -84,6 +87,9 @@ impl Hash {
 impl Backend for Hash {
     unsafe fn run(&mut self, chain: usize, regions: &[Region]) -> Result<(), Failure> {
         let number = self.counts.runs.fetch_add(1, Relaxed);
+        if self.script.pauses.contains(&number) {
+            self.counts.resumed.wait();
+        }
         self.counts
             .unshared_regions
             .fetch_add(regions.iter().filter(|region| !region.shared).count(), Relaxed);

@@ -25,6 +25,7 @@ enum Probe {
     /// For the next load. With none, that uses the real back end.
     Script { script: Option<Script> },
     Counts {},
+    Resume {},
     Tokenizer { file: PathBuf, chat: Box<Chat> },
     Encode { text: String, special: bool },
     Decode { ids: Vec<u32> },
@@ -74,6 +75,7 @@ fn carry_out(probe: Probe, data: &[u8]) -> Result<Value> {
             "live_shared_buffers": probed.counts.live_shared_buffers.load(Relaxed),
             "unshared_regions": probed.counts.unshared_regions.load(Relaxed),
         }),
+        Probe::Resume {} => json!(probed.counts.resumed.set(()).is_ok()),
         Probe::Tokenizer { file, chat } => {
             let read = Tokenizer::new(&std::fs::read(file).expect("a file"), &chat);
             probed.tokenizer = Some(read.map_err(|cause| error!(Pack, "{cause}"))?);

@@ -13,6 +13,8 @@ use crate::{Error, ErrorKind, Result, error};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"QLAG");
 const MAX_BODY: u32 = 1 << 30;
+/// The JSON of a frame that ends a request at its next event. That of a response to an event is empty.
+const STOP: &[u8] = b"null";
 const STACK_BYTES: usize = 4 << 20;
 
 pub struct Frame {
@@ -30,13 +32,12 @@ pub fn serve(
     output: impl Write + Send,
     answer: impl Fn(&Frame, Exchange) -> Result<Value> + Sync,
 ) -> io::Result<()> {
-    let (output, running) = (Mutex::new(output), Mutex::new(HashMap::<u32, Sender<Frame>>::new()));
-    let run = |request: Frame, responses: Receiver<Frame>| {
+    let (output, running) = (Mutex::new(output), Mutex::new(HashMap::<u32, Sender<Vec<u8>>>::new()));
+    let run = |request: Frame, responses: Receiver<Vec<u8>>| {
         let send = |json: Value, data: &[u8]| write_frame(&mut *lock(&output), request.serial, &json, data);
         let result = answer(&request, &|event, data| {
             let response = send(event, data).ok().and_then(|()| responses.recv().ok());
-            let going_on = response.filter(|response| response.json.is_empty());
-            going_on.map(|response| response.data).ok_or_else(|| error!(Usage, "The host ended the request."))
+            response.ok_or_else(|| error!(Usage, "The host ended the request."))
         });
         lock(&running).remove(&request.serial);
         let last = result.map_or_else(|error| error_json(&error), |answer| json!({"answer": answer}));
@@ -46,8 +47,10 @@ pub fn serve(
         let mut read_all = || {
             while let Some(frame) = read_frame(&mut input)? {
                 let mut running = lock(&running);
-                if let Some(request) = running.get(&frame.serial) {
-                    let _ = request.send(frame);
+                if frame.json.is_empty() {
+                    running.get(&frame.serial).map(|request| request.send(frame.data));
+                } else if frame.json == STOP {
+                    running.remove(&frame.serial);
                 } else {
                     let (sender, responses) = channel();
                     running.insert(frame.serial, sender);

@@ -1,0 +1,293 @@
+"""A session of the native runtime on a device, with its cache there and a copy of its State here."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from pydantic import TypeAdapter
+
+from qnn_llama.errors import CacheLost, UsageError
+from qnn_llama.files import replacing, user_path
+from qnn_llama.model.steps import Floats
+from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.remote.agent import Agent, Request
+from qnn_llama.runner.remote.connection import Connection
+from qnn_llama.runner.remote.images import DeviceImages
+from qnn_llama.runner.sampling.logprobs import Logprob
+from qnn_llama.runner.sampling.options import Options
+from qnn_llama.runner.session import saved
+from qnn_llama.runner.session.conversation import Conversation
+from qnn_llama.runner.session.interface import File, Model, Session
+from qnn_llama.runner.session.reply import Piece, Reply, Stream
+from qnn_llama.runner.session.state import State
+from qnn_llama.text.messages import Message, Tools, checked_messages, image_keys, text_of
+from qnn_llama.text.tokenizer import TemplateArgs
+
+_PART_BYTES = 4 << 20
+_REPLY, _PIECE, _LOGPROBS = TypeAdapter(Reply), TypeAdapter(Piece), TypeAdapter(list[Logprob])
+
+
+class RemoteSession(Session):
+    """`owner` is as DeviceImages takes it. `options` are the rest of those of qnn_llama_session_open."""
+
+    _agent: Agent
+    _close_on_device: Callable[[], Request | None]  # also called when this object is dropped
+
+    def __init__(
+        self,
+        model: Model,
+        connection: Connection,
+        owner: Engine,
+        *,
+        system: str | None,
+        adapter: str | None,
+        template_args: TemplateArgs,
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(system, adapter, template_args)
+        self._model, self._connection = model, connection
+        self._images = DeviceImages(owner, self._send_image)
+        self._options = options | {"system": system, "adapter": adapter}
+        self._unfinished: list[Request] = []  # the runtime takes one call of a session at a time
+        self._cancels: list[Request] = []
+        self._cancelled = self._replying = False
+        self._device_is_ahead = False  # after a stream that was left, whose turn counts
+        self._device_is_wrong = False  # after a call that was interrupted, which doesn't
+        self._open(*connection.current())
+
+    @property
+    def tokens(self) -> list[int]:
+        """While a stream is open, they are still those from before it."""
+        if self._device_is_ahead:
+            with suppress(CacheLost):
+                self._settle()
+        return super().tokens
+
+    def feed(self, ids: Iterable[int]) -> Floats:
+        self._begin()
+        with self._changing():
+            self._start("feed", ids=self._model.checked_ids(ids)).answer(output=(data := bytearray()).extend)
+        return np.frombuffer(data, "<f4")
+
+    def score(self, prompt: str | Iterable[int], top: int = 0) -> list[Logprob]:
+        self._begin()
+        Options.parse({"logprobs": top})
+        with self._changing():
+            answer = self._start("score", ids=self._model.prompt_ids(prompt), top=top).answer()
+        return _LOGPROBS.validate_python(answer["logprobs"])
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._replying:
+            self._cancels.append(self._agent.start("cancel", self._handle))
+
+    def undo(self) -> str:
+        self._begin()
+        with self._changing():
+            return str(self._start("undo").answer()["message"])
+
+    def reset(self) -> None:
+        self._begin()
+        with self._changing():
+            self._start("reset").answer()
+
+    def save(self, path: File) -> None:
+        self._begin()
+        saved.check_writable(file := user_path(path))
+        self._prepare()
+        with replacing(file) as scratch, scratch.open("wb") as output:
+            scratch.chmod(0o600)
+            self._start("download").answer(output=output.write)
+
+    def restore(self, path: File) -> None:
+        self._begin()
+        if not (file := user_path(path)).is_file():
+            raise UsageError(f"There is no file {file}. Give the path of a saved session.")
+        with self._changing():
+            self._upload(file)
+            self._images.read(file)
+
+    def copy_from(self, other: Session) -> None:
+        if not (isinstance(other, RemoteSession) and other._model is self._model):
+            raise UsageError("The other session belongs to another model. Assign its messages instead.")
+        self._begin()
+        if other is not self:
+            other._begin()
+            other._prepare()
+            with self._changing():
+                if other._agent is not self._agent:  # it was lost between the two, with the other's handle
+                    raise other._agent.lost()
+                self._start("copy_from", other=other._handle).answer()
+                self._images.copy_from(other._images)
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._cancelled = False
+
+    def _set_messages(self, messages: Sequence[Message]) -> None:
+        with self._changing():
+            checked = checked_messages(self._images.attach(messages)) if messages else []
+            self._start("set_messages", messages=checked).answer()
+
+    def _chat(
+        self,
+        messages: Any,
+        appends: bool,
+        tools: Tools,
+        template_args: TemplateArgs,
+        continues: bool,
+        options: dict[str, Any],
+    ) -> Stream:
+        options = _checked(options) | {"tools": tools, "template_args": template_args}
+        options["continue_final_message"] = continues
+        self._prepare()
+        earlier, new = self._state.messages, checked_messages(self._images.attach(messages))
+        self._images.keep_only(earlier + new)
+        prompt: dict[str, Any] = {"message": text_of(new[0])} if appends else {"messages": new}
+        options["images"] = image_keys(new) if appends else None
+        self._check(prompt, options)
+        state = self._state.with_messages(earlier + new if appends else new)
+        shown = Conversation(self._model.tokenizer, self._images, state, tools, template_args, continues)
+        return self._pieces(prompt, options, shown.with_answer)
+
+    def _complete(self, prompt: str | Iterable[int], options: dict[str, Any]) -> Stream:
+        start = {"text": prompt} if isinstance(prompt, str) else {"ids": self._model.checked_ids(prompt)}
+        self._prepare()
+        self._check(start, options := _checked(options))
+        return self._pieces(start, options, None)
+
+    def _check(self, prompt: dict[str, Any], options: dict[str, Any]) -> None:
+        """A mistake raises when a stream is asked for, but no graph runs until the stream is read."""
+        self._start("check", prompt=prompt, options=options).answer()
+
+    def _pieces(
+        self, prompt: dict[str, Any], options: dict[str, Any], with_answer: Callable[[str, str], State] | None
+    ) -> Stream:
+        before, text, reasoning = self._state, "", ""
+        try:
+            self._start("begin").answer()
+            self._replying = self._device_is_wrong = True
+            if self._cancelled:
+                self.cancel()
+            _wait_for(self._cancels)
+            request = self._start("generate", prompt=prompt, options=options)
+            while (message := request.receive())[0] == "piece":
+                piece = _PIECE.validate_python(message[1])
+                text, reasoning = text + piece.text, reasoning + piece.reasoning
+                self._state = with_answer(text, reasoning) if with_answer else before
+                yield piece
+                _wait_for(self._cancels)  # or a cancel could lose the race with the next token
+                request.respond()
+            self._fetch_state()
+        except BaseException as ending:
+            self.cancel()
+            for request in self._unfinished:
+                request.stop()
+            if isinstance(ending, GeneratorExit):  # the garbage collector may send it, so nothing here waits
+                self._device_is_ahead = True
+            else:
+                self._state = before
+            raise
+        finally:
+            self._replying = False
+        yield Piece("", _REPLY.validate_python(message[1] | {"engine": self._model.engine_name}))
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        self._prepare()
+        self._device_is_wrong = True
+        yield
+        self._fetch_state()
+
+    def _prepare(self) -> None:
+        """Makes the device's session equal to this one, in a new agent if the last was lost."""
+        with suppress(CacheLost):
+            self._settle()
+        agent, model = self._connection.current()
+        if agent is not self._agent:
+            self._rebuild(agent, model)
+        if self._device_is_wrong:
+            self._start("set_state", state=vars(self._state)).answer()
+            self._device_is_wrong = False
+        if self.template_args != self._opened_with:  # the runtime's are fixed when it opens a session
+            handle, close_earlier = self._handle, self._close_on_device
+            self._open(agent, model)
+            self._device_is_wrong = True
+            self._start("copy_from", other=handle).answer()
+            self._device_is_wrong = False
+            close_earlier()
+
+    def _settle(self) -> None:
+        _wait_for(self._unfinished)
+        _wait_for(self._cancels)
+        if self._device_is_ahead:
+            self._device_is_ahead = False
+            self._fetch_state()
+
+    def _rebuild(self, agent: Agent, model: int) -> None:
+        lost = self._agent
+        try:
+            self._open(agent, model)
+            self._device_is_wrong = True
+            if self._images.embeddings:
+                with TemporaryDirectory() as folder:
+                    self._images.write(file := Path(folder, "images"), self.adapter)
+                    self._upload(file)
+            for image in self._images.pixels.values():
+                self._send_image(image)
+        except BaseException:
+            self._close_on_device()
+            self._agent = lost  # so that the next call starts over
+            raise
+
+    def _open(self, agent: Agent, model: int) -> None:
+        options = self._options | {"template_args": self.template_args}
+        handle = agent.start("open_session", {"model": model, "options": options}).answer()["handle"]
+        self._agent, self._handle, self._opened_with = agent, handle, copy.deepcopy(self.template_args)
+        self._close_on_device = weakref.finalize(self, agent.start, "close", handle)
+
+    def _start(self, name: str, data: bytes = b"", /, **arguments: Any) -> Request:
+        _wait_for(self._unfinished)
+        request = self._agent.start(
+            name, {"session": self._handle, **arguments} if arguments else self._handle, data
+        )
+        self._unfinished.append(request)
+        return request
+
+    def _fetch_state(self) -> None:
+        self._state, self._device_is_wrong = State(**self._start("state").answer()), False
+
+    def _send_image(self, image: Image) -> str:
+        request = self._start(
+            "add_image", image.tobytes(), width=image.width, height=image.height, channels=3
+        )
+        return str(request.answer()["id"])
+
+    def _upload(self, file: Path) -> None:
+        with file.open("rb") as source:
+            self._start("upload", name=str(file)).answer(iter(partial(source.read, _PART_BYTES), b""))
+
+    def _free(self) -> None:
+        self._device_is_ahead = False
+        if request := self._close_on_device():
+            with suppress(CacheLost):
+                request.wait()
+
+
+def _wait_for(requests: list[Request]) -> None:
+    while requests:
+        requests[0].wait()
+        del requests[0]
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    """As plain values. The runtime adds the model's own settings."""
+    checked = Options.parse(options).model_dump(exclude_unset=True)
+    return checked | ({"seed": checked["seed"] % 2**64} if "seed" in checked else {})
