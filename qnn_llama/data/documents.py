@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from qnn_llama.data import tabular
-from qnn_llama.data.json_stream import Opener
+from qnn_llama.data.json_values import Opener
 from qnn_llama.data.records import Conversation, Document, RecordReader, has_text
 from qnn_llama.errors import UsageError
 from qnn_llama.files import user_path

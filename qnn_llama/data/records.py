@@ -30,23 +30,10 @@ _ANSWERS = (
 _TEXTS = ("text", "content")
 COLUMNS = frozenset((*_CONVERSATIONS, *_SYSTEMS, *_REQUESTS, *_ANSWERS, *_TEXTS))
 # Columns that describe a row, and so can't be its answer under another name.
-_DESCRIPTIONS = frozenset(
-    (
-        "",
-        "id",
-        "index",
-        "uuid",
-        "prompt_id",
-        "url",
-        "source",
-        "split",
-        "category",
-        "lang",
-        "language",
-        "meta",
-        "metadata",
-    )
-)
+_DESCRIPTIONS = {
+    *("", "id", "index", "uuid", "prompt_id", "url", "source", "split", "category", "lang", "language"),
+    *("meta", "metadata"),
+}
 _CONTENTS = ("content", "value", "text", "parts")
 _MESSAGE_KEYS = frozenset(("role", "from", "tool_calls", "function_call", "tool_call_id", "name", *_CONTENTS))
 _NEEDED = (
@@ -195,8 +182,8 @@ class RecordReader:
             if message[key] and isinstance(message[key], str | list | dict):
                 self.leave_unused(key)
         parsed = _tool_calls(calls)
-        if pictured := self._parts(message.get("content")):
-            return {"role": role, "content": pictured}
+        if parts_with_images := self._parts(message.get("content")):
+            return {"role": role, "content": parts_with_images}
         parts = [self._text(message[key]) for key in keys] + [self._text(None if parsed else calls or None)]
         read: Message = {"role": role, "content": "\n".join(filter(None, parts))}
         if role == "tool":
@@ -227,7 +214,7 @@ class RecordReader:
 
 
 def _is_blank(column: str, value: Any) -> bool:
-    """A table leaves blank the columns that a row doesn't use. An empty list can be the right answer, though."""
+    """A spreadsheet leaves blank the columns that a row doesn't use. An empty list can be the right answer, though."""
     return value in (None, "") or (value in ([], {}) and column not in _ANSWERS)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, product
 from typing import Any
 
-from qnn_llama.data.json_stream import LongValue, Opener, json_values
+from qnn_llama.data.json_values import LongValue, Opener, json_values
 from qnn_llama.data.records import COLUMNS, column_name, is_conversation, is_message
 
 Row = tuple[int, Any]  # with the line on which it, or the JSON value around it, starts
@@ -46,7 +46,7 @@ def with_messages_joined(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def _rows(value: Any, alone: bool, skip: Skip) -> Iterable[Any]:
-    """Only a value that is `alone` in its file can be a table of columns, or a list of texts."""
+    """Only a value that is `alone` in its file can be a set of columns, or a list of texts."""
     if isinstance(value, list) and not alone:
         are_records = all(isinstance(item, dict) for item in value) and not is_conversation(value)
         return value if are_records else [value]
@@ -56,8 +56,8 @@ def _rows(value: Any, alone: bool, skip: Skip) -> Iterable[Any]:
         return [value]
     record = {column_name(key): item for key, item in value.items()}
     if record.keys() & COLUMNS:
-        is_table = alone and all(_is_column(record[key]) for key in record.keys() & COLUMNS)
-        return _zipped(record, skip) if is_table else [value]
+        by_column = alone and all(_is_column(record[key]) for key in record.keys() & COLUMNS)
+        return _zipped(record, skip) if by_column else [value]
     if name := next((key for key in _COLLECTIONS if isinstance(record.get(key), list | LongValue)), None):
         for key in record.keys() - {name, *_PANDAS_KEYS}:
             skip(key)
@@ -78,13 +78,13 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, dict | list | LongValue) and not is_conversation(value) and not is_message(value)
 
 
-def _zipped(table: dict[str, Any], skip: Skip) -> Iterator[dict[str, Any]]:
+def _zipped(record: dict[str, Any], skip: Skip) -> Iterator[dict[str, Any]]:
     """pandas' orient="columns" holds each column's cells by row label, and `datasets` holds them as a list."""
-    lengths = {key: len(table[key]) for key in table if key in COLUMNS}
+    lengths = {key: len(record[key]) for key in record if key in COLUMNS}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"its columns differ in length, {lengths}. Give each column a value for every row")
-    columns = {k: c for k, c in table.items() if _is_column(c) and len(c) in lengths.values()}
-    for key in table.keys() - columns.keys():
+    columns = {k: c for k, c in record.items() if _is_column(c) and len(c) in lengths.values()}
+    for key in record.keys() - columns.keys():
         skip(key)
     labels = next((column.keys() for column in columns.values() if isinstance(column, dict)), None)
 
@@ -150,7 +150,7 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
         number, delimiter = choice
         cells = _cells(lines[number], delimiter)
         known = len(COLUMNS.intersection(cells))
-        # One known word is no proof of a header if a table has begun above it.
+        # One known word is no proof of a header if rows have begun above it.
         is_first = all(sum(map(bool, _cells(line, delimiter))) < 2 for line in lines[:number])
         return known if is_first or known > 1 else 0, -number, len(cells)
 

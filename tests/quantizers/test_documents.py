@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qnn_llama.data import documents, json_stream
+from qnn_llama.data import documents, json_values
 from qnn_llama.data.documents import DataFile, read_documents
 from qnn_llama.errors import UsageError
 
@@ -54,6 +54,14 @@ def test_records_with_null_for_their_text_are_skipped(tmp_path):
     ]
     (tmp_path / "table.json").write_text(json.dumps(rows))
     assert read_documents(tmp_path / "table.json") == [CHAT, "a"]
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_what_python_and_scrapers_write_beyond_the_standard(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr(json_values, "_HELD_CHARACTERS", 256)
+    row = '{"text": "a\tb \\ude00", "score": NaN, "id": 18446744073709551615}'
+    (tmp_path / "rows.json").write_text(f"[{', '.join([row] * rows)}]")
+    assert read_documents(tmp_path / "rows.json") == ["a\tb ?"] * rows
 
 
 def test_one_message_a_line_with_a_tool_call(tmp_path):
@@ -145,8 +153,7 @@ def big_table(rows):
 def test_a_large_file_takes_memory_only_for_its_sample(tmp_path, monkeypatch, name, save):
     monkeypatch.setattr(documents, "_SAMPLE_CHARACTERS", 1 << 16)
     monkeypatch.setattr(documents, "_BLOCK_CHARACTERS", 1 << 14)
-    monkeypatch.setattr(json_stream, "_CHUNK", 1 << 14)
-    monkeypatch.setattr(json_stream, "_HELD_WHOLE", 1 << 16)
+    monkeypatch.setattr(json_values, "_HELD_CHARACTERS", 1 << 16)
     save(big_table(3000), tmp_path / name)
     tracemalloc.start()
     sample = documents.sample_documents([DataFile(tmp_path / name)])
@@ -168,8 +175,8 @@ JSON = st.recursive(
 def test_json_read_in_small_parts_equals_the_librarys(values, indent):
     text = "\n".join(json.dumps(value, indent=indent) for value in values)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_stream, "_CHUNK", 16)
-        assert [value for _, value, _ in json_stream.json_values(lambda: io.StringIO(text))] == values
+        patch.setattr(json_values, "_HELD_CHARACTERS", 16)
+        assert [value for _, value, _ in json_values.json_values(lambda: io.StringIO(text))] == values
 
 
 @pytest.mark.parametrize("text", ["One.\n\nTwo.", '"Quoted," she said.', "[1] A note", "{ int x; }", "1984"])
