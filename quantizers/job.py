@@ -25,14 +25,8 @@ from qnn_llama.model.decoder import model_states
 from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.model.quantized import Range
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers.calibration import generation
-from qnn_llama.quantizers.calibration.continuations import (
-    ContinuationCounts,
-    count_passages,
-    count_replies,
-    head_inputs,
-)
-from qnn_llama.quantizers.calibration.image_samples import Pictured
+from qnn_llama.quantizers.calibration import continuations, generation
+from qnn_llama.quantizers.calibration.image_samples import ImageSample
 from qnn_llama.quantizers.products import precision
 from qnn_llama.quantizers.recipes.budget import promote
 from qnn_llama.quantizers.recipes.methods import Methods
@@ -59,7 +53,7 @@ class Quantized:
     calibration_tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class QuantizationJob:
     checkpoint: Checkpoint
     tokenizer: Tokenizer
@@ -67,8 +61,10 @@ class QuantizationJob:
     methods: Methods
     passages: Sequence[tuple[int, ...]]
     budget_bytes: int | None = None
-    pictured: Sequence[Pictured] = ()
-    private: Sequence[tuple[int, ...]] = ()  # the user's own among the passages, which no table may quote
+    image_samples: Sequence[ImageSample] = ()
+    private: Sequence[
+        tuple[int, ...]
+    ] = ()  # the user's own among the passages, which the continuations must not quote
 
     @cached_property
     def key(self) -> str:
@@ -90,7 +86,7 @@ class QuantizationJob:
         ]
         inputs += checkpoint.multipliers
         inputs += [
-            (each.ids, hashlib.sha256(np.stack(each.tiles).data).hexdigest()) for each in self.pictured
+            (each.ids, hashlib.sha256(np.stack(each.tiles).data).hexdigest()) for each in self.image_samples
         ]
         inputs += [asdict(checkpoint.encoder.pixels)] if checkpoint.encoder else []
         return hashlib.sha256(json.dumps([_REVISION, settings, inputs]).encode()).hexdigest()
@@ -131,31 +127,29 @@ class _Run:
             )
         if job.budget_bytes:
             recipe = promote(config, recipe, costs, job.budget_bytes)
-        pictured, encoder_ranges = self._encoder(model)
-        samples += [*pictured, sequences.first_tokens(job.tokenizer, samples)]
+        with_images, encoder_ranges = self._encoder(model)
+        samples += [*with_images, sequences.first_tokens(job.tokenizer, samples)]
         ranges = self._round(LayerwiseQuantizer(model, recipe, job.methods, samples, self.device))
         if config.encoder:  # images' embeddings enter the decoder too, and are far larger than tokens'
             images = encoder_ranges[f"encoder.{config.encoder.blocks - 1}.output"]
             ranges |= encoder_ranges | {"embedding": replace(ranges["embedding"], later=images.later)}
         ranges = {name: replace(seen, sensitivity=costs.get(name, 0.0)) for name, seen in ranges.items()}
-        self._continuations(passages)
+        if not model_states(config) and config.vocab_size <= MAX_VOCABULARY:
+            self._continuations(passages)
         return Quantized(recipe, ranges, sum(map(len, passages)))
 
     def _continuations(self, passages: Sequence[tuple[int, ...]]) -> None:
         job, config = self.job, self.job.checkpoint.config
         head, last = load_weights(self.folder / HEAD_FILE), len(decoder_files(config)) - 1
-        outputs = load_streams(self.scratch / f"streams_{last}").quantized[: len(passages)]
-        inputs = [head_inputs(config, head, outputs.pop(0)) for _ in passages]
-        table = self.folder / CONTINUATIONS_FILE
-        if not (table.exists() or model_states(config) or config.vocab_size > MAX_VOCABULARY):
-            counts, public = (
-                ContinuationCounts(),
-                [p for p in zip(passages, inputs, strict=True) if p[0] not in job.private],
-            )
-            with precision(quick=True):
-                count_replies(counts, job.checkpoint, job.tokenizer, self.device, self.progress)
-                count_passages(counts, config, head, public, min(job.tokenizer.size, config.vocab_size))
-            counts.save(table)
+        outputs = load_streams(self.scratch / f"streams_{last}").quantized
+        public = [
+            (ids, hidden) for ids, hidden in zip(passages, outputs, strict=False) if ids not in job.private
+        ]
+        with precision(quick=True):
+            own = continuations.predictions(config, head, public, job.tokenizer.size)
+        continuations.save_continuations(
+            self.folder / CONTINUATIONS_FILE, own + continuations.replies(job.tokenizer)
+        )
 
     def _encoder(self, model: TransformedModel) -> tuple[list[Sample], dict[str, Range]]:
         """Writes the image encoder's weights. Returns the samples that have images, and the encoder's ranges."""
@@ -164,7 +158,9 @@ class _Run:
         if encoder is None:
             return [], {}
         format = encoder.config.format
-        tiles = [torch.from_numpy(patch_rows(tile, format)) for each in job.pictured for tile in each.tiles]
+        tiles = [
+            torch.from_numpy(patch_rows(tile, format)) for each in job.image_samples for tile in each.tiles
+        ]
         advance = self.progress.stage("Quantizing the image encoder", encoder.config.blocks)
         blocks = quantize_encoder(encoder, model.rotation, encoder_format(job.recipe), tiles, advance)
         for index, (weights, seen) in enumerate(blocks):
@@ -172,10 +168,10 @@ class _Run:
             save_weights(self.folder / encoder_file(index), weights)
             ranges |= seen
         rows = torch.cat(tiles, 2)[0, 0].split(
-            [len(each.tiles) * format.tile_tokens for each in job.pictured]
+            [len(each.tiles) * format.tile_tokens for each in job.image_samples]
         )
         return [
-            Sample(each.ids, image_rows=part) for each, part in zip(job.pictured, rows, strict=True)
+            Sample(each.ids, image_rows=part) for each, part in zip(job.image_samples, rows, strict=True)
         ], ranges
 
     def _generate(self) -> list[tuple[int, ...]]:
@@ -190,7 +186,7 @@ class _Run:
         vocabulary, texts = min(job.tokenizer.size, config.vocab_size), []
         for number, heat in zip(range(batches), cycle(generation.TEMPERATURES)):
             texts += generation.continue_prompts(
-                job.checkpoint, prompts[number::batches], vocabulary, self.device, advance, temperature=heat
+                job.checkpoint, prompts[number::batches], vocabulary, self.device, advance, heat
             )
         return list(sequences.packed(config, job.tokenizer, texts))
 

@@ -49,9 +49,10 @@ def ablate(text: str, scheme: str, effort: str, run: str) -> float:
     windows = shuffled_passages(config, tokenizer, built_in_calibration(), methods.tokens)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        done = QuantizationJob(checkpoint, tokenizer, recipe, methods, windows).run(
-            folder, folder, Progress()
+        job = QuantizationJob(
+            checkpoint=checkpoint, tokenizer=tokenizer, recipe=recipe, methods=methods, passages=windows
         )
+        done = job.run(folder, folder, Progress())
         encodings = choose_encodings(
             config, done.ranges, widen_noisy_regions(config, done.ranges, recipe).activations
         )

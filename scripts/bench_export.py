@@ -1,6 +1,6 @@
 """Time and peak memory of an export, all its processes together, with the traffic of the result.
 
-uv run scripts/bench_export.py smollm2 WORK
+uv run scripts/bench_export.py smollm2 WORK --against OTHER_CHECKOUT --busy
 uv run scripts/bench_export.py llama-3.2-1b WORK --context 4096 --ptq 16a4w_block
 uv run scripts/bench_export.py llama-3.2-1b WORK --layers 2
 
@@ -9,6 +9,8 @@ A Llama shape gets SmolLM2's tokenizer and random weights. Other options go to `
 
 import argparse
 import json
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,7 @@ import psutil
 
 from qnn_llama import DEFAULT_MODEL
 
+CHECKOUT = Path(__file__).resolve().parents[1]
 COMMON = {
     "model_type": "llama",
     "vocab_size": 128_256,
@@ -43,8 +46,6 @@ SHAPES = {
 
 
 def write_random_checkpoint(folder: Path, config: dict) -> None:
-    import shutil
-
     import torch
     from huggingface_hub import hf_hub_download
     from safetensors.torch import save_file
@@ -87,19 +88,30 @@ def write_random_checkpoint(folder: Path, config: dict) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def run_measured(command: list[str]) -> tuple[float, int]:
-    """Seconds, and the largest sum of resident memory over the process and its children."""
-    started, peak = time.perf_counter(), 0
-    process = psutil.Popen(command)
+def timed_export(title: str, checkout: Path, bundle: Path, arguments: list[str]) -> float:
+    """Prints the times, and the largest sum of resident memory over the processes. Returns the seconds."""
+    command = [
+        sys.executable,
+        checkout / "scripts/export_llama.py",
+        "--soc",
+        "SM8650",
+        "-o",
+        bundle,
+        *arguments,
+    ]
+    started, peak = os.times(), 0
+    process = psutil.Popen(command, env=os.environ | {"PYTHONPATH": str(checkout)})
     while process.poll() is None:
         with suppress(psutil.Error):
-            peak = max(
-                peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)])
-            )
+            peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
         time.sleep(0.1)
     if process.returncode:
         sys.exit(process.returncode)
-    return time.perf_counter() - started, peak
+    _, _, user, system, seconds = (now - before for now, before in zip(os.times(), started, strict=True))
+    print(
+        f"\n{title}: {seconds:.0f} s, {user + system:.0f} s of processor time, peak memory {peak / 1e9:.2f} GB"
+    )
+    return seconds
 
 
 def main() -> None:
@@ -107,6 +119,8 @@ def main() -> None:
     parser.add_argument("model", help=f"smollm2, {', '.join(SHAPES)}, or any model that export takes")
     parser.add_argument("work", type=Path, help="a folder for the checkpoint and the bundle")
     parser.add_argument("--layers", type=int, help="in place of the shape's own number")
+    parser.add_argument("--against", type=Path, help="also export with this other checkout's code")
+    parser.add_argument("--busy", action="store_true", help="also export while a process keeps a core busy")
     options, passed_on = parser.parse_known_args()
     source = DEFAULT_MODEL if options.model == "smollm2" else options.model
     if options.model in SHAPES:
@@ -118,12 +132,22 @@ def main() -> None:
             write_random_checkpoint(folder, config)
         source = str(folder)
     options.work.mkdir(parents=True, exist_ok=True)
-    # A folder of its own, because export would reuse the weights of a bundle beside it.
-    bundle = str(Path(tempfile.mkdtemp(prefix="export-", dir=options.work)) / "bundle")
-    command = [sys.executable, "-m", "qnn_llama"]
-    seconds, peak = run_measured([*command, "export", source, "--soc", "SM8650", "-o", bundle, *passed_on])
-    subprocess.run([*command, "show", bundle], check=True)
-    print(f"\nWhole export: {seconds:.0f} s, peak memory {peak / 1e9:.2f} GB")
+    # A folder for each export, because it would reuse the weights of a bundle beside it.
+    runs, arguments = Path(tempfile.mkdtemp(prefix="export-", dir=options.work)), [source, *passed_on]
+    seconds = timed_export("Whole export", CHECKOUT, runs / "plain/bundle", arguments)
+    subprocess.run([sys.executable, "-m", "qnn_llama", "show", runs / "plain/bundle"], check=True)
+    if options.against:
+        other = timed_export(
+            "The other checkout", options.against.resolve(), runs / "other/bundle", arguments
+        )
+        print(f"This checkout takes {seconds / other:.2f} times as long.")
+    if options.busy:
+        spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+        try:
+            busy = timed_export("With a busy core", CHECKOUT, runs / "busy/bundle", arguments)
+        finally:
+            spinner.kill()
+        print(f"That is {busy / seconds:.2f} times as long.")
 
 
 if __name__ == "__main__":

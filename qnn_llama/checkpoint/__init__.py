@@ -93,6 +93,6 @@ def _open_encoder(
         return None, (
             f"Only the text model of this {raw.settings['model_type']} checkpoint is taken: {reason}.",
         )
-    # Gemma scales its table of embeddings, and Granite whatever enters its first layer.
+    # Gemma scales its embedding, and Granite whatever enters its first layer.
     scale = 1.0 if own.family.scaled_embedding else own.embedding_scale
     return EncoderWeights(config, raw.encoders, pixels, scale), ()

@@ -109,14 +109,14 @@ class Derivation:
         self._add_constant(f"{at}.l2.weight", sizes.key_size, sizes.key_size**-0.5)
 
     def _per_layer_embedding(self) -> None:
-        """A layer's input mixes a table's row with a projection of the token's embedding.
+        """A layer's input mixes its own embedding's row with a projection of the token's embedding.
 
         Both depend on the token alone, so the mix becomes more columns of the embedding, and costs the NPU nothing.
         """
         config, scale = self._config, self._architecture.embedding_scale
         size, columns = config.per_layer_size, config.embedding_size - config.hidden_size
         embedding = self._take(STORED_EMBEDDING, (config.vocab_size, config.hidden_size))
-        table = self._take("embed_tokens_per_layer.weight", (config.vocab_size, columns))
+        per_layer = self._take("embed_tokens_per_layer.weight", (config.vocab_size, columns))
         projection = self._take("per_layer_model_projection.weight", (columns, config.hidden_size))
         norm = self._take("per_layer_projection_norm.weight", (size,))
         small_ones = cache(lambda: (_whole(projection) * scale * config.hidden_size**-0.5, _whole(norm)))
@@ -125,12 +125,12 @@ class Derivation:
             own, (matrix, gain) = embedding.read(start, stop), small_ones()
             projected = (own @ matrix.T).unflatten(1, (-1, size))
             mixed = torch.rms_norm(projected, (size,), gain, config.norm_eps).flatten(1)
-            mixed.add_(table.read(start, stop), alpha=size**0.5)
+            mixed.add_(per_layer.read(start, stop), alpha=size**0.5)
             return torch.cat(
                 [own, mixed.mul_(0.5**0.5 / scale)], 1
             )  # folding multiplies all of it by the scale
 
-        self.derived[EMBEDDING] = _Computed(table.label, (config.vocab_size, config.embedding_size), rows)
+        self.derived[EMBEDDING] = _Computed(per_layer.label, (config.vocab_size, config.embedding_size), rows)
 
 
 def _whole(tensor: LazyTensor) -> torch.Tensor:

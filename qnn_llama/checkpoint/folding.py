@@ -51,9 +51,9 @@ class Folded:
 
 
 def with_tied_head(weights: Mapping[str, LazyTensor], tied: bool) -> dict[str, LazyTensor]:
-    """A tied table may be stored under either name. If both are stored, both count, as in transformers."""
-    table = weights.get(STORED_EMBEDDING) or weights.get(STORED_HEAD)
-    shared = dict.fromkeys((STORED_EMBEDDING, STORED_HEAD), table) if tied and table else {}
+    """A tied embedding may be stored under either name. If both are stored, both count, as in transformers."""
+    matrix = weights.get(STORED_EMBEDDING) or weights.get(STORED_HEAD)
+    shared = dict.fromkeys((STORED_EMBEDDING, STORED_HEAD), matrix) if tied and matrix else {}
     return {**shared, **weights}
 
 

@@ -70,7 +70,7 @@ class _Merged:
 
 @dataclass(frozen=True)
 class _TrainedTokens:
-    """A table in which `trainable_token_indices` replaces some rows. Despite its name, the delta is the row."""
+    """An embedding in which `trainable_token_indices` replaces some rows. Despite its name, the delta is the row."""
 
     base: LazyTensor
     ids: tuple[int, ...]
@@ -110,7 +110,7 @@ def read_adapter_settings(file: Path) -> Settings:
 def merge(
     base: Mapping[str, LazyTensor], adapter: Mapping[str, LazyTensor], settings: Settings
 ) -> dict[str, LazyTensor]:
-    """`base` lists a tied table under both its names. As in PEFT, adapting one leaves the other alone."""
+    """`base` lists a tied embedding under both its names. As in PEFT, adapting one leaves the other alone."""
     weights = dict(base)
     modules: dict[str, dict[str, LazyTensor]] = {}
     trained_tokens: dict[str, LazyTensor] = {}
@@ -130,8 +130,8 @@ def merge(
         )
     for module, trained in trained_tokens.items():
         weights[f"{module}.weight"] = _with_tokens(module, weights.get(f"{module}.weight"), trained, settings)
-    tables = (STORED_EMBEDDING, STORED_HEAD)
-    adapted = [weights[name] for name in tables if weights.get(name) is not base.get(name)]
+    ends = (STORED_EMBEDDING, STORED_HEAD)
+    adapted = [weights[name] for name in ends if weights.get(name) is not base.get(name)]
     # PEFT keeps a tied head tied to the embedding's trained tokens, unless the head has tokens of its own.
     shares_tokens = "embed_tokens" in trained_tokens and not _head_has_own_tokens(settings)
     tied = base.get(STORED_EMBEDDING) is base.get(STORED_HEAD)
@@ -143,7 +143,7 @@ def merge(
         )
     both_have_lora = {"embed_tokens", "lm_head"} <= modules.keys()
     if tied and adapted and not both_have_lora and (settings.get("ensure_weight_tying") or shares_tokens):
-        weights |= dict.fromkeys(tables, adapted[0])
+        weights |= dict.fromkeys(ends, adapted[0])
     return weights
 
 

@@ -149,6 +149,11 @@ def held_out() -> list[Document]:
     return read_documents(_TEXTS / "held_out.jsonl")
 
 
+def built_in_replies() -> list[str]:
+    """A chat model's wording, to guess drafts from."""
+    return list(map(json.loads, (_TEXTS / "replies.jsonl").read_text(encoding="utf-8").splitlines()))
+
+
 def seeds() -> list[Document]:
     """Requests and opening words, for a model to continue into more calibration text."""
     lines = (_TEXTS / "seeds.txt").read_text(encoding="utf-8").splitlines()

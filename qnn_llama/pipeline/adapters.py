@@ -136,8 +136,8 @@ def keep_adapters(earlier: Path, bundle: Bundle) -> list[str]:
 
 def _same_outside_matrices(base: Checkpoint, other: Checkpoint) -> bool:
     vectors = [(name, None) for name, shape in base.config.weight_shapes().items() if len(shape) == 1]
-    tables = [(name, rows) for name in (EMBEDDING, HEAD) for rows in vocabulary_blocks(base.config)]
-    return all(torch.equal(base.tensor(*part), other.tensor(*part)) for part in [*vectors, *tables])
+    blocks = [(name, rows) for name in (EMBEDDING, HEAD) for rows in vocabulary_blocks(base.config)]
+    return all(torch.equal(base.tensor(*part), other.tensor(*part)) for part in [*vectors, *blocks])
 
 
 def _warnings(name: str, excesses: dict[str, float]) -> tuple[str, ...]:

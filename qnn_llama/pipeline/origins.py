@@ -21,7 +21,7 @@ from qnn_llama.pipeline.request import DEFAULT_EFFORT, DEFAULT_SCHEME, ExportReq
 from qnn_llama.pipeline.staging import Staging
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.calibration.encodings import widen_noisy_regions
-from qnn_llama.quantizers.calibration.image_samples import built_in_pictured
+from qnn_llama.quantizers.calibration.image_samples import built_in_image_samples
 from qnn_llama.quantizers.calibration.mixing import OwnData, interleaved, own_tokens
 from qnn_llama.quantizers.job import QuantizationJob
 from qnn_llama.quantizers.recipes.methods import Methods, choose_methods
@@ -52,7 +52,7 @@ class FromCheckpoint:
         tokenizer = Tokenizer(self.tokenizer)
         general = sequences.shuffled_passages(self.config, tokenizer, built_in_calibration(), methods.tokens)
         own, held_out = own_data.split(self.config, tokenizer, own_tokens(methods.tokens))
-        pictured, image_notes = own_data.pictured(self.config, tokenizer)
+        image_samples, image_notes = own_data.image_samples(self.config, tokenizer)
         given = sum(map(len, own))
         methods = replace(methods, tokens=methods.tokens + given)
         self.methods: Methods | None = methods
@@ -62,12 +62,21 @@ class FromCheckpoint:
             self.notes += [
                 *own_data.notes,
                 *image_notes,
-                *([] if pictured else _data_notes(given, bool(held_out))),
+                *([] if image_samples else _data_notes(given, bool(held_out))),
             ]
         budget = _budget_bytes(self.config, self.recipe, asked.size_budget_mb)
-        pictured += built_in_pictured(tokenizer, self.config.encoder.format) if self.config.encoder else []
+        image_samples += (
+            built_in_image_samples(tokenizer, self.config.encoder.format) if self.config.encoder else []
+        )
         self._job = QuantizationJob(
-            self.checkpoint, tokenizer, self.recipe, methods, interleaved(general, own), budget, pictured, own
+            checkpoint=self.checkpoint,
+            tokenizer=tokenizer,
+            recipe=self.recipe,
+            methods=methods,
+            passages=interleaved(general, own),
+            budget_bytes=budget,
+            image_samples=image_samples,
+            private=own,
         )
         self.earlier: Bundle | None = None
 
@@ -141,7 +150,16 @@ class FromBundle:
                 f"For anything else, export {source.name} again."
             )
         recipe = Recipe(made.matrices, made.activations)
-        return cls(bundle, bundle.config, bundle.tokenizer, recipe, source, made.key, source.name, made.ptq)
+        return cls(
+            earlier=bundle,
+            config=bundle.config,
+            tokenizer=bundle.tokenizer,
+            recipe=recipe,
+            source=source,
+            key=made.key,
+            name=source.name,
+            ptq=made.ptq,
+        )
 
     def write_weights(self, staging: Staging, output: Path, progress: Progress) -> Weights:
         return _copy_weights(self.earlier, staging, progress)

@@ -1,8 +1,11 @@
-"""Fills the table that drafts are guessed from. runner/speculation/continuations.py describes the file."""
+"""Counts the continuations that drafts are guessed from. runner/speculation/continuations.py describes the file.
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import cycle, islice
+It has the wording of built-in replies, which takes no model to count, and this model's own predictions along the
+calibration text, which takes only its head.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,123 +14,96 @@ import torch
 from numpy.typing import NDArray
 
 from qnn_llama.bundle.weights import save_arrays
-from qnn_llama.checkpoint import Checkpoint
-from qnn_llama.data import sequences
-from qnn_llama.data.documents import seeds
+from qnn_llama.data.documents import built_in_replies
 from qnn_llama.model.config import FINAL_NORM, HEAD, ModelConfig
 from qnn_llama.model.pytorch.samples import vocabulary_blocks
 from qnn_llama.model.quantized import Matrix, Weight
-from qnn_llama.progress import Progress
-from qnn_llama.quantizers.calibration import generation
 from qnn_llama.quantizers.products import factor
 from qnn_llama.runner.speculation.continuations import LONGEST_KEY, ngram_key
 from qnn_llama.text.tokenizer import Tokenizer
 
 _PREDICTIONS = 8  # of each position. They tell more than the one token that the text goes on with
 _SHARPNESS = 1.5  # times the logits: replies are greedy, or sampled below a temperature of 1
-_MOST_KEPT = 31  # as many as a tree has guesses
+_MOST_KEPT = 31  # for an n-gram: twice the guesses of a tree
 _LIGHTEST = 0.03
-_REPLY_TOKENS = 64
-_WEIGHT_TOKENS = 2.2e12  # weights times tokens that may be spent on a table: about a minute on two cores
-_FEWEST_REPLIES = 32  # fewer would cost nearly as much, as each step reads all weights
-_MOST_REPLIES = 256  # for a tiny model, sampling costs more than its weights do
-_READ_ROWS = 512
 
 
-class ContinuationCounts:
-    def __init__(self) -> None:
-        self._weights: defaultdict[int, Counter[int]] = defaultdict(Counter)
+@dataclass(frozen=True)
+class Continued:
+    """A text of T tokens, and n tokens that may follow each of them."""
 
-    def add(
-        self, texts: Iterable[Sequence[int]], logits: torch.Tensor, ids: torch.Tensor | None = None
-    ) -> None:
-        """`logits` [texts, n] are the model's after each text, for those `ids` or else for the first n."""
-        highest, places = _likeliest(logits)
-        tokens = places if ids is None else ids.gather(1, places)
-        chances = (_SHARPNESS * highest.float()).softmax(1)
-        for text, likely, weights in zip(texts, tokens.tolist(), chances.tolist(), strict=True):
-            predicted = dict(zip(likely, weights, strict=True))
-            for length in range(min(LONGEST_KEY, len(text)) + 1):
-                self._weights[ngram_key(text[len(text) - length :])].update(predicted)
-
-    def save(self, path: Path) -> None:
-        keys = sorted(self._weights)
-        kept = [
-            [each for each in self._weights[key].most_common(_MOST_KEPT) if each[1] >= _LIGHTEST]
-            for key in keys
-        ]
-        arrays: dict[str, NDArray[Any]] = {
-            "ngrams": np.array(keys, np.int64),
-            "starts": np.cumsum([0, *map(len, kept)], dtype=np.int32),
-            "totals": np.array([self._weights[key].total() for key in keys], np.float32),
-            "tokens": np.array([token for each in kept for token, _ in each], np.int32),
-            "weights": np.array([weight for each in kept for _, weight in each], np.float32),
-        }
-        save_arrays(path, arrays)
+    ids: Sequence[int]
+    tokens: NDArray[np.int64]  # [T, n]
+    chances: NDArray[np.float32]  # [T, n]
 
 
-def _likeliest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return logits.topk(min(_PREDICTIONS, logits.shape[1]))
+def replies(tokenizer: Tokenizer) -> list[Continued]:
+    texts = (tokenizer.encode(reply) for reply in built_in_replies())
+    return [
+        Continued(ids[:-1], np.array(ids[1:], np.int64)[:, None], np.ones((len(ids) - 1, 1), np.float32))
+        for ids in texts
+    ]
 
 
-def count_replies(
-    counts: ContinuationCounts,
-    checkpoint: Checkpoint,
-    tokenizer: Tokenizer,
-    device: torch.device,
-    progress: Progress,
-) -> None:
-    """From the float model's own answers to the built-in requests, if it is small enough to give them quickly."""
-    config = checkpoint.config
-    count = int(min(_WEIGHT_TOKENS / config.multiplied_weights, config.vocab_size / 3)) // _REPLY_TOKENS
-    count = min(count, _MOST_REPLIES)
-    if count < _FEWEST_REPLIES or not generation.stays_in_memory(config, len(config.layers)):
-        return
-    fitting = (seed for seed in seeds() if isinstance(seed, str) != tokenizer.has_template)
-    prompts = list(islice(cycle(sequences.encode_document(tokenizer, seed) for seed in fitting), count))
-    length = min(generation.LENGTH, sum(map(len, prompts)) // count + _REPLY_TOKENS)
-    batches, vocabulary = (
-        -(-count // generation.batch_size(checkpoint)),
-        min(tokenizer.size, config.vocab_size),
-    )
-    advance = progress.stage("Generating text to draft from", batches * (length - 1))
-    for number in range(batches):
-        batch = prompts[number::batches]
-        generation.continue_prompts(
-            checkpoint, batch, vocabulary, device, advance, length, counts.add, number
-        )
-
-
-def head_inputs(config: ModelConfig, head: Mapping[str, Weight], hidden: torch.Tensor) -> torch.Tensor:
-    """The last layer's output [1, 1, T, E] as what the head's matrix multiplies, [T, E]."""
-    return torch.rms_norm(
-        hidden[0, 0].cpu(), hidden.shape[3:], torch.as_tensor(head[FINAL_NORM]), config.norm_eps
-    )
-
-
-def centred_blocks(config: ModelConfig, matrix: Weight) -> Iterator[torch.Tensor]:
-    """A head's rows, less their mean. That shifts all logits alike, and would take up precision."""
-    assert isinstance(matrix, Matrix)
-    mean = torch.from_numpy(matrix.rows(slice(None, None, 16)).real()).mean(0)
-    return (torch.from_numpy(matrix.rows(rows).real()).sub_(mean) for rows in vocabulary_blocks(config))
-
-
-def count_passages(
-    counts: ContinuationCounts,
+def predictions(
     config: ModelConfig,
     head: Mapping[str, Weight],
     passages: Sequence[tuple[Sequence[int], torch.Tensor]],
     vocabulary: int,
-) -> None:
-    """From what the quantized model predicts all along calibration's passages, each given with its head_inputs."""
-    inputs = factor(torch.cat([rows for _, rows in passages]))
-    texts = [ids[max(0, end - LONGEST_KEY) : end] for ids, _ in passages for end in range(1, len(ids) + 1)]
-    found, first = [], 0
-    for block in map(factor, centred_blocks(config, head[HEAD])):
-        if first >= vocabulary:  # the other rows only pad the embedding
-            break
-        best = [_likeliest(rows @ block[: vocabulary - first].T) for rows in inputs.split(_READ_ROWS)]
-        logits, tokens = (torch.cat(parts) for parts in zip(*best, strict=True))
-        found.append((logits, tokens + first))
-        first += len(block)
-    counts.add(texts, *(torch.cat(parts, 1) for parts in zip(*found, strict=True)))
+) -> list[Continued]:
+    """Each passage comes with the last layer's output, [1, 1, T, E]. Ids from `vocabulary` on only pad the head."""
+    matrix, norm = head[HEAD], torch.as_tensor(head[FINAL_NORM])
+    assert isinstance(matrix, Matrix)
+    inputs = [
+        factor(torch.rms_norm(hidden[0, 0], norm.shape, norm, config.norm_eps)) for _, hidden in passages
+    ]
+    # The rows' mean shifts all logits alike, and would take up bfloat16's precision.
+    mean = matrix.rows(slice(None, None, 16)).real().mean(0)
+    best = [(torch.empty(len(rows), 0), torch.empty(len(rows), 0, dtype=torch.int64)) for rows in inputs]
+    for block in (block for block in vocabulary_blocks(config) if block.start < vocabulary):
+        weight = factor(torch.from_numpy(matrix.rows(block).real() - mean))[: vocabulary - block.start]
+        for number, (logits, tokens) in enumerate(best):
+            found = (inputs[number] @ weight.T).topk(min(_PREDICTIONS, len(weight)))
+            logits, tokens = (
+                torch.cat([logits, found.values.float()], 1),
+                torch.cat([tokens, found.indices + block.start], 1),
+            )
+            logits, places = logits.topk(min(_PREDICTIONS, logits.shape[1]))
+            best[number] = logits, tokens.gather(1, places)
+    return [
+        Continued(ids, tokens.numpy(), (_SHARPNESS * logits).softmax(1).numpy())
+        for (ids, _), (logits, tokens) in zip(passages, best, strict=True)
+    ]
+
+
+def save_continuations(path: Path, texts: Sequence[Continued]) -> None:
+    rows = [
+        _occurrences(text, length) for text in texts for length in range(min(LONGEST_KEY, len(text.ids)) + 1)
+    ]
+    keys, tokens, chances = map(np.concatenate, zip(*rows, strict=True))
+    ngrams, ngram_numbers = np.unique(keys, return_inverse=True)
+    vocabulary = tokens.max() + 1
+    pairs, pair_numbers = np.unique(ngram_numbers * vocabulary + tokens, return_inverse=True)
+    (owners, followers), weights = np.divmod(pairs, vocabulary), np.bincount(pair_numbers, chances)
+    order = np.lexsort(
+        (-weights, owners)
+    )  # `owners` is sorted already, so this only ranks each n-gram's followers
+    ranks = np.arange(len(owners)) - owners.searchsorted(owners)
+    kept = order[(ranks < _MOST_KEPT) & (weights[order] >= _LIGHTEST)]
+    arrays = {
+        "ngrams": ngrams,
+        "starts": owners[kept].searchsorted(np.arange(len(ngrams) + 1)).astype(np.int32),
+        "totals": np.bincount(owners, weights).astype(np.float32),
+        "tokens": followers[kept].astype(np.int32),
+        "weights": weights[kept].astype(np.float32),
+    }
+    save_arrays(path, arrays)
+
+
+def _occurrences(text: Continued, length: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """For every n-gram of that length and each token after it: the n-gram's key, the token and its chance."""
+    first = max(0, length - 1)  # the position at which the first n-gram ends
+    ids, count = np.array(text.ids, np.int64), len(text.ids) - first
+    columns: list[Any] = [ids[start : start + count] for start in range(length)]  # all n-grams at once
+    keys = np.full(count, ngram_key(columns), np.int64)
+    return keys.repeat(text.tokens.shape[1]), text.tokens[first:].ravel(), text.chances[first:].ravel()

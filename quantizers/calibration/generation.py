@@ -1,4 +1,4 @@
-"""Text sampled from the float model, to calibrate on and to draft from: it shows what it knows and how it talks."""
+"""Text sampled from the float model, to calibrate on: it shows what it knows and how it talks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ import torch
 
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.memory import release_freed_memory
-from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD, ModelConfig
+from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD
 from qnn_llama.model.layout import Layout, Stage
 from qnn_llama.model.plan import Call
 from qnn_llama.model.ports import AS_CODES, HIDDEN_IN, Port
@@ -36,11 +36,6 @@ def batch_size(checkpoint: Checkpoint) -> int:
     plan = Layout.whole(checkpoint.config, (_SHAPE,)).plan(checkpoint.config)
     each = 2 * cache_bytes(plan, "float16", LENGTH)  # in float32
     return max(1, min(128, _CACHE_BYTES // each))
-
-
-def stays_in_memory(config: ModelConfig, layers: int) -> bool:
-    """Whether that many layers do. Generating is slow otherwise."""
-    return factor(torch.empty(0)).itemsize * sum(map(config.layer_weights, range(layers))) <= _RESIDENT_BYTES
 
 
 def drawn_tokens(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -90,12 +85,10 @@ class _SideBySide:
         weights = self._resident.get(stage) or QuickWeights(
             {name: self._checkpoint.tensor(name).to(self._device) for name in names}
         )
-        if is_head or stays_in_memory(config, stage.stop):
+        weights_so_far = sum(map(config.layer_weights, range(stage.stop)))
+        if is_head or factor(torch.empty(0)).itemsize * weights_so_far <= _RESIDENT_BYTES:
             self._resident[stage] = weights
         return weights
-
-    def close(self) -> None:
-        self._resident.clear()
 
 
 def continue_prompts(
@@ -104,16 +97,10 @@ def continue_prompts(
     vocabulary: int,
     device: torch.device,
     advance: Callable[[], None],
-    length: int = LENGTH,
-    watch: Callable[[list[list[int]], torch.Tensor], None] | None = None,
-    seed: int = 0,
     temperature: float = TEMPERATURES[0],
 ) -> list[list[int]]:
-    """Each prompt, continued to at most LENGTH tokens. It advances once for each position but the last.
-
-    `watch` sees the texts that are about to get a token, and their logits.
-    """
-    texts = [list(prompt[:length]) for prompt in prompts]
+    """Each prompt, continued to at most LENGTH tokens. It advances once for each position but the last."""
+    texts = [list(prompt[:LENGTH]) for prompt in prompts]
     shared = min(common_prefix(texts[0], text[:-1]) for text in texts)  # such as a template's system prompt
     alone = _Reader(checkpoint, texts[:1], device)
     for position in range(shared):
@@ -124,14 +111,12 @@ def continue_prompts(
     reader, generator = _Reader(checkpoint, texts, device), torch.Generator()
     copies = {name: np.concatenate([values] * len(texts)) for name, values in entries.items()}
     reader.cache.write(SmartMask().view(shared, LENGTH), copies)
-    generator.manual_seed(sum(map(sum, prompts)) + seed)
-    for position in range(shared, length - 1):
+    generator.manual_seed(sum(map(sum, prompts)))
+    for position in range(shared, LENGTH - 1):
         due = [number for number, text in enumerate(texts) if len(text) == position + 1]
         logits = reader.step(position, wants_logits=bool(due))
         if due:
             logits = logits.view(len(texts), -1)[due, :vocabulary]
-            if watch:
-                watch([texts[number] for number in due], logits)
             for number, token in zip(
                 due, drawn_tokens(logits / temperature, generator).tolist(), strict=True
             ):
@@ -145,10 +130,8 @@ class _Reader:
     """Feeds all texts a position at a time."""
 
     def __init__(self, checkpoint: Checkpoint, texts: list[list[int]], device: torch.device) -> None:
-        backend, tables = (
-            _SideBySide(checkpoint, len(texts), device),
-            position_tables(checkpoint.config, LENGTH),
-        )
+        backend = _SideBySide(checkpoint, len(texts), device)
+        tables = position_tables(checkpoint.config, LENGTH)
 
         def embed(positions: Sequence[int]) -> Floats:
             """A position stands for the token that each text has there."""

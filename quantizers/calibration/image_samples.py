@@ -1,4 +1,4 @@
-"""Calibration samples that have images in them: the user's conversations, and built-in ones about drawings."""
+"""Calibration samples that have images in them: the user's conversations, and built-in ones about synthetic images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from PIL import Image
 
 from qnn_llama.data.sequences import TEMPLATE_DATE
 from qnn_llama.model.images import ImageFormat
-from qnn_llama.quantizers.calibration.synthetic_images import drawings
+from qnn_llama.quantizers.calibration.synthetic_images import synthetic_images
 from qnn_llama.runner.images.tiles import Tile, cut_tiles
 from qnn_llama.text.tokenizer import Message, Tokenizer
 
@@ -22,12 +22,12 @@ _EXCHANGES = (
 
 
 @dataclass(frozen=True)
-class Pictured:
+class ImageSample:
     ids: tuple[int, ...]  # with the image token once for each row of each tile
     tiles: tuple[Tile, ...]
 
 
-def built_in_pictured(tokenizer: Tokenizer, format: ImageFormat) -> list[Pictured]:
+def built_in_image_samples(tokenizer: Tokenizer, format: ImageFormat) -> list[ImageSample]:
     def conversation(question: str, answer: str) -> list[Message]:
         asked = [{"type": "image"}, {"type": "text", "text": question}]
         return [
@@ -35,14 +35,14 @@ def built_in_pictured(tokenizer: Tokenizer, format: ImageFormat) -> list[Picture
             {"role": "assistant", "content": answer},
         ]
 
-    pairs = zip(_EXCHANGES, drawings(format.side), strict=True)
-    return [pictured(tokenizer, format, conversation(*exchange), [image]) for exchange, image in pairs]
+    pairs = zip(_EXCHANGES, synthetic_images(format.side), strict=True)
+    return [image_sample(tokenizer, format, conversation(*exchange), [image]) for exchange, image in pairs]
 
 
-def pictured(
+def image_sample(
     tokenizer: Tokenizer, format: ImageFormat, messages: Sequence[Message], images: Sequence[Image.Image]
-) -> Pictured:
+) -> ImageSample:
     """Of each image only the tile of the whole is kept: the others would take far longer, and show little more."""
     marked = tokenizer.encode_chat(messages, messages[-1]["role"] != "assistant", now=TEMPLATE_DATE)
     ids = tuple(format.expand(marked, ["0x0"] * len(images)))
-    return Pictured(ids, tuple(cut_tiles(image, format)[1][-1] for image in images))
+    return ImageSample(ids, tuple(cut_tiles(image, format)[1][-1] for image in images))

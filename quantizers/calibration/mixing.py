@@ -13,7 +13,7 @@ from qnn_llama.data.sequences import encode_document, shuffled_passages
 from qnn_llama.errors import UsageError
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.images import ImageFormat
-from qnn_llama.quantizers.calibration.image_samples import Pictured, pictured
+from qnn_llama.quantizers.calibration.image_samples import ImageSample, image_sample
 from qnn_llama.runner.images.store import image_source
 from qnn_llama.runner.images.tiles import read_image
 from qnn_llama.text.messages import is_image
@@ -45,7 +45,7 @@ class OwnData:
     def split(self, config: ModelConfig, tokenizer: Tokenizer, tokens: int) -> tuple[Passages, Passages]:
         """Up to `tokens` tokens to calibrate on, and other rows to measure quality on.
 
-        A model that sees gets its rows with images from `pictured`. Any other gets their text here.
+        A model that sees gets its rows with images from `image_samples`. Any other gets their text here.
         """
         documents = [each for each in self.documents if not (config.encoder and images_of(each))]
         copies = Counter(map(repr, documents))
@@ -64,7 +64,7 @@ class OwnData:
             shuffled_passages(config, tokenizer, held, _HELD_OUT_TOKENS),
         )
 
-    def pictured(self, config: ModelConfig, tokenizer: Tokenizer) -> tuple[list[Pictured], list[str]]:
+    def image_samples(self, config: ModelConfig, tokenizer: Tokenizer) -> tuple[list[ImageSample], list[str]]:
         """The rows with images that calibration takes, and a note on the others."""
         rows = [each for each in self.documents if not isinstance(each, str) and images_of(each)]
         if not (rows and config.encoder):
@@ -73,7 +73,7 @@ class OwnData:
         for row in rows:
             if len(parts := images_of(row)) <= room:
                 room -= len(parts)
-                chosen.append(_pictured(config.encoder.format, tokenizer, row))
+                chosen.append(_row_sample(config.encoder.format, tokenizer, row))
         note = (
             f"Calibration takes {_MOST_IMAGES - room} of your images, with their rows ({_MOST_IMAGES} at most). "
             "Quality on images isn't measured here: use `qnn-llama eval --task`."
@@ -81,7 +81,7 @@ class OwnData:
         return chosen, [note]
 
 
-def _pictured(format: ImageFormat, tokenizer: Tokenizer, row: Conversation) -> Pictured:
+def _row_sample(format: ImageFormat, tokenizer: Tokenizer, row: Conversation) -> ImageSample:
     if {"type": "image"} in images_of(row):
         raise UsageError(
             "A row of --calib marks an image, but names no file. Give paths in an `images` column."
@@ -95,7 +95,7 @@ def _pictured(format: ImageFormat, tokenizer: Tokenizer, row: Conversation) -> P
             else [{"type": "image"} if is_image(p) else p for p in content]
         )
 
-    whole = pictured(
+    whole = image_sample(
         tokenizer, format, [m | {"content": marked(m["content"])} for m in without_tools(row)[0]], images
     )
     after_images = len(whole.ids) - whole.ids[::-1].index(format.token)

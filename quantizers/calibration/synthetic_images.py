@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 _WORDS = "Total 42.50 Invoice No. 7 OPEN Main Street 19:30 Exit the quick brown fox jumps over a lazy dog"
 
 
-def drawings(side: int) -> list[Image.Image]:
+def synthetic_images(side: int) -> list[Image.Image]:
     """Textures, shapes on a texture and on a flat colour, a page of text, and plain black."""
     random = np.random.default_rng(0)
     flat = (Image.new("RGB", (side, side), colour) for colour in ("navy", "white", "black"))

@@ -20,7 +20,7 @@ from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of
 from qnn_llama.quantizers.rounding.grids import round_to_nearest
 from qnn_llama.quantizers.transforms.rotation import Rotation
 
-# On top of the usual headroom, as the calibration images may be only drawings.
+# On top of the usual headroom, as the calibration images may be only synthetic ones.
 _HEADROOM = 1.5
 _READERS = frozenset({"q_proj", "k_proj", "v_proj", "up_proj"})
 

@@ -62,8 +62,8 @@ class LayerwiseQuantizer:
     def embedding(self) -> tuple[StageResult, Streams]:
         config, format = self.model.config, self.recipe.matrices["embedding"]
         blocks = list(vocabulary_blocks(config))
-        table = Matrix.stacked([round_to_nearest(self.model.embedding(rows), format) for rows in blocks])
-        extremes = [(part.min(0), part.max(0)) for part in (table.rows(rows).real() for rows in blocks)]
+        matrix = Matrix.stacked([round_to_nearest(self.model.embedding(rows), format) for rows in blocks])
+        extremes = [(part.min(0), part.max(0)) for part in (matrix.rows(rows).real() for rows in blocks)]
         lows, highs = np.min([low for low, _ in extremes], 0), np.max([high for _, high in extremes], 0)
         layers = range(len(config.layers)) if config.per_layer_size else ()
         parts = {f"layers.{index}.embedding": slice(*config.per_layer_columns(index)) for index in layers}
@@ -72,10 +72,10 @@ class LayerwiseQuantizer:
             for quantity, columns in {"embedding": slice(config.hidden_size), **parts}.items()
         }
         streams = Streams(
-            embed_samples(config, self.samples, lambda rows: torch.from_numpy(table.rows(rows).real())),
+            embed_samples(config, self.samples, lambda rows: torch.from_numpy(matrix.rows(rows).real())),
             embed_samples(config, self.samples, self.model.embedding) if self.methods.correction else [],
         )
-        return ({EMBEDDING: table}, ranges), streams
+        return ({EMBEDDING: matrix}, ranges), streams
 
     def layer(self, index: int, streams: Streams, output_moments: Values) -> StageResult:
         """Each group of matrices is rounded for the inputs that the groups before it, already rounded, give."""

@@ -29,11 +29,11 @@ class TransformedModel:
         self.rotation = Rotation(self.config.hidden_size, settings["peak"]) if "peak" in settings else None
 
     def embedding(self, rows: slice) -> torch.Tensor:
-        table = self.checkpoint.tensor(EMBEDDING, rows)
+        embedding = self.checkpoint.tensor(EMBEDDING, rows)
         for index in range(len(self.config.layers)):
             if (scale := self.settings.get(f"layers.{index}.embedding")) is not None:
-                table[:, slice(*self.config.per_layer_columns(index))] /= scale
-        return self.rotation(table) if self.rotation else table
+                embedding[:, slice(*self.config.per_layer_columns(index))] /= scale
+        return self.rotation(embedding) if self.rotation else embedding
 
     def final_norm(self) -> torch.Tensor:
         return torch.ones(self.config.hidden_size) if self.rotation else self.checkpoint.tensor(FINAL_NORM)

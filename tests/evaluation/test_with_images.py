@@ -81,8 +81,8 @@ def test_calibration_sees_the_processors_ids_and_pixels(seeing, checkpoint):
     answer = ANSWER | {"content": [{"type": "text", "text": "Red."}]}
     expected = reference_inputs(processor, [*asking("What?"), answer], [photo(40, 30, 1)])
     made = origin(folder / "model", rows)
-    own = [each for each in made._job.pictured if list(each.ids) == expected["input_ids"][0].tolist()]
-    assert len(own) == 16 < len(made._job.pictured) and "16 of your images" in " ".join(made.notes)
+    own = [each for each in made._job.image_samples if list(each.ids) == expected["input_ids"][0].tolist()]
+    assert len(own) == 16 < len(made._job.image_samples) and "16 of your images" in " ".join(made.notes)
     pixels = expected["pixel_values"][0, -1].permute(1, 2, 0)
     np.testing.assert_allclose(own[0].tiles[0] / 127.5 - 1, pixels, atol=1e-5)
     assert "images in --calib aren't used" in " ".join(origin(checkpoint, rows).notes)

@@ -25,10 +25,9 @@ def test_only_fast_calibration_depends_on_the_processors_bfloat16(
         monkeypatch.setattr("qnn_llama.quantizers.products._quickest_type", lambda _: dtype)
         folder = tmp_path / str(dtype)
         folder.mkdir()
-        return (
-            QuantizationJob(opened, tokenizer, recipe, methods, passages)
-            .run(folder, folder, Progress())
-            .ranges
+        job = QuantizationJob(
+            checkpoint=opened, tokenizer=tokenizer, recipe=recipe, methods=methods, passages=passages
         )
+        return job.run(folder, folder, Progress()).ranges
 
     assert (ranges(torch.bfloat16) == ranges(torch.float32)) == same

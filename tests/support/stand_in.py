@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from qnn_llama.bundle import CONTINUATIONS_FILE, TABLES_FILE, pack
 from qnn_llama.bundle.adapters import Adapters
@@ -16,7 +15,7 @@ from qnn_llama.model.layout import Layout, Stage, even_spans, step_shapes
 from qnn_llama.model.ports import HIDDEN_IN
 from qnn_llama.model.positions import position_tables
 from qnn_llama.model.quantized import Encoding, Matrix
-from qnn_llama.quantizers.calibration.continuations import ContinuationCounts
+from qnn_llama.quantizers.calibration.continuations import Continued, save_continuations
 from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.engines.host import HostEngine
 from qnn_llama.text.tokenizer import Tokenizer
@@ -98,11 +97,10 @@ class HashModel:
         self.adapters = Adapters(self.folder, FINGERPRINT)
 
     def _write_continuations(self):
-        counts, generator = ContinuationCounts(), torch.Generator().manual_seed(0)
-        ids = torch.tensor(self.table_of)
-        texts = ids[torch.randint(len(ids), (30, 3), generator=generator)].tolist()
-        counts.add(texts, torch.randn(30, len(ids), generator=generator), ids.expand(30, -1))
-        counts.save(self.folder / CONTINUATIONS_FILE)
+        random, ids = np.random.default_rng(0), np.array(self.table_of)
+        chances = random.dirichlet(np.ones(len(ids)), 30)
+        text = Continued(random.choice(ids, 30).tolist(), np.tile(ids, (30, 1)), chances)
+        save_continuations(self.folder / CONTINUATIONS_FILE, [text])
 
     def add_adapter(self, name, seed):
         ports = [p for binary in self.binaries for p in binary.graphs[0].inputs if p.role == "adapter"]

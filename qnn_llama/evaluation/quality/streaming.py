@@ -63,9 +63,9 @@ class Simulation:
         )
 
     def embed(self, samples: Sequence[Sample]) -> list[torch.Tensor]:
-        table = self.read(EMBEDDING_FILE)[EMBEDDING]
-        assert isinstance(table, Matrix)
-        return embed_samples(self.config, samples, lambda rows: torch.from_numpy(table.rows(rows).real()))
+        embedding = self.read(EMBEDDING_FILE)[EMBEDDING]
+        assert isinstance(embedding, Matrix)
+        return embed_samples(self.config, samples, lambda rows: torch.from_numpy(embedding.rows(rows).real()))
 
     def logits(self, head: QuantizedWeights, hidden: torch.Tensor) -> torch.Tensor:
         def part(ids: slice) -> Interpreter:
