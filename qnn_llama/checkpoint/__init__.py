@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from qnn_llama.checkpoint.config.image_settings import NoEncoder, read_encoder
+from qnn_llama.checkpoint.config.wrappers import is_wrapper
 from qnn_llama.checkpoint.encoder import EncoderWeights
 from qnn_llama.checkpoint.folding import Folded, lay_out
 from qnn_llama.checkpoint.formats import RawCheckpoint, read_raw
 from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.tokenizer import read_tokenizer
-from qnn_llama.checkpoint.wrappers import is_wrapper
 from qnn_llama.errors import UsageError
 from qnn_llama.files import sha256, user_path
 from qnn_llama.model.config import ModelConfig
@@ -73,7 +73,17 @@ def open_checkpoint(
     name = str(path if user_path(model).exists() else model)
     encoder, notes = _open_encoder(raw, spec, image_size)
     config = replace(config, encoder=encoder.config if encoder else None)
-    return Checkpoint(name, params, tokenizer, config, spec, weights, raw, encoder, notes)
+    return Checkpoint(
+        name=name,
+        params_file=params,
+        tokenizer_file=tokenizer,
+        config=config,
+        tokenizer=spec,
+        _weights=weights,
+        _raw=raw,
+        encoder=encoder,
+        notes=notes,
+    )
 
 
 def _open_encoder(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from qnn_llama.checkpoint.settings import listing, read_settings
+from qnn_llama.checkpoint.config.settings import listing, read_settings
 from qnn_llama.errors import CheckpointError
 
 ADAPTER_CONFIG = "adapter_config.json"

@@ -7,8 +7,8 @@ import torch
 
 from qnn_llama.checkpoint.config.architecture import Architecture
 from qnn_llama.checkpoint.config.families import QKV
+from qnn_llama.checkpoint.config.settings import listing
 from qnn_llama.checkpoint.derived import STORED_EMBEDDING, Derivation, check_shape
-from qnn_llama.checkpoint.settings import listing
 from qnn_llama.checkpoint.weights import LazyTensor
 from qnn_llama.errors import CheckpointError
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from qnn_llama.checkpoint import lora, meta
 from qnn_llama.checkpoint.config.architecture import Architecture, read_architecture
+from qnn_llama.checkpoint.config.settings import Settings, read_settings
+from qnn_llama.checkpoint.config.wrappers import belongs_to_encoder
 from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, weight_files
 from qnn_llama.checkpoint.folding import STORED_EMBEDDING, with_tied_head
 from qnn_llama.checkpoint.hub import locate
-from qnn_llama.checkpoint.settings import Settings, read_settings
 from qnn_llama.checkpoint.weights import LazyTensor, list_weights, load_pytorch
-from qnn_llama.checkpoint.wrappers import encoder_weights
 from qnn_llama.errors import CheckpointError
 
 
@@ -48,11 +48,17 @@ def _whole(files: list[Path], params: Path | None) -> RawCheckpoint:
     architecture = read_architecture(settings, str(settings_file))
     if from_meta:
         weights = meta.reorder_rope_rows(weights, architecture.config.head_dim)
-    encoders = encoder_weights(settings, weights)
+    encoders = {name: weight for name, weight in weights.items() if belongs_to_encoder(settings, name)}
     weights = with_tied_head({k: v for k, v in weights.items() if k not in encoders}, architecture.tied)
-    folders = (files[0].parent,)
     return RawCheckpoint(
-        architecture, weights, settings, settings_file, tuple(files), folders, not embedded, encoders
+        architecture=architecture,
+        weights=weights,
+        settings=settings,
+        settings_file=settings_file,
+        files=tuple(files),
+        folders=(files[0].parent,),
+        chats=not embedded,
+        encoders=encoders,
     )
 
 
@@ -88,7 +94,7 @@ def _adapted(file: Path, params: Path | None) -> RawCheckpoint:
             f"Can't open the base_model_name_or_path of {folder / ADAPTER_CONFIG}. {error}"
         ) from error
     merged = lora.merge(base.weights | base.encoders, list_weights([file]), settings)
-    encoders = encoder_weights(base.settings, merged)
+    encoders = {name: weight for name, weight in merged.items() if belongs_to_encoder(base.settings, name)}
     weights = {name: weight for name, weight in merged.items() if name not in encoders}
     config = base.architecture.config
     if STORED_EMBEDDING in weights:  # fine-tuning may have added tokens

@@ -6,6 +6,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_
 
 from qnn_llama.checkpoint.config.architecture import read_architecture
 from qnn_llama.checkpoint.config.image_settings import PROCESSOR_FILES
+from qnn_llama.checkpoint.config.settings import read_settings
 from qnn_llama.checkpoint.folder import (
     ADAPTER_CONFIG,
     INDEX_SUFFIX,
@@ -13,7 +14,6 @@ from qnn_llama.checkpoint.folder import (
     shard_names,
     weight_names,
 )
-from qnn_llama.checkpoint.settings import read_settings
 from qnn_llama.checkpoint.tokenizer import SIDE_FILES, VOCABULARY_FILES
 from qnn_llama.checkpoint.vocabularies import MERGES_FILE
 from qnn_llama.errors import CheckpointError

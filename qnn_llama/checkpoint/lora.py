@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from qnn_llama.checkpoint.config.settings import Settings, read_settings, refuse_settings
 from qnn_llama.checkpoint.folding import STORED_EMBEDDING, STORED_HEAD
-from qnn_llama.checkpoint.settings import Settings, read_settings, refuse_settings
 from qnn_llama.checkpoint.weights import LazyTensor
 from qnn_llama.errors import CheckpointError
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from qnn_llama.checkpoint.config.settings import Settings, refuse_settings
 from qnn_llama.checkpoint.folding import STORED_EMBEDDING, STORED_HEAD
-from qnn_llama.checkpoint.settings import Settings, refuse_settings
 from qnn_llama.checkpoint.weights import LazyTensor, list_weights
 from qnn_llama.errors import CheckpointError
 

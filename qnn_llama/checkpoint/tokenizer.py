@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, processors
 from tokenizers.models import BPE
 
-from qnn_llama.checkpoint.settings import Settings, read_settings, reading, refuse_settings
+from qnn_llama.checkpoint.config.settings import Settings, read_settings, reading, refuse_settings
 from qnn_llama.checkpoint.vocabularies import read_vocabulary
 from qnn_llama.errors import CheckpointError, UsageError
 from qnn_llama.text.generation_config import read_generation

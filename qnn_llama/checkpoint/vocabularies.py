@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
-from qnn_llama.checkpoint.settings import Settings, reading
+from qnn_llama.checkpoint.config.settings import Settings, reading
 from qnn_llama.errors import CheckpointError
 
 MAX_VOCABULARY_BYTES = 256 * 2**20

@@ -11,7 +11,7 @@ from typing import Any, Protocol, cast
 import torch
 from safetensors import safe_open
 
-from qnn_llama.checkpoint.settings import reading
+from qnn_llama.checkpoint.config.settings import reading
 from qnn_llama.errors import CheckpointError
 
 _FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}

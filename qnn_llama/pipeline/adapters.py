@@ -12,10 +12,10 @@ from qnn_llama.bundle import TRANSFORMS_FILE, Bundle
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.manifest import Quality
 from qnn_llama.checkpoint import Checkpoint, open_checkpoint
+from qnn_llama.checkpoint.config.settings import listing
 from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, weight_files
 from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.lora import read_adapter_settings
-from qnn_llama.checkpoint.settings import listing
 from qnn_llama.checkpoint.weights import list_weights
 from qnn_llama.data import sequences
 from qnn_llama.data.documents import built_in_calibration

@@ -32,17 +32,14 @@ _LIGHTEST = 0.03
 class Continued:
     """A text of T tokens, and n tokens that may follow each of them."""
 
-    ids: Sequence[int]
+    ids: NDArray[np.int64]  # [T]
     tokens: NDArray[np.int64]  # [T, n]
-    chances: NDArray[np.float32]  # [T, n]
+    chances: NDArray[np.floating]  # [T, n]
 
 
 def replies(tokenizer: Tokenizer) -> list[Continued]:
-    texts = (tokenizer.encode(reply) for reply in built_in_replies())
-    return [
-        Continued(ids[:-1], np.array(ids[1:], np.int64)[:, None], np.ones((len(ids) - 1, 1), np.float32))
-        for ids in texts
-    ]
+    texts = (np.array(tokenizer.encode(reply), np.int64) for reply in built_in_replies())
+    return [Continued(ids[:-1], ids[1:, None], np.ones((len(ids[1:]), 1))) for ids in texts]
 
 
 def predictions(
@@ -64,14 +61,12 @@ def predictions(
         weight = factor(torch.from_numpy(matrix.rows(block).real() - mean))[: vocabulary - block.start]
         for number, (logits, tokens) in enumerate(best):
             found = (inputs[number] @ weight.T).topk(min(_PREDICTIONS, len(weight)))
-            logits, tokens = (
-                torch.cat([logits, found.values.float()], 1),
-                torch.cat([tokens, found.indices + block.start], 1),
-            )
+            logits = torch.cat([logits, found.values.float()], 1)
+            tokens = torch.cat([tokens, found.indices + block.start], 1)
             logits, places = logits.topk(min(_PREDICTIONS, logits.shape[1]))
             best[number] = logits, tokens.gather(1, places)
     return [
-        Continued(ids, tokens.numpy(), (_SHARPNESS * logits).softmax(1).numpy())
+        Continued(np.array(ids, np.int64), tokens.numpy(), (_SHARPNESS * logits).softmax(1).numpy())
         for (ids, _), (logits, tokens) in zip(passages, best, strict=True)
     ]
 
@@ -103,7 +98,7 @@ def save_continuations(path: Path, texts: Sequence[Continued]) -> None:
 def _occurrences(text: Continued, length: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """For every n-gram of that length and each token after it: the n-gram's key, the token and its chance."""
     first = max(0, length - 1)  # the position at which the first n-gram ends
-    ids, count = np.array(text.ids, np.int64), len(text.ids) - first
-    columns: list[Any] = [ids[start : start + count] for start in range(length)]  # all n-grams at once
+    count = len(text.ids) - first
+    columns: list[Any] = [text.ids[start : start + count] for start in range(length)]  # all n-grams at once
     keys = np.full(count, ngram_key(columns), np.int64)
     return keys.repeat(text.tokens.shape[1]), text.tokens[first:].ravel(), text.chances[first:].ravel()

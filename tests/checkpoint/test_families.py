@@ -6,7 +6,7 @@ import transformers
 import qnn_llama
 from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.checkpoint.config import families
-from qnn_llama.checkpoint.wrappers import WRAPPERS
+from qnn_llama.checkpoint.config.wrappers import WRAPPERS
 from qnn_llama.errors import CheckpointError
 from support import tiny
 from support.checkpoints import IDS, assert_close, assert_runs_as, edit_json

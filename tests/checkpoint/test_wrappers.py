@@ -5,7 +5,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.checkpoint.wrappers import WRAPPERS
+from qnn_llama.checkpoint.config.wrappers import WRAPPERS
 from qnn_llama.errors import CheckpointError
 from support import tiny
 from support.checkpoints import assert_runs_as, edit_json

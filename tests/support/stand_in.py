@@ -99,7 +99,7 @@ class HashModel:
     def _write_continuations(self):
         random, ids = np.random.default_rng(0), np.array(self.table_of)
         chances = random.dirichlet(np.ones(len(ids)), 30)
-        text = Continued(random.choice(ids, 30).tolist(), np.tile(ids, (30, 1)), chances)
+        text = Continued(random.choice(ids, 30), np.tile(ids, (30, 1)), chances)
         save_continuations(self.folder / CONTINUATIONS_FILE, [text])
 
     def add_adapter(self, name, seed):

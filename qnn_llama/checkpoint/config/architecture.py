@@ -12,8 +12,8 @@ from typing import Any
 
 from qnn_llama.checkpoint.config.families import FAMILIES, QKV, Family
 from qnn_llama.checkpoint.config.layer_settings import read_layers
-from qnn_llama.checkpoint.settings import Settings, positive, refuse_settings
-from qnn_llama.checkpoint.wrappers import WRAPPERS, text_settings
+from qnn_llama.checkpoint.config.settings import Settings, positive, refuse_settings
+from qnn_llama.checkpoint.config.wrappers import WRAPPERS, text_settings
 from qnn_llama.errors import CheckpointError, QnnLlamaError
 from qnn_llama.model.config import Activation, ModelConfig
 

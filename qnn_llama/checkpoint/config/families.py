@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from qnn_llama.checkpoint.settings import Settings, positive
+from qnn_llama.checkpoint.config.settings import Settings, positive
 from qnn_llama.model.config import DeltaSizes, Mixer
 
 QKV = ("q_proj", "k_proj", "v_proj")

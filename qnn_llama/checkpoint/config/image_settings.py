@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from qnn_llama.checkpoint.settings import Settings, read_settings
+from qnn_llama.checkpoint.config.settings import Settings, read_settings
 from qnn_llama.errors import CheckpointError, UsageError
 from qnn_llama.model.images import EncoderConfig, ImageFormat
 from qnn_llama.text.spec import TokenizerSpec

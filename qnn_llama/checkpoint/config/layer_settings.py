@@ -2,7 +2,7 @@
 
 from qnn_llama.checkpoint.config.families import Family
 from qnn_llama.checkpoint.config.rope_settings import read_rope
-from qnn_llama.checkpoint.settings import Settings, positive
+from qnn_llama.checkpoint.config.settings import Settings, positive
 from qnn_llama.model.config import Layer, Rope
 
 _OWN_SIZES = {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from qnn_llama.checkpoint.settings import Settings, refuse_settings
+from qnn_llama.checkpoint.config.settings import Settings, refuse_settings
 from qnn_llama.errors import CheckpointError
 from qnn_llama.model.config import Rope
 

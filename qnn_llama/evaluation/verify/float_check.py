@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from qnn_llama.checkpoint import Checkpoint
-from qnn_llama.checkpoint.wrappers import is_wrapper
+from qnn_llama.checkpoint.config.wrappers import is_wrapper
 from qnn_llama.evaluation.quality.streaming import float_head, float_layers, relative_error
 from qnn_llama.evaluation.verify.findings import Check
 from qnn_llama.model.pytorch.samples import Sample

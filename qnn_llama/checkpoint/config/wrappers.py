@@ -1,9 +1,6 @@
 """Multimodal checkpoints, which wrap a text model together with encoders for images or audio."""
 
-from collections.abc import Mapping
-
-from qnn_llama.checkpoint.settings import Settings
-from qnn_llama.checkpoint.weights import LazyTensor
+from qnn_llama.checkpoint.config.settings import Settings
 
 # The model_type of each one's text model, where its text_config doesn't say. Given only text, each of these
 # computes just what that model does. PaliGemma doesn't: its prompt attends both ways.
@@ -47,6 +44,6 @@ def text_settings(settings: Settings) -> Settings:
     return text | {key: settings[key] for key in settings.keys() & {"quantization_config"}}
 
 
-def encoder_weights(settings: Settings, weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Those of `weights` that aren't the text model's."""
-    return {name: t for name, t in weights.items() if is_wrapper(settings) and name.startswith(_ENCODERS)}
+def belongs_to_encoder(settings: Settings, tensor: str) -> bool:
+    """Whether the tensor of that name isn't the text model's."""
+    return is_wrapper(settings) and tensor.startswith(_ENCODERS)
