@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from qnn_llama.targets.adb import build
 from qnn_llama.targets.adb.device import DeviceError
 from qnn_llama.targets.adb.sdk import agent_libraries
 from qnn_llama.targets.native import aar
+from qnn_llama.targets.native.cargo import SOURCES
 from support.android import fake_sdk
 from support.phone import script
 
@@ -144,3 +146,10 @@ def test_without_cargo_it_says_where_to_get_it(command, tmp_path, monkeypatch):
     status, _, errors = command("build-runtime", "-o", tmp_path / "out")
     assert status == 1
     assert "rustup.rs" in errors
+
+
+@pytest.mark.parametrize("name", ["tokenizers", "llguidance"])
+def test_what_decides_the_ids_has_one_version_in_both_languages(name):
+    crate = tomllib.loads((SOURCES / "Cargo.toml").read_text())["dependencies"][name]["version"]
+    package = tomllib.loads((SOURCES.parents[1] / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert f"{name}={crate}" in package
