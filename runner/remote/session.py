@@ -55,6 +55,7 @@ class RemoteSession(Session):
         self._model, self._connection = model, connection
         self._images = DeviceImages(owner, self._send_image)
         self._options = options | {"system": system, "adapter": adapter}
+        self._system = self._state.system  # what reset goes back to
         self._unfinished: list[Request] = []  # the runtime takes one call of a session at a time
         self._cancels: list[Request] = []
         self._cancelled = self._replying = False
@@ -96,6 +97,8 @@ class RemoteSession(Session):
     def reset(self) -> None:
         self._begin()
         with self._changing():
+            if self._system != self._state.system:  # the runtime forgets it whenever its state is set
+                self._start("set_messages", messages=self._system).answer()
             self._start("reset").answer()
 
     def save(self, path: File) -> None:
@@ -110,7 +113,7 @@ class RemoteSession(Session):
         self._begin()
         if not (file := user_path(path)).is_file():
             raise UsageError(f"There is no file {file}. Give the path of a saved session.")
-        with self._changing():
+        with self._changing(replaces=True):
             self._upload(file)
             self._images.read(file)
 
@@ -121,7 +124,7 @@ class RemoteSession(Session):
         if other is not self:
             other._begin()
             other._prepare()
-            with self._changing():
+            with self._changing(replaces=True):
                 if other._agent is not self._agent:  # it was lost between the two, with the other's handle
                     raise other._agent.lost()
                 self._start("copy_from", other=other._handle).answer()
@@ -129,10 +132,10 @@ class RemoteSession(Session):
 
     def _begin(self) -> None:
         super()._begin()
-        self._cancelled = False
+        self._cancelled, self._system = False, self._state.system or self._system
 
     def _set_messages(self, messages: Sequence[Message]) -> None:
-        with self._changing():
+        with self._changing(replaces=True):
             checked = checked_messages(self._images.attach(messages)) if messages else []
             self._start("set_messages", messages=checked).answer()
 
@@ -200,11 +203,14 @@ class RemoteSession(Session):
         yield Piece("", _REPLY.validate_python(message[1] | {"engine": self._model.engine_name}))
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
+    def _changing(self, replaces: bool = False) -> Iterator[None]:
+        """Around a request that changes the session, or `replaces` its conversation."""
         self._prepare()
         self._device_is_wrong = True
         yield
         self._fetch_state()
+        if replaces:
+            self._system = self._state.system
 
     def _prepare(self) -> None:
         """Makes the device's session equal to this one, in a new agent if the last was lost."""

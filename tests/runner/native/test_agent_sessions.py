@@ -85,6 +85,17 @@ def test_template_arguments_can_change_in_mid_conversation(same):
     same(scenario)
 
 
+def test_reset_goes_back_to_the_latest_system_prompt_that_there_was(same):
+    def scenario(chat):
+        chat.messages = [{"role": "system", "content": "Brief."}]
+        chat.chat([{"role": "user", "content": "Hi"}], **OPTIONS)
+        chat.chat("More", **OPTIONS)
+        chat.reset()
+        assert chat.messages == [{"role": "system", "content": "Brief."}]
+
+    same(scenario)
+
+
 def test_a_second_ctrl_c_drops_the_turn(same):
     def scenario(chat):
         stream = chat.stream("Hi", **OPTIONS)
