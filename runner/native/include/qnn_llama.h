@@ -89,7 +89,8 @@ void qnn_llama_model_close(qnn_llama_model *model);
 /* A conversation with a KV cache of its own.
  *
  *     system          The system prompt. By default the pack's, whose cache is computed already.
- *     overflow        When the context is full: "error" (the default), or "slide", which drops the oldest turns
+ *     overflow        When the context is full: "error" (the default), or "slide", by which the model stops
+ *                     seeing the oldest turns. They stay in the session's messages.
  *     adapter         The NAME of the pack's adapters/NAME.safetensors
  *     template_args   Variables for the chat template, such as {"enable_thinking": false}
  *     token_by_token  true prefills on the decode graph alone
@@ -97,7 +98,8 @@ void qnn_llama_model_close(qnn_llama_model *model);
 qnn_llama_status qnn_llama_session_open(const qnn_llama_model *model, const char *options,
                                         qnn_llama_session **session);
 
-/* A JSON object: messages, tokens (the ids in the cache) and dropped_tokens. */
+/* A JSON object: messages, tokens (the ids in the cache), dropped_turns and dropped_tokens (what has slid out of
+ * the model's view), and the date that the chat template prints. */
 qnn_llama_status qnn_llama_session_state(qnn_llama_session *session, char **state);
 
 /* NULL is fine. */

@@ -6,7 +6,7 @@ import kotlinx.coroutines.withContext
 import org.json.JSONObject
 import java.util.concurrent.Executors
 
-/** The runtime in libqnn_llama.so. runner/native/src/jni/ lists its requests. */
+/** The runtime in libqnn_llama.so. docs/agent.md lists its requests. */
 internal object Native {
     /** The runtime needs 1 MB of stack, and a usual thread has about that for everything. */
     private const val STACK_BYTES = 4L shl 20
