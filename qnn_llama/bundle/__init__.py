@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 from pydantic import TypeAdapter
-from safetensors.numpy import load_file
 
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.chips import Chip, find_chip
 from qnn_llama.bundle.folder import CheckedFolder
-from qnn_llama.bundle.manifest import DRAFT_FOLDER, FORMAT, MANIFEST, Binary, read_manifest
+from qnn_llama.bundle.manifest import DRAFT_FOLDER, FORMAT, MANIFEST, REMEDY, Binary, read_manifest
+from qnn_llama.bundle.older import OBSOLETE_IN_BUNDLE
 from qnn_llama.bundle.weights import EMBEDDING_FILE, load_weights, weight_files
 from qnn_llama.errors import BundleError, UsageError
 from qnn_llama.files import user_path
@@ -29,16 +29,15 @@ TOKENIZER_FILE = "tokenizer.json"
 ENCODINGS_FILE = "encodings.json"
 RANGES_FILE = "ranges.json"
 TRANSFORMS_FILE = "transforms.safetensors"
-TABLES_FILE = "tables.safetensors"
 CONTINUATIONS_FILE = "continuations.safetensors"
 ENCODINGS = TypeAdapter(dict[str, Encoding])
 RANGES = TypeAdapter(dict[str, Range])
 TWIN_FOLDER = "emulator"
 _OWN_FILES = re.compile(
     r"draft(/weights|/binaries(/[A-Z][A-Z0-9]+)?)?"
-    r"|(draft/)?((manifest|tokenizer|encodings|ranges)\.json|(transforms|tables|continuations)\.safetensors"
-    r"|emulator(/.*)?|weights/(embedding|(rough_)?head|(layer|encoder)_\d+)\.safetensors"
-    r"|binaries(/[A-Z][A-Z0-9]+)?/(layers|head|rough|encoder)_\d+_\d+\.(bin|pte))"
+    r"|(draft/)?((manifest|tokenizer|encodings|ranges)\.json|(transforms|continuations)\.safetensors"
+    r"|emulator(/.*)?|weights/(embedding|head|(layer|encoder)_\d+)\.safetensors"
+    r"|binaries(/[A-Z][A-Z0-9]+)?/(layers|head|encoder)_\d+_\d+\.bin)"
 )
 
 
@@ -52,7 +51,7 @@ def is_bundle(path: Path) -> bool:
 
 def is_own_file(name: Path) -> bool:
     """Whether a path inside a bundle is one that qnn-llama writes."""
-    return bool(_OWN_FILES.fullmatch(name.as_posix()))
+    return any(pattern.fullmatch(name.as_posix()) for pattern in (_OWN_FILES, OBSOLETE_IN_BUNDLE))
 
 
 class Bundle(CheckedFolder):
@@ -61,7 +60,7 @@ class Bundle(CheckedFolder):
     def __init__(self, path: str | Path, *, checksums: bool = True) -> None:
         path = user_path(path).absolute()
         self.manifest = read_manifest(path)
-        super().__init__(path, self.manifest.files, "Copy the bundle again, or export it again.")
+        super().__init__(path, self.manifest.files, REMEDY)
         self.config, self.layout, self.plan = self.manifest.config, self.manifest.layout, self.manifest.plan
         self.socs = (self.manifest.soc, *self.manifest.other_socs)
         self.chip = find_chip(self.socs[0])
@@ -121,10 +120,8 @@ class Bundle(CheckedFolder):
 
     @cached_property
     def tables(self) -> dict[str, Floats]:
-        """The position tables. Format 1 has no file of them."""
-        if TABLES_FILE in self.manifest.files:
-            return load_file(self.file(TABLES_FILE))
-        return position_tables(self.config, self.layout.shapes[-1].context)
+        damped = self.layout.damped_from is not None
+        return position_tables(self.config, self.layout.shapes[-1].context, damped)
 
     @cached_property
     def embedding(self) -> Matrix:

@@ -68,6 +68,11 @@ class Adapters:
         header = {"format": FORMAT, "version": VERSION, "model": self._fingerprint}
         save_arrays(self.path(name), codes, {**facts, **header, "sha256": tensors_checksum(codes)})
 
+    def ship(self, name: str, target: "Adapters") -> None:
+        """Copies it without the note of where its LoRA lay on this machine. No checksum covers that."""
+        facts = {key: value for key, value in self.metadata(name).items() if key != "source"}
+        target.save(name, self.load(name), facts)
+
 
 def tensors_checksum(tensors: Mapping[str, NDArray[Any]], text: str = "") -> str:
     digest = hashlib.sha256(text.encode())

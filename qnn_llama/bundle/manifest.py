@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from qnn_llama.bundle.format_1 import upgraded
+from qnn_llama.bundle.older import converted_bundle
 from qnn_llama.errors import BundleError
 from qnn_llama.files import sha256, write_text
 from qnn_llama.model.config import ModelConfig
@@ -22,9 +22,10 @@ from qnn_llama.text.spec import Chat
 
 MANIFEST = "manifest.json"
 FORMAT = "qnn-llama-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DRAFT_FOLDER = "draft"
 MAX_MANIFEST_BYTES = 64 << 20
+REMEDY = "Copy the bundle again, or export it again."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class CompiledGraph:
-    """Also a method of the .pte, which takes the inputs and returns the outputs in this order."""
+    """Its ports are in the binary's own order."""
 
     name: str
     inputs: tuple[CompiledPort, ...]
@@ -54,8 +55,16 @@ class CompiledGraph:
 
 
 @dataclass(frozen=True)
+class Wrapper:
+    """An ONNX model that calls one graph, or the graphs of a whole step."""
+
+    file: str
+    graphs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Binary:
-    """One stage's context binary for one chip. A bundle also has it inside a .pte of the same name."""
+    """One stage's context binary for one chip."""
 
     soc: str
     stage: Stage
@@ -64,10 +73,7 @@ class Binary:
     graphs: tuple[CompiledGraph, ...]
     compiler_seconds: float
     spill_buffer_bytes: int = 0  # scratch memory that its graphs need, which a device's binaries can share
-
-    @property
-    def pte_file(self) -> str:
-        return self.file.removesuffix(".bin") + ".pte"
+    wrappers: tuple[Wrapper, ...] = ()  # in a pack: those that start with one of its graphs
 
 
 def find_graph(binaries: Sequence[Binary], call: Call) -> tuple[Binary, CompiledGraph]:
@@ -107,7 +113,7 @@ class Source:
     fingerprint: str
     params_file: str | None = None
     tokenizer_file: str | None = None
-    multipliers: tuple[float, ...] | None = None  # Checkpoint.multipliers; format 1 doesn't record them
+    multipliers: tuple[float, ...] = ()  # Checkpoint.multipliers
     image_size: int | None = None  # as export was given it
 
 
@@ -141,7 +147,6 @@ class Quantization:
     algorithms: tuple[str, ...]
     notes: tuple[str, ...]  # steps left out, and warnings
     calibration_tokens: int
-    shortlist: int = 0  # that the rough head needs, even if the layout doesn't use it; 0 if there is none
 
 
 @dataclass(frozen=True)
@@ -181,45 +186,54 @@ class Manifest:
 _ADAPTER = TypeAdapter(Manifest)
 
 
-def file_records(folder: Path) -> dict[str, FileRecord]:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
-    return {p.relative_to(folder).as_posix(): FileRecord(p.stat().st_size, sha256(p)) for p in paths}
+def file_records(folder: Path, names: Iterable[str] | None = None) -> dict[str, FileRecord]:
+    """By default of every file but a bundle's manifest."""
+    if names is None:
+        paths = (path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
+        names = (path.relative_to(folder).as_posix() for path in paths)
+    return {name: FileRecord((folder / name).stat().st_size, sha256(folder / name)) for name in sorted(names)}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = {"format": FORMAT, "format_version": FORMAT_VERSION}
-    content |= _ADAPTER.dump_python(manifest, mode="json")
+    content |= _ADAPTER.dump_python(manifest, mode="json", by_alias=True)
     write_text(folder / MANIFEST, json.dumps(content | {"checksum": _checksum(content)}, indent=1))
 
 
 def read_manifest(folder: Path) -> Manifest:
+    content = read_content(folder)
+    try:
+        is_current = content["format_version"] == FORMAT_VERSION
+        return _ADAPTER.validate_python(content if is_current else converted_bundle(content))
+    except (ValueError, LookupError, TypeError) as error:
+        cause = error.errors()[0]["loc"] if isinstance(error, ValidationError) else error
+        raise BundleError(f"{folder / MANIFEST} is damaged at {cause}. {REMEDY}") from error
+
+
+def read_content(folder: Path) -> dict[str, Any]:
+    """The manifest's JSON, in whichever format it was written."""
     path = folder / MANIFEST
     if not path.is_file():
         problem = f"it has no {MANIFEST}" if folder.exists() else "it doesn't exist"
         problem = (
-            "it is a pack, which only run, serve and show open"
+            "it is a pack, which only run, serve, show and upgrade open"
             if (folder / "pack.json").exists()
             else problem
         )
         raise BundleError(f"{folder} isn't a bundle: {problem}. Make one with `qnn-llama export`.")
-    remedy = "Copy the bundle again, or export it again."
     if path.stat().st_size > MAX_MANIFEST_BYTES:
-        raise BundleError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB. {remedy}")
+        raise BundleError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB. {REMEDY}")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise BundleError(f"{path} is damaged: {error}. {remedy}") from error
+        raise BundleError(f"{path} is damaged: {error}. {REMEDY}") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise BundleError(f"{folder} isn't a bundle: its {MANIFEST} belongs to another program.")
-    if (version := content.get("format_version")) not in (1, FORMAT_VERSION):
+    if (version := content.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise BundleError(f"{folder} has bundle format {version}, which is too new. Upgrade qnn-llama.")
     if content.pop("checksum", None) != _checksum(content):
-        raise BundleError(f"{path} was changed after export, so it may contradict the binaries. {remedy}")
-    try:
-        return _ADAPTER.validate_python(upgraded(content) if version == 1 else content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise BundleError(f"{path} is damaged at {first['loc']}: {first['msg']}. {remedy}") from error
+        raise BundleError(f"{path} was changed after export, so it may contradict the binaries. {REMEDY}")
+    return content
 
 
 def _checksum(content: dict[str, Any]) -> str:

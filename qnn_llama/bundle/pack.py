@@ -3,17 +3,18 @@
 import gzip
 import hashlib
 import json
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from qnn_llama.bundle import TABLES_FILE
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.folder import CheckedFolder
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, MAX_MANIFEST_BYTES, Binary, Draft, FileRecord
@@ -24,15 +25,16 @@ from qnn_llama.model.config import EMBEDDING
 from qnn_llama.model.plan import Plan
 from qnn_llama.model.quantized import Matrix
 from qnn_llama.model.steps import Floats
+from qnn_llama.text.checks import TextCheck
 from qnn_llama.text.spec import Chat, TokenizerSpec
 
 MANIFEST, CHECKSUM = "pack.json", "pack.sha256"
 # Not .gz: Android's Gradle plugin unpacks and renames every asset that ends so.
 TOKENIZER_FILE, SYSTEM_FILE = "tokenizer.json.gzip", "system.session"
-HEAD_FILE = "head.safetensors"
-FORMAT, FORMAT_VERSION = "qnn-llama-pack", 1
+TABLES_FILE = "tables.safetensors"
+FORMAT, FORMAT_VERSION = "qnn-llama-pack", 2
 MAX_TOKENIZER_BYTES = 256 << 20
-_REMEDY = "Copy the pack again, or run `qnn-llama pack` again."
+REMEDY = "Copy the pack again, or run `qnn-llama pack` again."
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class PackedChip:
     estimated_seconds: dict[str, float]  # of each step, for `show`
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PackManifest:
     name: str
     fingerprint: str
@@ -57,6 +59,7 @@ class PackManifest:
     system: str | None
     files: dict[str, FileRecord]
     draft: Draft | None = None
+    checks: tuple[TextCheck, ...] = ()
 
 
 _ADAPTER = TypeAdapter(PackManifest)
@@ -73,37 +76,56 @@ def is_pack(path: Path) -> bool:
 
 def write_pack_manifest(folder: Path, manifest: PackManifest) -> None:
     header = {"format": FORMAT, "format_version": FORMAT_VERSION}
-    text = json.dumps(header | _ADAPTER.dump_python(manifest, mode="json"), separators=(",", ":"))
+    text = json.dumps(
+        header | _ADAPTER.dump_python(manifest, mode="json", by_alias=True), separators=(",", ":")
+    )
     write_text(folder / MANIFEST, text)
     write_text(folder / CHECKSUM, hashlib.sha256(text.encode()).hexdigest())
 
 
-def read_pack_manifest(folder: Path) -> PackManifest:
-    path = folder / MANIFEST
+def read_pack_content(folder: Path) -> dict[str, Any]:
+    """The manifest's JSON, in whichever format it was written."""
     for name in (MANIFEST, CHECKSUM):
         if not (folder / name).is_file() or (folder / name).stat().st_size > MAX_MANIFEST_BYTES:
-            raise BundleError(f"{folder} is damaged: {name} is missing or too large. {_REMEDY}")
-    data = path.read_bytes()
+            raise BundleError(f"{folder} is damaged: {name} is missing or too large. {REMEDY}")
+    data = (folder / MANIFEST).read_bytes()
     if hashlib.sha256(data).hexdigest().encode() != (folder / CHECKSUM).read_bytes().strip():
-        raise BundleError(f"{folder} is damaged: {MANIFEST} doesn't match its checksum. {_REMEDY}")
+        raise BundleError(f"{folder} is damaged: {MANIFEST} doesn't match its checksum. {REMEDY}")
     try:
         content = dict(json.loads(data))
-        if (version := content.get("format_version")) != FORMAT_VERSION:
-            raise BundleError(f"{folder} has pack format {version}, which is too new. Upgrade qnn-llama.")
-        return _ADAPTER.validate_python(content)
     except (ValueError, TypeError, RecursionError) as error:
-        cause = error.errors()[0]["loc"] if isinstance(error, ValidationError) else error
-        raise BundleError(f"{path} is damaged: {cause}. {_REMEDY}") from error
+        raise BundleError(f"{folder / MANIFEST} is damaged: {error}. {REMEDY}") from error
+    if (version := content.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise BundleError(f"{folder} has pack format {version}, which is too new. Upgrade qnn-llama.")
+    return content
+
+
+def parse_pack_manifest(folder: Path, content: dict[str, Any]) -> PackManifest:
+    try:
+        return _ADAPTER.validate_python(content)
+    except ValidationError as error:
+        raise BundleError(f"{folder / MANIFEST} is damaged: {error.errors()[0]['loc']}. {REMEDY}") from error
+
+
+def read_tokenizer(path: Path, chat: Chat) -> TokenizerSpec:
+    with gzip.open(path) as file:
+        return chat.with_tokenizer(file.read(MAX_TOKENIZER_BYTES).decode())
 
 
 class Pack(CheckedFolder):
-    """An app may leave out the binaries of other chips, so those are checked only when they are used."""
+    """An app may leave out the folders of other chips, so those are checked only when they are used."""
 
     def __init__(self, path: str | Path) -> None:
         path = user_path(path).absolute()
-        self.manifest = read_pack_manifest(path)
-        super().__init__(path, self.manifest.files, _REMEDY)
-        self.check_present(name for name in self.manifest.files if not name.endswith(".bin"))
+        content = read_pack_content(path)
+        if (version := content["format_version"]) < FORMAT_VERSION:
+            raise BundleError(
+                f"{path} has the older pack format {version}. "
+                f"Convert it with `qnn-llama upgrade {shlex.quote(str(path))}`."
+            )
+        self.manifest = parse_pack_manifest(path, content)
+        super().__init__(path, self.manifest.files, REMEDY)
+        self.check_present(name for name in self.manifest.files if not name.endswith((".bin", ".onnx")))
         self.plan, self.socs = self.manifest.plan, tuple(self.manifest.chips)
         self.adapters = Adapters(path, self.manifest.fingerprint)
 
@@ -112,8 +134,7 @@ class Pack(CheckedFolder):
 
     @cached_property
     def tokenizer(self) -> TokenizerSpec:
-        with gzip.open(self.file(TOKENIZER_FILE)) as file:
-            return self.manifest.chat.with_tokenizer(file.read(MAX_TOKENIZER_BYTES).decode())
+        return read_tokenizer(self.file(TOKENIZER_FILE), self.manifest.chat)
 
     @cached_property
     def tables(self) -> dict[str, Floats]:

@@ -16,7 +16,6 @@ from qnn_llama.model.quantized import Matrix, Weight
 
 EMBEDDING_FILE = "weights/embedding.safetensors"
 HEAD_FILE = "weights/head.safetensors"  # with the final norm
-ROUGH_HEAD_FILE = "weights/rough_head.safetensors"  # likewise
 
 
 def layer_file(index: int) -> str:
@@ -36,8 +35,8 @@ def weight_files(config: ModelConfig) -> list[str]:
 
 
 def stage_files(stage: Stage) -> list[str]:
-    if stage.kind in ("head", "rough"):
-        return [HEAD_FILE if stage.kind == "head" else ROUGH_HEAD_FILE]
+    if stage.kind == "head":
+        return [HEAD_FILE]
     return [*map(layer_file if stage.kind == "layers" else encoder_file, stage.span)]
 
 

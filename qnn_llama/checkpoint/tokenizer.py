@@ -91,9 +91,9 @@ def read_tokenizer(
     stop_ids = tuple(sorted({stop for stop in stops if stop is not None and 0 <= stop < vocab_size}))
     return TokenizerSpec(
         tokenizer.to_str(),
-        template,
-        special,
-        stop_ids,
+        chat_template=template,
+        special_tokens=special,
+        stop_ids=stop_ids,
         tool_template=tool_template,
         generation=_generation(folders, stop_ids),
         embedding_rows=vocab_size,

@@ -17,6 +17,7 @@ from qnn_llama.cli.commands.run import run
 from qnn_llama.cli.commands.runtime import build_agent, build_runtime
 from qnn_llama.cli.commands.serve import serve
 from qnn_llama.cli.commands.show import show
+from qnn_llama.cli.commands.upgrade import upgrade
 from qnn_llama.cli.commands.verify import verify
 from qnn_llama.cli.output import harmless
 from qnn_llama.errors import QnnLlamaError
@@ -35,6 +36,7 @@ app.command("eval")(evaluate)
 app.command()(verify)
 app.command()(bench)
 app.command()(pack)
+app.command()(upgrade)
 app.command()(serve)
 app.command()(doctor)
 app.command()(build_runtime)

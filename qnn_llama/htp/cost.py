@@ -1,7 +1,6 @@
 """What the compiler needs for a stage, estimated from measurements of it."""
 
 from qnn_llama.model.config import ModelConfig
-from qnn_llama.model.decoder import rough_rank
 from qnn_llama.model.layout import Layout, Stage
 
 _IDLE_BYTES = 0.2e9
@@ -16,8 +15,6 @@ def stage_weights(config: ModelConfig, stage: Stage) -> int:
         return sum(map(config.encoder.matrix_weights, stage.span))
     if stage.kind == "head":
         return config.hidden_size * len(stage.span)
-    if stage.kind == "rough":
-        return rough_rank(config) * (len(stage.span) + config.hidden_size)
     return sum(map(config.layer_weights, stage.span))
 
 

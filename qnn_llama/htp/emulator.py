@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from qnn_llama.bundle.manifest import Binary, CompiledGraph
 from qnn_llama.errors import EngineError
+from qnn_llama.htp.program import program_path
 from qnn_llama.htp.worker import Worker, WorkerFailed
 
 
@@ -24,7 +25,7 @@ class Emulator:
             self.worker.close()
             self.worker = Worker()
         try:
-            return self.worker.call(_execute, self._folder / binary.pte_file, graph.name, codes)
+            return self.worker.call(_execute, program_path(self._folder, binary), graph.name, codes)
         except WorkerFailed as failure:
             raise EngineError(f"The HTP emulator failed on {graph.name}: {failure}") from None
 

@@ -15,8 +15,13 @@ _SCALAR_TYPES = {"uint8": "BYTE", "uint16": "UINT16", "float16": "HALF"}
 _BINARY_ALIGNMENT = 256  # QNN_CTX_BIN_ALIGNMENT in ExecuTorch
 
 
-def write_program(binary: Binary, folder: Path, worker: Worker, *, shared_buffer: bool) -> None:
-    """Ends the worker, to free its memory.
+def program_path(folder: Path, binary: Binary) -> Path:
+    """Where the emulator finds it."""
+    return (folder / binary.file).with_suffix(".pte")
+
+
+def write_program(binary: Binary, folder: Path, path: Path, worker: Worker, *, shared_buffer: bool) -> None:
+    """From the binary in `folder` to `path`. Ends the worker, to free its memory.
 
     `shared_buffer` lets a device's NPU read inputs in place when they lie in shared memory.
     """
@@ -42,7 +47,7 @@ def write_program(binary: Binary, folder: Path, worker: Worker, *, shared_buffer
     data = serialize_pte_binary(
         PTEFile(program), extract_delegate_segments=True, segment_alignment=_BINARY_ALIGNMENT
     )
-    with replacing(folder / binary.pte_file) as scratch, scratch.open("wb") as file:
+    with replacing(path) as scratch, scratch.open("wb") as file:
         data.write_to_file(file)
 
 

@@ -19,7 +19,7 @@ from qnn_llama.files import write_text
 from qnn_llama.htp.compiler import CompileJob, binary_identity, compile_binary
 from qnn_llama.htp.cost import compiler_bytes
 from qnn_llama.htp.options import backend_options
-from qnn_llama.htp.program import write_program
+from qnn_llama.htp.program import program_path, write_program
 from qnn_llama.htp.worker import Worker
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.graph import Graph
@@ -37,7 +37,7 @@ class Build:
     encodings: Mapping[str, Encoding]
     weight_file: Callable[[str], Path]
     chips: tuple[Chip, ...]
-    for_device: bool  # with shared weights and buffers, which the emulator lacks
+    for_device: bool  # with shared weights. The emulator needs them apart, and each binary inside a .pte
 
     @property
     def targets(self) -> list[tuple[Chip, Stage]]:
@@ -129,5 +129,7 @@ def _build_stage(build: Build, chip: Chip, stage: Stage, folder: Path, worker: W
     name = f"binaries/{'' if chip == build.chips[0] else f'{chip.name}/'}{stage.name}.bin"
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     binary = Binary(chip.name, stage, name, job.shares, *compile_binary(job, folder / name, worker))
-    write_program(binary, folder, worker, shared_buffer=build.for_device)
+    if not build.for_device:
+        write_program(binary, folder, program_path(folder, binary), worker, shared_buffer=False)
+    worker.close()  # frees the compiler's memory
     return binary

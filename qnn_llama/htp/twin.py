@@ -11,11 +11,28 @@ from pydantic import TypeAdapter
 from qnn_llama.bundle import TWIN_FOLDER, Bundle
 from qnn_llama.bundle.manifest import Binary, Programs
 from qnn_llama.bundle.weights import stage_files
+from qnn_llama.errors import BundleError
 from qnn_llama.files import cache_folder, sha256, write_text
+from qnn_llama.htp.compiler import shares_weights
+from qnn_llama.htp.program import program_path
 from qnn_llama.htp.stages import Build, compiling
 from qnn_llama.progress import Progress
 
 _INDEX = TypeAdapter(tuple[tuple[Binary, ...], list[str]])  # with their files' checksums
+
+
+def programs_for(bundle: Bundle, emulator: bool, progress: Progress) -> Programs:
+    """The twin's binaries, or the bundle's own once they are found to be sound."""
+    if emulator:
+        return emulator_twin(bundle, progress)
+    for binary in bundle.binaries:
+        if binary.shared_weights and not shares_weights(bundle.chip):
+            raise BundleError(
+                f"This bundle shares its weights between graphs, which {bundle.chip} can't load. "
+                f"Compile it again with `{bundle.compile_command}`."
+            )
+        bundle.file(binary.file)
+    return Programs(bundle.path, bundle.binaries)
 
 
 def emulator_twin(bundle: Bundle, progress: Progress | None = None) -> Programs:
@@ -41,7 +58,7 @@ def _finished(folder: Path) -> tuple[Binary, ...] | None:
 
 
 def _checksums(folder: Path, binaries: tuple[Binary, ...]) -> list[str]:
-    return [sha256(folder / name) for binary in binaries for name in (binary.file, binary.pte_file)]
+    return [sha256(path) for each in binaries for path in (folder / each.file, program_path(folder, each))]
 
 
 def _build(build: Build, folder: Path, progress: Progress) -> tuple[Binary, ...]:

@@ -8,7 +8,6 @@ from qnn_llama.model.images import EncoderConfig
 
 EMBEDDING = "embedding.weight"
 FINAL_NORM = "final_norm.weight"
-ROUGH_IN, ROUGH_HEAD = "rough_in.weight", "rough_head.weight"  # see quantizers/rough_head.py
 HEAD = "head.weight"
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]

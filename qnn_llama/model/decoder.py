@@ -10,7 +10,7 @@ from qnn_llama.model.blocks.mlp import gated_mlp
 from qnn_llama.model.blocks.per_layer import per_layer_embedding
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.graph import Graph, GraphBuilder, Tensor
-from qnn_llama.model.ports import HIDDEN_IN, HIDDEN_OUT, LOGITS, QUERY, KvCache, Port, State
+from qnn_llama.model.ports import HIDDEN_IN, HIDDEN_OUT, LOGITS, KvCache, Port, State
 
 # A layer's own regions, with the matrices that may lie in them. The matrices of a region share their input.
 _LAYER_REGIONS = {
@@ -47,7 +47,15 @@ def layers_graph(
 ) -> Graph:
     """The hidden state [1, 1, T, E] through some layers, with each layer's state as inputs and outputs."""
     scope = Scope(
-        GraphBuilder(), config, width, slots, heads_apart, adapter_rank, rings, isolated, damped_from
+        GraphBuilder(),
+        config,
+        width,
+        slots,
+        heads_apart=heads_apart,
+        adapter_rank=adapter_rank,
+        rings=rings,
+        isolated=isolated,
+        damped_from=damped_from,
     )
     hidden = hidden_input(scope, layers.start)
     for index in layers:
@@ -59,28 +67,11 @@ def layers_graph(
 def head_graph(name: str, config: ModelConfig, ids: range, width: int) -> Graph:
     """The hidden state [1, 1, T, E] to the logits of a part of the vocabulary, laid out as [T, len(ids)]."""
     scope = Scope(GraphBuilder(), config, width, slots=0)
-    _output_logits(scope, head(scope, hidden_input(scope, len(config.layers)), ids), ids)
-    return scope.graph.finish(name)
-
-
-def rough_rank(config: ModelConfig) -> int:
-    return -(-config.hidden_size // 64) * 32
-
-
-def rough_head_graph(name: str, config: ModelConfig, ids: range, width: int) -> Graph:
-    """Like head_graph, through two small matrices. It also gives the head's input, for the CPU to score exactly."""
-    scope = Scope(GraphBuilder(), config, width, slots=0)
-    query = _head_input(scope, hidden_input(scope, len(config.layers)))
-    scope.graph.output(QUERY, query)
-    reduced = scope.graph.linear(query, "rough_in", range(rough_rank(config)), "rough_hidden")
-    _output_logits(scope, scope.graph.linear(reduced, "rough_head", ids, "rough_logits"), ids)
-    return scope.graph.finish(name)
-
-
-def _output_logits(scope: Scope, logits: Tensor, ids: range) -> None:
+    logits = head(scope, hidden_input(scope, len(config.layers)), ids)
     # The HTP writes whole tiles of 8 x 4 positions, so it would pad a single row of logits 32-fold.
-    tiled = logits if len(ids) % 32 else scope.graph.reshape(logits, (scope.width, 8, 4, len(ids) // 32))
+    tiled = logits if len(ids) % 32 else scope.graph.reshape(logits, (width, 8, 4, len(ids) // 32))
     scope.graph.output(replace(LOGITS, first_id=ids.start), tiled)
+    return scope.graph.finish(name)
 
 
 def model_caches(config: ModelConfig, rings: bool = False) -> tuple[KvCache, ...]:
@@ -127,12 +118,9 @@ def layer(scope: Scope, hidden: Tensor, index: int) -> Tensor:
 
 
 def head(scope: Scope, hidden: Tensor, ids: range) -> Tensor:
-    logits = scope.graph.linear(_head_input(scope, hidden), "head", ids, "logits")
+    normed = scope.graph.convert(scope.norm(hidden, "final_norm"), "head")
+    logits = scope.graph.linear(normed, "head", ids, "logits")
     return scope.soft_cap(logits, scope.config.logit_softcap, "capped_logits")
-
-
-def _head_input(scope: Scope, hidden: Tensor) -> Tensor:
-    return scope.graph.convert(scope.norm(hidden, "final_norm"), "head")
 
 
 def _add_to_residual(scope: Scope, hidden: Tensor, update: Tensor, norm: str, quantity: str) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from qnn_llama.errors import UsageError
 from qnn_llama.model.config import ModelConfig
-from qnn_llama.model.decoder import head_graph, layers_graph, model_caches, model_states, rough_head_graph
+from qnn_llama.model.decoder import head_graph, layers_graph, model_caches, model_states
 from qnn_llama.model.encoder import encoder_graph
 from qnn_llama.model.graph import Graph
 from qnn_llama.model.plan import Call, Plan, Route
@@ -27,9 +27,9 @@ Shapes = tuple[StepShape, ...]
 
 @dataclass(frozen=True)
 class Stage:
-    """Layers start .. stop - 1, a head's rows for those token ids, or those blocks of the image encoder."""
+    """Layers start .. stop - 1, the head's rows for those token ids, or those blocks of the image encoder."""
 
-    kind: Literal["layers", "head", "rough", "encoder"]
+    kind: Literal["layers", "head", "encoder"]
     start: int
     stop: int
 
@@ -47,12 +47,9 @@ class Layout:
     shapes: Shapes
     shards: tuple[Stage, ...]
     heads: tuple[Stage, ...]
-    unique_names: bool = True  # of graphs, across binaries. Bundles of format 1 repeat them
     adapter_rank: int = 0
     encoders: tuple[Stage, ...] = ()
     damped_from: int | None = None  # see quantizers/transforms/damping.py
-    rings: bool = True  # sliding-window layers keep only their window. In bundles of format 1 they keep all
-    shortlist: int = 0  # see Plan. 0 for no rough head
 
     @classmethod
     def whole(cls, config: ModelConfig, shapes: Shapes) -> "Layout":
@@ -61,12 +58,8 @@ class Layout:
         return cls(shapes, (layers,), (head,), encoders=encoders)
 
     @property
-    def rough_heads(self) -> tuple[Stage, ...]:
-        return tuple(replace(stage, kind="rough") for stage in self.heads if self.shortlist)
-
-    @property
     def stages(self) -> tuple[Stage, ...]:
-        return self.shards + self.heads + self.rough_heads + self.encoders
+        return self.shards + self.heads + self.encoders
 
     @property
     def head_widths(self) -> tuple[int, ...]:
@@ -74,44 +67,40 @@ class Layout:
 
     def plan(self, config: ModelConfig) -> Plan:
         def route(name: str, width: int, context: int, stages: tuple[Stage, ...]) -> Route:
-            names = (f"{stage.name}_{name}" if self.unique_names else name for stage in stages)
-            calls = (Call(stage.name, graph) for stage, graph in zip(stages, names, strict=True))
-            return Route(name, width, context, tuple(calls))
+            # ONNX Runtime pools graphs by name across a process, so each name starts with its binary's.
+            return Route(name, width, context, tuple(Call(s.name, f"{s.name}_{name}") for s in stages))
 
         widths = {max(self.shapes).width: "prefill", 1: "decode"}
         steps = tuple(
             route(f"{widths.get(s.width, 'verify')}_w{s.width}_c{s.context}", s.width, s.context, self.shards)
             for s in self.shapes
         )
-        heads, rough = (
-            tuple(route(f"head_w{width}", width, 0, stages) for width in self.head_widths if stages)
-            for stages in (self.heads, self.rough_heads)
-        )
-        sizes = (config.vocab_size, config.hidden_size, config.long_rope_after)
-        images = config.encoder.format if config.encoder else None
-        encoder = route("tile", 0, 0, self.encoders).calls
         longest = max(shape.context for shape in self.shapes)
-        caches = tuple(
-            replace(cache, slots=cache.ring(longest)) for cache in model_caches(config, self.rings)
+        return Plan(
+            vocabulary=config.vocab_size,
+            hidden_size=config.hidden_size,
+            long_positions_after=config.long_rope_after,
+            caches=tuple(replace(c, slots=c.ring(longest)) for c in model_caches(config, rings=True)),
+            steps=steps,
+            heads=tuple(route(f"head_w{width}", width, 0, self.heads) for width in self.head_widths),
+            images=config.encoder.format if config.encoder else None,
+            encoder=route("tile", 0, 0, self.encoders).calls,
+            states=model_states(config),
+            embedding_size=config.embedding_size if config.per_layer_size else None,
         )
-        columns = config.embedding_size if config.per_layer_size else None
-        states = model_states(config)
-        return Plan(*sizes, caches, steps, heads, images, encoder, states, columns, rough, self.shortlist)
 
     def graphs(self, config: ModelConfig, stage: Stage, *, heads_apart: bool = False) -> list[Graph]:
         plan = self.plan(config)
         if config.encoder and stage.kind == "encoder":
             return [encoder_graph(plan.encoder[self.encoders.index(stage)].graph, config.encoder, stage.span)]
-        every = plan.steps + plan.heads + plan.rough_heads
-        routes = {c.graph: r for r in every for c in r.calls if c.stage == stage.name}
-        if stage.kind != "layers":
-            head = head_graph if stage.kind == "head" else rough_head_graph
-            return [head(name, config, stage.span, route.width) for name, route in routes.items()]
+        routes = {c.graph: r for r in plan.steps + plan.heads for c in r.calls if c.stage == stage.name}
+        if stage.kind == "head":
+            return [head_graph(name, config, stage.span, route.width) for name, route in routes.items()]
         build = partial(
             layers_graph,
             heads_apart=heads_apart,
             adapter_rank=self.adapter_rank,
-            rings=self.rings,
+            rings=any(cache.slots for cache in plan.caches),
             damped_from=self.damped_from,
         )
         return [build(name, config, stage.span, route.width, route.context) for name, route in routes.items()]

@@ -23,20 +23,18 @@ class Route:
     calls: tuple[Call, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     vocabulary: int
     hidden_size: int
     long_positions_after: int | None  # a longer sequence uses the long position tables, from its start
     caches: tuple[KvCache, ...]
     steps: tuple[Route, ...]
-    heads: tuple[Route, ...]  # narrowest first. A pack that has rough heads has none
+    heads: tuple[Route, ...]  # narrowest first
     images: ImageFormat | None = None
     encoder: tuple[Call, ...] = ()  # from a tile's pixels to its embeddings, passing the hidden state along
     states: tuple[State, ...] = ()
     embedding_size: int | None = None  # of a token's row, if it has more columns than the hidden state
-    rough_heads: tuple[Route, ...] = ()
-    shortlist: int = 0  # how many of the rough head's likeliest ids the CPU scores exactly
 
     @property
     def shapes(self) -> tuple[StepShape, ...]:
@@ -55,18 +53,13 @@ class Plan:
     def step(self, shape: StepShape) -> Route:
         return next(step for step in self.steps if (step.width, step.context) == (shape.width, shape.context))
 
-    def heads_for(self, rows: int, rough: bool = False) -> list[Route]:
+    def heads_for(self, rows: int) -> list[Route]:
         """The narrowest head that holds `rows`, after as many calls of the widest as it takes."""
-        heads = self.rough_heads if rough or not self.heads else self.heads
-        remaining = range(rows, 0, -heads[-1].width)
-        return [next((head for head in heads if head.width >= left), heads[-1]) for left in remaining]
+        widest = self.heads[-1]
+        remaining = range(rows, 0, -widest.width)
+        return [next((head for head in self.heads if head.width >= left), widest) for left in remaining]
 
     def usual_calls(self, step: Route) -> tuple[Call, ...]:
         """With the head: a prefill reads one row of logits, and a narrower step all of its rows."""
-        rows = 1 if step.width == max(self.shapes).width else step.width
-        (head,) = self.heads_for(rows, rough=bool(self.rough_heads))
+        (head,) = self.heads_for(1 if step.width == max(self.shapes).width else step.width)
         return step.calls + head.calls
-
-    def scored_bytes(self, ids: int) -> int:
-        """What the CPU reads to score that many ids: a row of 8-bit codes and a scale for each."""
-        return ids * (self.hidden_size + 4)

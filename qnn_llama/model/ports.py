@@ -16,7 +16,6 @@ Role = Literal[
     "entries",
     "state",
     "valid",
-    "query",
 ]
 # Ports that an engine keeps and passes on as quantized codes. The others take and give real numbers.
 AS_CODES = frozenset({"cache", "entries", "state", "adapter"})
@@ -40,7 +39,6 @@ class Port:
 HIDDEN_IN, HIDDEN_OUT = Port("hidden_in", "hidden"), Port("hidden_out", "hidden")
 PIXELS = Port("pixels", "pixels")
 LOGITS = Port("logits", "logits", first_id=0)
-QUERY = Port("query", "query")  # [1, 1, T, E]: what the head's matrix multiplies
 FIRST_TOKEN = Port("first_token_gain", "position", "first_token_gain")
 VALID = Port("valid", "valid")  # [1, 1, T, 1]: 1 for a token and 0 for padding
 

@@ -19,7 +19,7 @@ from qnn_llama.bundle.manifest import (
     file_records,
     write_manifest,
 )
-from qnn_llama.bundle.weights import load_weights, save_arrays
+from qnn_llama.bundle.weights import load_weights
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.errors import BundleError
 from qnn_llama.evaluation.quality.reference import source_checkpoint
@@ -31,7 +31,6 @@ from qnn_llama.htp.libraries import host_problem
 from qnn_llama.htp.stages import Build, background_compilers, compiling
 from qnn_llama.memory import release_freed_memory
 from qnn_llama.model.layout import default_contexts, default_shapes
-from qnn_llama.model.positions import position_tables
 from qnn_llama.pipeline import sizing
 from qnn_llama.pipeline.adapters import Lora, add_adapter, keep_adapters
 from qnn_llama.pipeline.cores import SharedCores
@@ -148,11 +147,11 @@ class Export:
         encodings = choose_encodings(
             config, ranges, quantization.activations, layout.adapter_rank, layout.damped_from
         )
+        if origin.earlier and origin.earlier.encodings.items() >= encodings.items():
+            encodings = origin.earlier.encodings  # the fingerprint covers those that no graph reads too
         write_text(folder / files.RANGES_FILE, files.RANGES.dump_json(ranges, indent=1).decode())
         write_text(folder / files.ENCODINGS_FILE, files.ENCODINGS.dump_json(encodings, indent=1).decode())
         write_text(folder / files.TOKENIZER_FILE, origin.tokenizer.tokenizer_json)
-        tables = position_tables(config, layout.shapes[-1].context, layout.damped_from is not None)
-        save_arrays(folder / files.TABLES_FILE, tables)
 
         release_freed_memory()
         build = Build(config, layout, encodings, folder.joinpath, self._request.chips, for_device=True)

@@ -103,8 +103,8 @@ def estimate_needs(
     encoder = sum(_stage_bytes(config, recipe, layout, stage) for stage in layout.encoders)
     return Needs(
         _PROCESS_BYTES + max(working, compiling, measuring if methods else 0),
-        # The weights as they are, and in each .bin and .pte.
-        embedding + (1 + 2.2 * sum(copies)) * weights + (1 + 2.2 * len(chips)) * encoder + scratch,
+        # The weights as they are, and in each binary.
+        embedding + (1 + 1.1 * sum(copies)) * weights + (1 + 1.1 * len(chips)) * encoder + scratch,
         embedding + stages + (max(copies) - 1) * weights,
     )
 

@@ -1,6 +1,8 @@
 """The settings of transformers' generate(): which are honoured, and which must be off."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from qnn_llama.text.spec import Generation
@@ -41,6 +43,17 @@ _OTHER_OPTIONS = {
     "presence_penalty": 0,
     "max_new_tokens": None,
 }
+_LARGEST = 2**31 - 1
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (float, 0, _LARGEST),
+    "top_k": (int, 0, _LARGEST),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "repetition_penalty": (float, 0.01, 100),
+    "frequency_penalty": (float, -2, 2),
+    "presence_penalty": (float, -2, 2),
+    "max_new_tokens": (int, 1, _LARGEST),
+}
 
 
 def turned_on(settings: Mapping[str, Any], off: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,8 +71,6 @@ def read_generation(settings: Mapping[str, Any], stop_ids: tuple[int, ...]) -> t
         filters.pop("temperature", None)
     filters = {"temperature": 0} if samples is False else filters
     sampling = turned_on(filters, _FILTERS) | turned_on(settings, _OTHER_OPTIONS)
-    if wrong := [name for name, value in sampling.items() if not isinstance(value, int | float)]:
-        raise ValueError(f"its {wrong[0]} isn't a number")
     bias: dict[int, float] = {}
     # transformers never bans an end token as a bad word.
     bad_words = [ids for ids in settings.get("bad_words_ids") or [] if ids[1:] or ids[0] not in stop_ids]
@@ -76,4 +87,34 @@ def read_generation(settings: Mapping[str, Any], stop_ids: tuple[int, ...]) -> t
         raise ValueError("its stop_strings aren't all text")
     # Old configs list max_length 20, which was transformers' default and nobody's choice.
     max_length = turned_on(settings, {"max_length": 20}).get("max_length")
-    return Generation(stop, bias, sampling, max_length and int(max_length)), refused
+    generation, problems = usable_generation(Generation(stop, bias, sampling, max_length and int(max_length)))
+    if problems:
+        raise ValueError(problems[0])
+    return generation, refused
+
+
+def usable_generation(generation: Generation) -> tuple[Generation, list[str]]:
+    """In the types and ranges that both runners take. What can't be is left out, and described."""
+    sampling: dict[str, int | float] = {}
+    problems = []
+    for name, value in generation.sampling.items():
+        kind, low, high = _RANGES[name]
+        is_number = type(value) in (int, float)
+        if is_number and kind is int and value <= 0:  # vLLM and llama.cpp write -1 for no limit
+            continue
+        if is_number and low <= value <= high and kind(value) == value:
+            sampling[name] = kind(value)
+        else:
+            wanted = "a whole number" if kind is int else "a number"
+            problems.append(f"its {name} is {value!r}, and must be {wanted} from {low} to {high}")
+    bias = {
+        token: min(max(value, SUPPRESSED), -SUPPRESSED)
+        for token, value in generation.logit_bias.items()
+        if 0 <= token <= _LARGEST and not math.isnan(value)
+    }
+    problems += [
+        f"it can't bias the token {token} so" for token in generation.logit_bias.keys() - bias.keys()
+    ]
+    length = generation.max_length
+    length = min(length, _LARGEST) if length and length > 0 else None
+    return replace(generation, sampling=sampling, logit_bias=bias, max_length=length), problems

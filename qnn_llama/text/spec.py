@@ -1,7 +1,9 @@
 """A tokenizer and its chat conventions as plain data, which a runtime in any language can follow."""
 
 from dataclasses import dataclass, field, fields
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 
 @dataclass(frozen=True)
@@ -50,41 +52,29 @@ class Conventions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _AfterFormat1:
-    """The fields that a bundle of format 1 lacks."""
+class Chat:
+    """What a manifest holds: all but the tokenizer's own file."""
 
+    chat_template: Annotated[str | None, Field(alias="template")] = None
     tool_template: str | None = None  # replaces the chat template when there are tools
-    generation: Generation = field(default_factory=Generation)
-    embedding_rows: int | None = None  # the model can't read a token whose id is this or higher
-    content_as_parts: bool = (
-        False  # the template reads no plain text. In a pack it is filled in, like the next
-    )
-    conventions: Conventions | None = None  # a pack has them. Otherwise they are worked out when needed
-
-
-@dataclass(frozen=True)
-class Chat(_AfterFormat1):
-    """What a manifest holds of a TokenizerSpec."""
-
-    template: str | None
-    special_tokens: dict[str, str]
-    stop_ids: tuple[int, ...]
-
-    def with_tokenizer(self, tokenizer_json: str) -> "TokenizerSpec":
-        later = {each.name: getattr(self, each.name) for each in fields(_AfterFormat1)}
-        return TokenizerSpec(tokenizer_json, self.template, self.special_tokens, self.stop_ids, **later)
-
-
-@dataclass(frozen=True)
-class TokenizerSpec(_AfterFormat1):
-    """A tokenizer and its chat conventions as plain data, whatever file they came from."""
-
-    tokenizer_json: str  # in the format of the tokenizers library
-    chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # a template's variables: bos_token, ...
     stop_ids: tuple[int, ...] = ()
+    generation: Generation = field(default_factory=Generation)
+    embedding_rows: int | None = None  # the model can't read a token whose id is this or higher
+    # A pack has these two filled in. Otherwise they are worked out when needed.
+    content_as_parts: bool = False  # the template reads no plain text
+    conventions: Conventions | None = None
+
+    def with_tokenizer(self, tokenizer_json: str) -> "TokenizerSpec":
+        return TokenizerSpec(tokenizer_json, **vars(self))
+
+
+@dataclass(frozen=True)
+class TokenizerSpec(Chat):
+    """A tokenizer and its chat conventions, whatever file they came from."""
+
+    tokenizer_json: str  # in the format of the tokenizers library
 
     @property
     def chat(self) -> Chat:
-        later = {each.name: getattr(self, each.name) for each in fields(_AfterFormat1)}
-        return Chat(self.chat_template, self.special_tokens, self.stop_ids, **later)
+        return Chat(**{each.name: getattr(self, each.name) for each in fields(Chat)})

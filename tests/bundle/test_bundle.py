@@ -39,7 +39,7 @@ def edit_manifest(old, new):
         ("manifest.json", lambda path: path.write_text('{"format": '), "damaged"),
         ("manifest.json", lambda path: path.write_text("[" * 100_000), "damaged"),
         ("manifest.json", lambda path: path.write_text("[]"), "another program"),
-        ("manifest.json", edit_manifest('"format_version": 2', '"format_version": 3'), "format 3.*Upgrade"),
+        ("manifest.json", edit_manifest('"format_version": 3', '"format_version": 4'), "format 4.*Upgrade"),
         ("manifest.json", edit_manifest('"cache": "uint16"', '"cache": "uint8"'), "contradict the binaries"),
         ("manifest.json", edit_manifest('"SM8650"', '"SM8550"'), "contradict the binaries"),
     ],

@@ -152,6 +152,8 @@ def test_a_template_token_beyond_the_embedding_is_named(tmp_path):
             Generation(sampling={"temperature": 1, "top_k": 50, "top_p": 0.9}),
         ),
         ({"repetition_penalty": 1.1}, Generation(sampling={"repetition_penalty": 1.1})),
+        ({"top_k": -1, "max_new_tokens": 9.0, "max_length": -1}, Generation(sampling={"max_new_tokens": 9})),
+        ({"sequence_bias": [[[3], float("-inf")]]}, Generation(logit_bias={3: SUPPRESSED})),
         ({"stop_strings": "END"}, Generation(stop=("END",))),
         (
             {"suppress_tokens": [1], "bad_words_ids": [[2], [258]], "sequence_bias": [[[3], 1.5]]},
@@ -172,6 +174,8 @@ def test_generation_settings_are_read(folder, settings, expected):
         {"bad_words_ids": [[1, 2]]},
         {"typical_p": 0.5, "do_sample": True},
         {"temperature": "low", "do_sample": True},
+        {"top_k": 2.5},
+        {"top_p": 1.5},
     ],
 )
 def test_a_generation_setting_that_isnt_supported_is_named(folder, settings):

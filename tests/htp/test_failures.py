@@ -17,6 +17,7 @@ from qnn_llama.cli import main
 from qnn_llama.htp import libraries
 from qnn_llama.htp.compiler import CompileJob, compile_binary
 from qnn_llama.htp.emulator import Emulator
+from qnn_llama.htp.program import program_path
 from qnn_llama.htp.twin import emulator_twin
 from qnn_llama.htp.worker import Worker, WorkerFailed
 from qnn_llama.model.quantized import Encoding
@@ -65,7 +66,7 @@ def test_a_graph_that_the_compiler_refuses_is_an_error_and_writes_nothing(bundle
 def test_a_damaged_twin_is_built_again(checkpoint, tmp_path):
     opened = Bundle(qnn_llama.export(checkpoint, soc="SM8650", context=32, prefill=1, output=tmp_path / "b"))
     twin = emulator_twin(opened)
-    program = twin.folder / twin.binaries[0].pte_file
+    program = program_path(twin.folder, twin.binaries[0])
     program.write_bytes(program.read_bytes()[:1000])
     with qnn_llama.load(opened.path, "htp") as emulated, qnn_llama.load(opened.path) as simulated:
         assert np.allclose(emulated.logits([1, 2]), simulated.logits([1, 2]), atol=0.02)

@@ -77,7 +77,6 @@ def test_the_binaries_have_explicit_cache_tensors_with_the_same_encodings_in_eve
     opened = Bundle(bundle)
     binary = opened.manifest.binaries[0]
     raw = opened.file(binary.file).read_bytes()
-    assert raw in opened.file(binary.pte_file).read_bytes()
     for tensor in ("k_cache_{}_0", "v_cache_{}_0", "k_cache_{}_1", "v_cache_{}_1"):
         names = tensor.format("in"), tensor.format("out")
         assert all(name.encode() in raw for name in names)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from qnn_llama.bundle import CONTINUATIONS_FILE, TABLES_FILE, pack
+from qnn_llama.bundle import CONTINUATIONS_FILE, pack
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.manifest import Binary, CompiledGraph, CompiledPort, Draft, Traffic, file_records
+from qnn_llama.bundle.pack import TABLES_FILE
 from qnn_llama.bundle.weights import save_arrays, save_weights
 from qnn_llama.model.config import EMBEDDING, DeltaSizes, Layer, ModelConfig, Rope
 from qnn_llama.model.layout import Layout, Stage, even_spans, step_shapes
@@ -18,6 +19,7 @@ from qnn_llama.model.quantized import Encoding, Matrix
 from qnn_llama.quantizers.calibration.continuations import Continued, save_continuations
 from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.engines.host import HostEngine
+from qnn_llama.targets.app.packing import finish_pack
 from qnn_llama.text.tokenizer import Tokenizer
 
 FINGERPRINT, EMBEDDING_FILE = "hash", "embedding_0.safetensors"
@@ -135,7 +137,7 @@ class HashModel:
             files=files,
             draft=self.draft and Draft("hash", 0.1),
         )
-        pack.write_pack_manifest(self.folder, manifest)
+        finish_pack(self.folder, manifest)
         return self.folder
 
     def host_engine(self):
@@ -166,7 +168,7 @@ class HashModel:
             encoding = Encoding.covering(-reach, reach, self.cache, symmetric=True)
         else:  # the hidden input is narrower than the output, so that the engine has to round and to clip
             ranges = {"hidden": (-2, 1.9), "logits": (-9, 7), "mask": (-100, 0), "position": (-1.2, 1.2)}
-            ranges |= dict.fromkeys(("adapter", "embedding", "valid", "query"), (-0.9, 1.1))
+            ranges |= dict.fromkeys(("adapter", "embedding", "valid"), (-0.9, 1.1))
             narrow = port == HIDDEN_IN and not self.chained
             encoding = Encoding.covering(*((-1.3, 1.7) if narrow else ranges[port.role]), self.activations)
         return CompiledPort(**vars(port), shape=shape, encoding=encoding)

@@ -32,4 +32,8 @@ def sentencepiece_style(prepend_scheme):
 def ours(theirs):
     names = {name: text for name in ("bos_token", "eos_token") if (text := getattr(theirs, name))}
     json = theirs.backend_tokenizer.to_str()
-    return Tokenizer(TokenizerSpec(json, theirs.chat_template, names, (theirs.eos_token_id,)))
+    return Tokenizer(
+        TokenizerSpec(
+            json, chat_template=theirs.chat_template, special_tokens=names, stop_ids=(theirs.eos_token_id,)
+        )
+    )

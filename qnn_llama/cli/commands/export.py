@@ -106,7 +106,9 @@ def _print_result(path: Path, report: Path | None) -> None:
     facts, quality = summarize(bundle), bundle.manifest.quality
     name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     prompt = (
-        '"What is the capital of France?"' if bundle.manifest.chat.template else '--raw "Once upon a time"'
+        '"What is the capital of France?"'
+        if bundle.manifest.chat.chat_template
+        else '--raw "Once upon a time"'
     )
     binaries, whole = megabytes(facts["context_binary_bytes"]), megabytes(facts["bundle_bytes"])
     lines = {

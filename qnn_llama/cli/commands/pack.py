@@ -29,7 +29,7 @@ def _genie(text: str, *names: str, **settings: Any) -> Any:
 def pack(
     bundle: BundleFolder,
     runtime: Annotated[
-        Literal["app", "genie"], typer.Option("--for", help="The runtime that is to load it.")
+        Literal["app", "genie", "executorch"], typer.Option("--for", help="The runtime that is to load it.")
     ],
     output: Annotated[Path, typer.Option("-o", "--output", help="The folder to write.")],
     emulator: Annotated[bool, typer.Option("--emulator", help="Binaries that load on x86.")] = False,
@@ -44,21 +44,23 @@ def pack(
     serial: Annotated[str | None, _genie("The phone for --push, if there are several.")] = None,
     sdk: Sdk = None,
 ) -> None:
-    """Pack a bundle for your app, or for Qualcomm's Genie runtime."""
+    """Pack a bundle for your app, for Qualcomm's Genie runtime, or as ExecuTorch programs."""
     from qnn_llama.bundle import Bundle
     from qnn_llama.bundle.chips import find_chip
 
     output, opened = user_path(output), Bundle(bundle)
     chips = list(dict.fromkeys(map(find_chip, ",".join(soc or opened.socs).split(","))))
-    if runtime == "app":
+    if system is not None and runtime != "app":
+        raise UsageError("Only a pack --for app keeps a system prompt. Put it in your app's prompts.")
+    if runtime != "genie":
         sizes = {"context": context, "prefill": prefill, "cache-bits": cache_bits}
         trial = {"push": push or None, "prompt": prompt, "max-new-tokens": max_new_tokens, "serial": serial}
         if given := [name for name, value in (sizes | trial).items() if value is not None]:
             remedy = f"Give it to `{command_line('export', bundle)}`" if given[0] in sizes else "Leave it out"
-            raise UsageError(f"--{given[0]} is for Genie, and a pack for an app is as its bundle. {remedy}.")
+            raise UsageError(f"--{given[0]} is for Genie, and this pack is as its bundle. {remedy}.")
+        if runtime == "executorch":
+            return _pack_for_executorch(opened, output, chips, emulator)
         return _pack_for_app(opened, output, chips, system, emulator)
-    if system is not None:
-        raise UsageError("Genie keeps no system prompt. Put it in your app's prompts, or pack --for app.")
     if len(chips) > 1:
         raise UsageError(
             f"A pack for Genie is for one chip. Choose from {', '.join(opened.socs)} with --soc."
@@ -99,6 +101,16 @@ def pack(
             progress.note(f"{summary}\nRunning libGenie on the HTP emulator, which is slow.")
             result = generate_text(output, text, max_new_tokens or 32)
     print(result)
+
+
+def _pack_for_executorch(bundle: "Bundle", output: Path, chips: list["Chip"], emulator: bool) -> None:
+    from qnn_llama.targets.executorch import INDEX_FILE, write_programs
+
+    with showing_progress() as progress:
+        if bundle.draft:
+            progress.note(f"This leaves the draft model out. It is a bundle of its own: {bundle.draft.path}.")
+        write_programs(bundle, output, chips, emulator, progress)
+    print(f"Wrote the .pte programs to {output}. {INDEX_FILE} lists their methods and ports.")
 
 
 def _pack_for_app(

@@ -75,16 +75,15 @@ def _pack_overview(facts: dict[str, Any]) -> dict[str, str]:
         "Pack of": facts["bundle"],
         "Chip": f"{chips}; QAIRT {facts['qairt_version']}",
         "System": system,
-        **_shortcut_lines(facts),
+        **_speculation_lines(facts),
     }
 
 
-def _shortcut_lines(facts: dict[str, Any]) -> dict[str, str]:
-    draft, shortlist = facts["draft"], facts["shortlist"]
+def _speculation_lines(facts: dict[str, Any]) -> dict[str, str]:
+    draft = facts["draft"]
     return {
         "Speculation": facts["speculation"],
         "Draft model": f"{draft['name']}, at {draft['cost']:.0%} of the bytes for each call" if draft else "",
-        "Head": f"rough, and the CPU scores its {shortlist} likeliest ids exactly" if shortlist else "exact",
     }
 
 
@@ -103,7 +102,7 @@ def _overview(facts: dict[str, Any]) -> dict[str, str]:
         "Scheme": f"{facts['ptq']}: matrices {layers}; head {matrices['head']}; "
         f"embedding {matrices['embedding']}; cache {facts['cache']}",
         "Adapter rank": str(facts["adapter_rank"] or ""),
-        **_shortcut_lines(facts),
+        **_speculation_lines(facts),
         "Kept at 16 bits": ", ".join(facts["kept_at_16_bits"]),
         "Algorithms": f"{', '.join(facts['algorithms'])}; {facts['calibration_tokens']} calibration tokens",
         **quality_lines(facts),

@@ -23,12 +23,11 @@ def source_checkpoint(bundle: Bundle, given: str | Path | None = None) -> Checkp
         raise CheckpointError(
             f"This needs the checkpoint that the bundle was made from; name it with --checkpoint. {error}"
         ) from error
-    same_weights = checkpoint.fingerprint == source.fingerprint
-    if not (
-        same_weights
-        and checkpoint.config == bundle.config
-        and source.multipliers in (None, checkpoint.multipliers)
-    ):
+    same_multipliers = not source.multipliers or source.multipliers == checkpoint.multipliers
+    if (checkpoint.fingerprint, checkpoint.config) != (
+        source.fingerprint,
+        bundle.config,
+    ) or not same_multipliers:
         raise CheckpointError(
             f"{checkpoint.name} doesn't hold the model that {bundle.path.name} was exported from. "
             "Name that with --checkpoint, or export again."
@@ -50,7 +49,7 @@ def float_checkpoint(bundle: Bundle, given: str | Path | None, adapter: str | No
     facts = bundle.adapters.metadata(adapter)
     remedy = f"Name the PEFT folder that the adapter {adapter} was made from with --checkpoint"
     try:
-        merged = open_checkpoint(given or facts["source"])
+        merged = open_checkpoint(given or facts.get("source", adapter))
     except CheckpointError as error:
         raise CheckpointError(f"{remedy}. {error}") from error
     if merged.fingerprint != facts["source_fingerprint"]:

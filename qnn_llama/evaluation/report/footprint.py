@@ -9,18 +9,16 @@ import numpy as np
 
 from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle
 from qnn_llama.bundle.manifest import Binary, CompiledPort, FileRecord
-from qnn_llama.bundle.pack import HEAD_FILE as PACKED_HEAD_FILE
 from qnn_llama.bundle.pack import Pack
-from qnn_llama.bundle.weights import EMBEDDING_FILE, HEAD_FILE
+from qnn_llama.bundle.weights import EMBEDDING_FILE
 
 
 def bundle_footprint(bundle: Bundle) -> dict[str, Any]:
-    """Of the pack that it would give, less that pack's manifest."""
-    files, rough = bundle.manifest.files, bool(bundle.plan.shortlist)
-    if not bundle.manifest.binaries:
+    """Of the pack that it would give, less that pack's manifest and wrappers."""
+    files, binaries = bundle.manifest.files, bundle.manifest.binaries
+    if not binaries:
         return {"download_bytes": None, "device_memory_bytes": None}
-    binaries = [binary for binary in bundle.manifest.binaries if not (rough and binary.stage.kind == "head")]
-    names = {EMBEDDING_FILE, CONTINUATIONS_FILE, *[HEAD_FILE] * rough} & files.keys()
+    names = {EMBEDDING_FILE, CONTINUATIONS_FILE} & files.keys()
     on_cpu = sum(files[name].size for name in names) + sum(table.nbytes for table in bundle.tables.values())
     tokenizer = len(gzip.compress(bundle.tokenizer.tokenizer_json.encode(), compresslevel=6))
     adapters = sum(bundle.adapters.path(name).stat().st_size for name in bundle.adapters.checksums())
@@ -34,7 +32,7 @@ def bundle_footprint(bundle: Bundle) -> dict[str, Any]:
 
 def pack_footprint(pack: Pack) -> dict[str, Any]:
     files, tables = pack.manifest.files, sum(table.nbytes for table in pack.tables.values())
-    names = {*pack.manifest.embedding, CONTINUATIONS_FILE, PACKED_HEAD_FILE} & files.keys()
+    names = {*pack.manifest.embedding, CONTINUATIONS_FILE} & files.keys()
     memory = sum(files[name].size for name in names) + tables + _loaded_bytes(pack.manifest.binaries, files)
     return {
         "download_bytes": sum(path.stat().st_size for path in pack.path.rglob("*") if path.is_file()),

@@ -16,7 +16,6 @@ from qnn_llama.model.plan import Call
 QCS9100_GB_S = 45.3  # what the compiler assumes
 _SECONDS_PER_SCORE = 0.086e-9  # an attention score's product, mask, softmax and weighted sum
 _SECONDS_PER_OUTPUT = 0.31e-9  # a matrix's output, with the norms and activations around it
-_CPU_BYTES_PER_SECOND = 2e9  # to find and score a shortlist, as scripts/bench_native.py measures on x86
 _FEWEST_ROWS = 16  # fewer take as long
 
 
@@ -48,6 +47,5 @@ def estimated_seconds(bundle: Bundle) -> dict[str, float]:
             graph_seconds(graphs[call], calls_bytes(bundle.binaries, [call]), bandwidth) for call in calls
         )
 
-    scoring = plan.scored_bytes(plan.shortlist) / _CPU_BYTES_PER_SECOND
-    steps = {step.name: seconds(plan.usual_calls(step)) + scoring for step in plan.steps}
+    steps = {step.name: seconds(plan.usual_calls(step)) for step in plan.steps}
     return steps | ({"tile": seconds(plan.encoder)} if plan.encoder else {})

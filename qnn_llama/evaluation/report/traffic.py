@@ -29,7 +29,6 @@ class StepTraffic:
 
 
 def step_traffic(bundle: Bundle, shape: StepShape) -> StepTraffic:
-    """With the CPU's share: the head's rows for one token."""
     plan, step = bundle.plan, bundle.plan.step(shape)
     made = bundle.manifest.quantization
     floor = npu_weight_bytes(bundle.config, made.matrices)
@@ -41,7 +40,7 @@ def step_traffic(bundle: Bundle, shape: StepShape) -> StepTraffic:
 def moved_by_step(plan: Plan, binaries: Sequence[Binary], step: Route) -> dict[str, int]:
     parts = [find_graph(binaries, call)[1].traffic for call in plan.usual_calls(step)]
     return {
-        "ddr_read_bytes": sum(part.read_bytes for part in parts) + plan.scored_bytes(plan.shortlist),
+        "ddr_read_bytes": sum(part.read_bytes for part in parts),
         "ddr_write_bytes": sum(part.write_bytes for part in parts),
         "spill_bytes": sum(part.spill_bytes for part in parts),
     }

@@ -140,5 +140,5 @@ class EngineCheck:
             suspects = heads
         in_head = [call in heads for call in suspects]
         location = "head" if all(in_head) else "last layer or head" if any(in_head) else f"layer {layers[0]}"
-        unique = self._layout.unique_names
-        return location, tuple(call.graph if unique else f"{call.stage}/{call.graph}" for call in suspects)
+        names = (c.graph if c.graph.startswith(c.stage) else f"{c.stage}/{c.graph}" for c in suspects)
+        return location, tuple(names)

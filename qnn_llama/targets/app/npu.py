@@ -18,7 +18,6 @@ from qnn_llama.errors import EngineError, UnsupportedHost, UsageError
 from qnn_llama.runner.engines.compiled import Codes, CompiledBackend
 from qnn_llama.runner.engines.host import HostEngine
 from qnn_llama.runner.remote.qnn_errors import explain_log
-from qnn_llama.targets.app.onnx_model import wrapping_model
 
 # ONNX Runtime pools a binary's graphs by name for the whole process, until each has been opened.
 _LOADING = threading.Lock()
@@ -29,7 +28,8 @@ def npu_engine(pack: Pack) -> HostEngine:
     emulated = platform.machine().lower() in ("x86_64", "amd64")
     binaries = pack.binaries(_choose_chip(pack, emulated))
     for binary in binaries:
-        pack.file(binary.file)
+        for name in (binary.file, *(wrapper.file for wrapper in binary.wrappers)):
+            pack.file(name)
     embed, tables = MappedEmbedding([pack.file(name) for name in pack.manifest.embedding]), pack.tables
     graphs = _Graphs(pack, binaries)
     backend = CompiledBackend(binaries, graphs.execute, graphs.close)
@@ -140,15 +140,15 @@ class _Graphs:
             return {(b.file, graph.name): self._open(b, graph) for b in self._binaries for graph in b.graphs}
 
     def _open(self, binary: Binary, graph: CompiledGraph) -> Any:
-        (runtime, devices, backend), path = _runtime(), self._pack.path / binary.file
+        runtime, devices, backend = _runtime()
+        wrapper = next(wrapper for wrapper in binary.wrappers if wrapper.graphs == (graph.name,))
         options = runtime.SessionOptions()
         options.intra_op_num_threads = 1  # the CPU runs no op, so a pool of threads would only spin
-        options.add_session_config_entry("ep.context_file_path", str(path.with_suffix(".onnx")))
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         options.add_session_config_entry("ep.share_ep_contexts", "1")
         options.add_provider_for_devices(devices, {"backend_path": backend, "htp_performance_mode": "burst"})
         try:
-            return runtime.InferenceSession(wrapping_model(graph, path.name), options, enable_fallback=False)
+            return runtime.InferenceSession(self._pack.file(wrapper.file), options, enable_fallback=False)
         except Exception as error:
             raise self._failure(f"load {binary.file}", error) from error
 

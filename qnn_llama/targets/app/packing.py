@@ -9,28 +9,30 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from qnn_llama.bundle import CONTINUATIONS_FILE, TABLES_FILE, Bundle, adapters, pack
+from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle, adapters, pack
 from qnn_llama.bundle.chips import Chip
-from qnn_llama.bundle.manifest import DRAFT_FOLDER, Binary, Programs, file_records
+from qnn_llama.bundle.manifest import DRAFT_FOLDER, Binary, file_records
+from qnn_llama.bundle.older import OBSOLETE_IN_PACK
 from qnn_llama.bundle.pack import Pack, PackedChip, PackManifest
-from qnn_llama.bundle.weights import EMBEDDING_FILE, HEAD_FILE, save_arrays
-from qnn_llama.errors import BundleError, ContextOverflow, UsageError
+from qnn_llama.bundle.weights import EMBEDDING_FILE, save_arrays
+from qnn_llama.errors import ContextOverflow, UsageError
 from qnn_llama.evaluation.report.timing import estimated_seconds
 from qnn_llama.files import check_swappable, readable_size, replacing_folder
-from qnn_llama.htp.compiler import shares_weights
 from qnn_llama.htp.libraries import host_problem
-from qnn_llama.htp.twin import emulator_twin
+from qnn_llama.htp.twin import programs_for
 from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.sequence import common_prefix
 from qnn_llama.runner.session.model import HostModel
+from qnn_llama.targets.app.wrappers import write_wrappers
 from qnn_llama.targets.engines import open_engine
+from qnn_llama.text.checks import text_checks
 from qnn_llama.text.template import as_datetime, wall_clock
 from qnn_llama.text.tokenizer import Tokenizer
 
 ASSET_PACK_BYTES = 1_500_000_000  # the most that one of Google Play's asset packs may hold
 _OWN_FILES = re.compile(
-    r"(draft/)?(pack\.(json|sha256)|tokenizer\.json\.gzip|(tables|head|continuations|embedding_\d+)\.safetensors"
-    r"|system\.session|[A-Z][A-Z0-9]+/(layers|head|rough|encoder)_\d+_\d+\.bin)"
+    r"(draft/)?(pack\.(json|sha256)|tokenizer\.json\.gzip|(tables|continuations|embedding_\d+)\.safetensors"
+    r"|system\.session|[A-Z][A-Z0-9]+/((layers|head|encoder)_\d+_\d+(\.bin|_\w+\.onnx)|\w+_w\d+_c\d+\.onnx))"
 )
 
 
@@ -49,24 +51,15 @@ def write_pack(
         bundle.adapters.load(name)
     date = wall_clock()
     opening = None if system is None else _system_ids(bundle, system, date)
-    programs = [emulator_twin(each, progress) if emulator else _device_programs(each) for each in bundles]
+    programs = [programs_for(each, emulator, progress) for each in bundles]
     with replacing_folder(output) as folder:
-        plan = bundle.plan
-        if plan.shortlist:  # the CPU's copy of the head serves for all of it too
-            plan = replace(plan, heads=())
-            shutil.copyfile(bundle.file(HEAD_FILE), folder / pack.HEAD_FILE)
-        binaries = tuple(
-            _copy(binary, each.folder, folder)
-            for each in programs
-            for binary in each.binaries
-            if plan.heads or binary.stage.kind != "head"
-        )
+        binaries = tuple(_copy(binary, each.folder, folder) for each in programs for binary in each.binaries)
         if table := bundle.optional_file(CONTINUATIONS_FILE):
             shutil.copyfile(table, folder / CONTINUATIONS_FILE)
         if draft := bundle.draft:
             write_pack(draft, folder / DRAFT_FOLDER, chips, None, emulator, progress)
         embedding = _write_embedding(bundle, folder)
-        save_arrays(folder / TABLES_FILE, bundle.tables)
+        save_arrays(folder / pack.TABLES_FILE, bundle.tables)
         (folder / pack.TOKENIZER_FILE).write_bytes(
             gzip.compress(bundle.tokenizer.tokenizer_json.encode(), mtime=0)
         )
@@ -77,7 +70,7 @@ def write_pack(
             fingerprint=bundle.fingerprint,
             qairt_version=bundle.manifest.qairt_version,
             emulator=emulator,
-            plan=plan,
+            plan=bundle.plan,
             binaries=binaries,
             chips={each.chip.name: _packed_chip(each) for each in bundles},
             embedding=embedding,
@@ -86,29 +79,32 @@ def write_pack(
             files=file_records(folder),
             draft=bundle.manifest.draft,
         )
-        pack.write_pack_manifest(folder, manifest)
+        finish_pack(folder, manifest)
         for name in names:
-            (folder / adapters.FOLDER).mkdir(exist_ok=True)
-            shutil.copy(bundle.adapters.path(name), folder / adapters.FOLDER)
+            bundle.adapters.ship(name, adapters.Adapters(folder, bundle.fingerprint))
         _check_replaceable(output, bundle)  # compiling takes minutes, in which the folder may have changed
     return Pack(output)
+
+
+def finish_pack(folder: Path, manifest: PackManifest) -> PackManifest:
+    """Writes the manifest, with all that a runtime needn't work out: the wrappers and the checks of its text."""
+    binaries: list[Binary] = []
+    for soc in manifest.chips:
+        binaries += write_wrappers(folder, manifest.plan, [b for b in manifest.binaries if b.soc == soc])
+    wrappers = file_records(folder, (wrapper.file for binary in binaries for wrapper in binary.wrappers))
+    checks = text_checks(Tokenizer(pack.read_tokenizer(folder / pack.TOKENIZER_FILE, manifest.chat)))
+    if (draft := manifest.draft) and Path(draft.name).is_absolute():
+        draft = replace(draft, name=Path(draft.name).name)
+    files = manifest.files | wrappers
+    finished = replace(manifest, binaries=tuple(binaries), files=files, checks=checks, draft=draft)
+    pack.write_pack_manifest(folder, finished)
+    return finished
 
 
 def _packed_chip(bundle: Bundle) -> PackedChip:
     return PackedChip(
         bundle.chip.hexagon, bundle.chip.soc_model, bundle.chip.parts, estimated_seconds(bundle)
     )
-
-
-def _device_programs(bundle: Bundle) -> Programs:
-    for binary in bundle.binaries:
-        if binary.shared_weights and not shares_weights(bundle.chip):
-            raise BundleError(
-                f"An earlier release shared this bundle's weights between graphs, which {bundle.chip} can't load. "
-                f"Compile it again with `{bundle.compile_command}`."
-            )
-        bundle.file(binary.file)
-    return Programs(bundle.path, bundle.binaries)
 
 
 def _copy(binary: Binary, source: Path, folder: Path) -> Binary:
@@ -179,7 +175,7 @@ def _check_replaceable(output: Path, bundle: Bundle) -> None:
         name, copy = path.relative_to(output), bundle.path / path.relative_to(output)
         if name.parts[0] == adapters.FOLDER:  # one that only this pack has would be lost
             return copy.is_file()
-        return bool(_OWN_FILES.fullmatch(name.as_posix()))
+        return any(pattern.fullmatch(name.as_posix()) for pattern in (_OWN_FILES, OBSOLETE_IN_PACK))
 
     if theirs := [
         str(p.relative_to(output)) for p in sorted(output.rglob("*")) if not p.is_dir() and not is_ours(p)

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
 import pytest
 
+from qnn_llama.text.generation_config import read_generation
 from support.stand_in import HashModel, small_config
-from support.tiny import byte_tokenizer
+from support.tiny import CHATML, byte_tokenizer
 from support.tokenizers import ours
 
 OPTIONS = {"max_new_tokens": 12, "temperature": 1, "seed": 1}
@@ -52,6 +54,8 @@ def first_port(manifest, role):
     ("change", "problem"),
     [
         (lambda m: m.update(format_version=99), "Upgrade"),
+        (lambda m: m.update(format_version=1), "qnn-llama upgrade"),
+        (lambda m: m["checks"][0]["ids"].pop(), "other tokens than Python does for plain text"),
         (lambda m: m["binaries"][1].update(shared_weights=True), "--emulator"),
         (lambda m: m["binaries"][0].update(file="../layers_0_2.bin"), "has no file"),
         (lambda m: m["binaries"].pop(), "lacks the graph"),
@@ -64,6 +68,36 @@ def first_port(manifest, role):
 def test_a_manifest_that_cant_run_here_is_refused(native, pack, change, problem):
     edit(pack, change)
     assert problem in refusal(native, pack)
+
+
+def pack_with(folder, **changes):
+    spec = replace(ours(byte_tokenizer()).spec, **changes)
+    return HashModel(folder, small_config(288), contexts=(96,)).write_pack(spec)
+
+
+@pytest.mark.parametrize(
+    ("expression", "agrees"),
+    [
+        ("message['content'].title()", False),
+        ("message['content'] | e", False),
+        ("message['content'] | center(30)", False),
+        ("message['content'].zfill(30)", False),
+        ("message['content'].upper() | trim", True),
+        ("strftime_now('%d %b %Y %H:%M:%S') + message['content']", True),
+    ],
+)
+def test_a_template_that_renders_differently_here_is_refused(native, tmp_path, expression, agrees):
+    pack = pack_with(tmp_path, chat_template=CHATML.replace("message['content']", f"({expression})"))
+    if agrees:
+        assert native.call("load", pack=pack, options={}, script={})["has_template"]
+    else:
+        assert "other tokens than Python does" in refusal(native, pack)
+
+
+@pytest.mark.parametrize("top_k", [-1, 50.0])
+def test_sampling_defaults_reach_the_runtime_in_types_that_it_takes(native, tmp_path, top_k):
+    generation, _ = read_generation({"do_sample": True, "top_k": top_k}, ())
+    assert chat(native, pack_with(tmp_path, generation=generation))("Hi")["value"]["reply"]["tokens"]
 
 
 def test_another_chip_is_refused_with_both_names(native, pack):

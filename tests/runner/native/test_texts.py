@@ -1,6 +1,6 @@
 """The conformance suite's texts: published tokenizers and templates, on both runners and in transformers."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,9 +9,10 @@ import yaml
 from huggingface_hub import snapshot_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from qnn_llama.text.conventions import CALL_FORMATS
-from qnn_llama.text.spec import CallFormat
+from qnn_llama.text.spec import CallFormat, Chat
 from qnn_llama.text.tokenizer import Tokenizer
 from support.native import unavailable
 from support.templates import LISTS_TOOLS
@@ -23,7 +24,8 @@ CASES = yaml.safe_load(Path(__file__).with_name("texts.yaml").read_text("utf-8")
 
 def use(both, spec, folder):
     (folder / "tokenizer.json").write_text(spec.tokenizer_json, "utf-8")
-    return both.send("tokenizer", file=folder / "tokenizer.json", chat=asdict(Tokenizer(spec).chat))
+    chat = TypeAdapter(Chat).dump_python(Tokenizer(spec).chat, by_alias=True)
+    return both.send("tokenizer", file=folder / "tokenizer.json", chat=chat)
 
 
 def encode_chat(both, case):

@@ -96,6 +96,7 @@ def test_a_devices_pack_holds_its_binaries_and_little_else(bundle, tmp_path, cap
     ]
     assert {path.suffix for path in made.path.rglob("*.*")} == {
         ".bin",
+        ".onnx",
         ".safetensors",
         ".gzip",
         ".json",

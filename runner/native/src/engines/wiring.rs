@@ -101,9 +101,8 @@ impl Wiring {
             places: HashMap::new(),
             encodings: vec![None; plan.kept().count()],
         };
-        let chained = builder.can_chain_shards()?;
-        let steps = plan.steps.iter().map(|step| builder.route(step, chained)).collect::<Result<_>>()?;
-        let mut heads: Vec<_> = heads.iter().map(|head| builder.route(head, false)).collect::<Result<_>>()?;
+        let steps = plan.steps.iter().map(|step| builder.route(step)).collect::<Result<_>>()?;
+        let mut heads: Vec<_> = heads.iter().map(|head| builder.route(head)).collect::<Result<_>>()?;
         heads.sort_by_key(|head| head.width);
         let encoder = plan.images.as_ref().map(|format| builder.encoder(format)).transpose()?;
         let kept_encodings = builder.encodings.into_iter().flatten().collect();
@@ -152,36 +151,22 @@ impl<'a> Builder<'a> {
         found.ok_or_else(|| error!(Pack, "it lacks the graph {} of {}", name.graph, name.stage))
     }
 
-    /// Shards share a spill buffer only if they load together. That takes graph names that differ between
-    /// binaries, which a bundle of format 1 lacks, and a hidden state that passes on with no conversion.
-    fn can_chain_shards(&self) -> Result<bool> {
-        let mut names = HashSet::new();
-        let mut graphs = self.description.binaries.iter().flat_map(|binary| &binary.graphs);
-        let mut possible = graphs.all(|graph| names.insert(&graph.name));
-        let steps = &self.description.plan.steps;
-        let hidden = |ports: &'a [Port]| {
-            ports.iter().find(|port| port.role == Role::Hidden).map(|port| (&port.shape, port.encoding))
-        };
-        for step in steps {
-            possible &=
-                step.calls.iter().map(|call| &call.stage).eq(steps[0].calls.iter().map(|call| &call.stage));
-            for pair in step.calls.windows(2) {
-                possible &= hidden(&self.find(&pair[0])?.2.outputs) == hidden(&self.find(&pair[1])?.2.inputs);
-            }
-        }
-        Ok(possible)
-    }
-
-    fn route(&mut self, sequence: &Sequence, chained: bool) -> Result<Route> {
+    /// The calls make one chain if the pack has a wrapper of them all, which gives them one spill buffer.
+    fn route(&mut self, sequence: &Sequence) -> Result<Route> {
         let (width, context) = (sequence.width as usize, sequence.context as usize);
         let mut route = Route { width, context, kept: vec![None; self.encodings.len()], ..Route::default() };
-        let (mut hidden, mut graphs) = (None, Vec::new());
+        let (mut chained, mut hidden, mut graphs) = (false, None, Vec::new());
         for name in &sequence.calls {
             let (binary, index, graph) = self.find(name)?;
+            let names = sequence.calls.iter().map(|call| &call.graph);
+            chained |= self.description.binaries[binary].wrapper(names).is_some();
             let mut call = Call { binary, graph: index, inputs: Vec::new(), outputs: Vec::new() };
             for port in &graph.inputs {
                 let place = self.place(port, &route, None)?;
-                call.inputs.push(hidden.filter(|_| port.role == Role::Hidden).unwrap_or(place));
+                let passed = hidden.filter(|_| port.role == Role::Hidden);
+                let fits = passed.is_none_or(|(_, encoding)| encoding == port.encoding);
+                ensure!(fits, Pack, "the graphs disagree about the encoding of {}", port.name);
+                call.inputs.push(passed.map_or(place, |(earlier, _)| earlier));
             }
             if hidden.is_none() {
                 route.chains.push(self.wiring.chains.len());
@@ -194,7 +179,7 @@ impl<'a> Builder<'a> {
                     route.kept[self.kept_number(port)?] = Some(index);
                 }
                 if chained && port.role == Role::Hidden {
-                    hidden = call.outputs.last().copied();
+                    hidden = Some((place, port.encoding));
                 }
             }
             self.wiring.chains.last_mut().expect("a chain").push(call);

@@ -1,8 +1,8 @@
 //! A model as data: its graphs, what each graph input and output holds, and the calls that make a step.
 //!
-//! A pack has this in pack.json, and the agent gets it from the host. Nothing here names a model family.
+//! A pack has this in pack.json. Nothing here names a model family.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
@@ -143,10 +143,25 @@ pub struct Binary {
     pub stage: Stage,
     pub file: PathBuf,
     pub shared_weights: bool,
-    /// The buffer into which its graphs spill what doesn't fit on the chip; 0 if there is none or it is unknown.
-    #[serde(default)]
-    pub spill_buffer_bytes: u64,
     pub graphs: Vec<Graph>,
+    /// Those that start with one of its graphs.
+    #[serde(default)]
+    pub wrappers: Vec<Wrapper>,
+}
+
+impl Binary {
+    /// The ONNX model that calls these graphs.
+    pub fn wrapper<'a>(&self, graphs: impl Iterator<Item = &'a String> + Clone) -> Option<&Path> {
+        let found = self.wrappers.iter().find(|wrapper| wrapper.graphs.iter().eq(graphs.clone()));
+        found.map(|wrapper| &*wrapper.file)
+    }
+}
+
+/// An ONNX model that calls one graph, or the graphs of a whole step.
+#[derive(Clone, Deserialize)]
+pub struct Wrapper {
+    pub file: PathBuf,
+    graphs: Vec<String>,
 }
 
 #[derive(Clone, Deserialize)]

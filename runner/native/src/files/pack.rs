@@ -14,7 +14,7 @@ use crate::{Error, Result, ensure, error};
 const MANIFEST: &str = "pack.json";
 const DRAFT_FOLDER: &str = "draft";
 const FORMAT: &str = "qnn-llama-pack";
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 const REMEDY: &str = "Copy the pack again, or make it again with `qnn-llama pack --for app`.";
 
@@ -117,6 +117,9 @@ impl Pack {
         );
         for binary in &mut binaries {
             binary.file = self.file(&binary.file)?;
+            for wrapper in &mut binary.wrappers {
+                wrapper.file = self.file(&wrapper.file)?;
+            }
         }
         let embedding = manifest.embedding.iter().map(|name| self.file(name)).collect::<Result<_>>()?;
         Ok(Description {
@@ -222,6 +225,12 @@ fn parse_manifest(path: &Path, text: &[u8], checksum: Result<Vec<u8>>) -> Result
     let Format { format, format_version } =
         serde_json::from_slice(text).map_err(|cause| damaged(path, cause))?;
     ensure!(format == FORMAT, Pack, "{shown} belongs to another program. {REMEDY}");
+    ensure!(
+        format_version >= FORMAT_VERSION,
+        Pack,
+        "{shown} has the older pack format {format_version}. Convert it with `qnn-llama upgrade {}`.",
+        path.parent().unwrap_or(path).display()
+    );
     ensure!(
         format_version == FORMAT_VERSION,
         Pack,

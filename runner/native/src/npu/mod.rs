@@ -1,10 +1,10 @@
 //! The back end that runs context binaries on the NPU, or on x86 on Qualcomm's emulator, through ONNX Runtime.
 
 mod library;
-mod onnx;
+mod wrapper;
 
-use std::ffi::{CStr, CString};
-use std::path::{Path, PathBuf};
+use std::ffi::CStr;
+use std::path::PathBuf;
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -13,6 +13,7 @@ use ort_sys::{
     ONNXTensorElementDataType as Element, OrtAllocator, OrtAllocatorType, OrtApi, OrtDeviceMemoryType,
     OrtMemType, OrtMemoryInfo, OrtMemoryInfoDeviceType, OrtSession, OrtValue,
 };
+use wrapper::{Value, Wrapper};
 
 use crate::engines::backend::{Backend, Failure, Loader, Region, SharedMemory};
 use crate::engines::wiring::Chain;
@@ -89,7 +90,7 @@ struct Session {
     chain: usize,
     session: Owned<OrtSession>,
     /// The inputs, then the outputs.
-    values: Vec<(CString, onnx::Value)>,
+    values: Vec<Value>,
     input_count: usize,
 }
 
@@ -115,9 +116,10 @@ impl Npu {
         for (index, binary) in binaries.iter().enumerate() {
             // Even after a failure every graph is asked for, so that none stays in the pool.
             let own = chains.iter().enumerate().filter(|(_, chain)| chain[0].binary == index);
-            let mut failure = None;
+            let calls = chains.iter().flatten().filter(|call| call.binary == index);
+            let (pooled, mut failure) = (calls.count() == binary.graphs.len(), None);
             for (number, chain) in own {
-                match Session::open(library, binaries, chain, number) {
+                match Session::open(library, binaries, chain, number, pooled) {
                     Ok(session) => npu.sessions.push(session),
                     Err(cause) => failure = failure.or(Some(cause)),
                 }
@@ -134,18 +136,19 @@ impl Npu {
         Ok(npu)
     }
 
-    unsafe fn tensor(&self, value: &onnx::Value, region: Region) -> Result<Owned<OrtValue>> {
+    unsafe fn tensor(&self, value: &Value, region: Region) -> Result<Owned<OrtValue>> {
         let memory = self
             .shared
             .as_ref()
             .filter(|_| region.shared)
             .map_or(&self.plain_memory, |shared| &shared.memory);
-        let element = match value.dtype {
+        let element = match value.port.encoding.dtype {
             DataType::Uint8 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
             DataType::Uint16 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
             DataType::Float16 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
         };
-        let (address, shape, rank) = (region.address.cast(), value.shape.as_ptr(), value.shape.len());
+        let sizes: Vec<i64> = value.port.shape.iter().map(|&size| size.into()).collect();
+        let (address, shape, rank) = (region.address.cast(), sizes.as_ptr(), sizes.len());
         Owned::new(self.api.ReleaseValue, |out| unsafe {
             ort!(
                 self.api,
@@ -156,10 +159,9 @@ impl Npu {
 
     unsafe fn execute(&self, chain: usize, regions: &[Region]) -> Result<()> {
         let session = self.sessions.iter().find(|session| session.chain == chain).expect("a loaded chain");
-        let tensors =
-            session.values.iter().map(|(_, value)| unsafe { self.tensor(value, regions[value.region]) });
+        let tensors = session.values.iter().map(|value| unsafe { self.tensor(value, regions[value.region]) });
         let tensors = tensors.collect::<Result<Vec<_>>>()?;
-        let names: Vec<_> = session.values.iter().map(|(name, _)| name.as_ptr()).collect();
+        let names: Vec<_> = session.values.iter().map(|value| value.name.as_ptr()).collect();
         let mut pointers: Vec<_> = tensors.iter().map(|tensor| tensor.0).collect();
         let (input_names, output_names) = names.split_at(session.input_count);
         let (inputs, outputs) = pointers.split_at_mut(session.input_count);
@@ -205,18 +207,21 @@ impl Drop for Npu {
 }
 
 impl Session {
-    fn open(library: &Library, binaries: &[Binary], chain: &Chain, number: usize) -> Result<Self> {
+    /// Without `pooled`, the binaries are loaded for this chain alone, and their other graphs are dropped.
+    fn open(
+        library: &Library,
+        binaries: &[Binary],
+        chain: &Chain,
+        number: usize,
+        pooled: bool,
+    ) -> Result<Self> {
+        let model = Wrapper::read(binaries, chain)?;
         // The plugin finds binaries by their path from a model file, which needn't exist.
-        let files = || chain.iter().map(|call| &binaries[call.binary].file);
-        let mut folders = binaries[chain[0].binary].file.ancestors().skip(1);
-        let folder =
-            folders.find(|folder| files().all(|file| file.starts_with(folder))).unwrap_or(Path::new(""));
-        let model = onnx::wrap(binaries, chain, folder);
-        let model_path = c_string(Path::new(".").join(folder).join("model.onnx"))?;
+        let model_path = c_string(model.folder.join("model.onnx"))?;
         let settings: [(&CStr, &CStr); 3] = [
             (c"ep.context_file_path", &model_path),
             (c"session.disable_cpu_ep_fallback", c"1"),
-            (c"ep.share_ep_contexts", c"1"),
+            (c"ep.share_ep_contexts", if pooled { c"1" } else { c"0" }),
         ];
         let provider: [(&CStr, &CStr); 3] = [
             (c"backend_path", &library.backend_path),
@@ -251,9 +256,8 @@ impl Session {
             })?
         };
         let input_count = model.inputs.len();
-        let values =
-            model.inputs.into_iter().chain(model.outputs).map(|value| Ok((c_string(&value.name)?, value)));
-        Ok(Self { chain: number, session, values: values.collect::<Result<_>>()?, input_count })
+        let values = model.inputs.into_iter().chain(model.outputs).collect();
+        Ok(Self { chain: number, session, values, input_count })
     }
 }
 

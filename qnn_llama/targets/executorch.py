@@ -1,0 +1,54 @@
+"""Writes a bundle's binaries as ExecuTorch programs (.pte), for an app that runs graphs itself."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from qnn_llama.bundle import Bundle
+from qnn_llama.bundle.chips import Chip
+from qnn_llama.bundle.pack import TABLES_FILE
+from qnn_llama.bundle.weights import save_arrays
+from qnn_llama.errors import UsageError
+from qnn_llama.files import check_swappable, replacing_folder, write_text
+from qnn_llama.htp.program import write_program
+from qnn_llama.htp.twin import programs_for
+from qnn_llama.htp.worker import Worker
+from qnn_llama.progress import Progress
+
+INDEX_FILE = "programs.json"
+_OWN_FILES = re.compile(
+    r"programs\.json|tables\.safetensors|([A-Z][A-Z0-9]+/)?(layers|head|encoder)_\d+_\d+\.pte"
+)
+
+
+def write_programs(
+    bundle: Bundle, output: Path, chips: Sequence[Chip], emulator: bool, progress: Progress
+) -> None:
+    """With the plan, the ports and the position tables. Several chips get a folder each."""
+    output, written = output.resolve(), []
+    _check_replaceable(output)
+    sources = [programs_for(bundle.for_chip(chip), emulator, progress) for chip in chips]
+    advance = progress.stage("Writing programs", sum(len(source.binaries) for source in sources))
+    with replacing_folder(output) as folder:
+        for source in sources:
+            for binary in source.binaries:
+                name = (
+                    f"{binary.stage.name}.pte" if len(chips) == 1 else f"{binary.soc}/{binary.stage.name}.pte"
+                )
+                (folder / name).parent.mkdir(exist_ok=True)
+                write_program(binary, source.folder, folder / name, Worker(), shared_buffer=not emulator)
+                written.append(asdict(replace(binary, file=name)))
+                advance()
+        save_arrays(folder / TABLES_FILE, bundle.tables)
+        write_text(folder / INDEX_FILE, json.dumps({"plan": asdict(bundle.plan), "programs": written}))
+        _check_replaceable(output)
+
+
+def _check_replaceable(output: Path) -> None:
+    files = [path.relative_to(output).as_posix() for path in output.rglob("*") if not path.is_dir()]
+    is_ours = not files or (INDEX_FILE in files and all(map(_OWN_FILES.fullmatch, files)))
+    if output.is_file() or not is_ours:
+        raise UsageError(f"{output} holds files of your own, so it is left alone. Choose another -o.")
+    check_swappable(output, UsageError)
