@@ -18,11 +18,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from qnn_llama.bundle import TABLES_FILE
-from qnn_llama.bundle.weights import save_arrays
 from qnn_llama.model.config import Layer, ModelConfig, Rope
 from qnn_llama.progress import Progress
-from qnn_llama.runner.shortlist import LEVELS
 from qnn_llama.targets.native.cargo import compiled
 from qnn_llama.text.spec import TokenizerSpec
 
@@ -44,7 +41,6 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM3-3B", help="one with Llama 3's tokens")
     parser.add_argument("--cache", default="uint8", choices=["uint8", "uint16"])
-    parser.add_argument("--shortlist", type=int, default=1024, help="0 for an exact head")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     with TemporaryDirectory() as name:
@@ -53,12 +49,7 @@ def main() -> None:
             program = shutil.copy(built / "examples" / "stand-in", folder)
             print(f"libqnn_llama.so: {(built / 'libqnn_llama.so').stat().st_size / 1e6:.1f} MB")
         (folder / "text").write_text(arguments.text.read_text("utf-8")[: 8 * CONTEXT], "utf-8")
-        model = HashModel(
-            folder / "pack", CONFIG, cache=arguments.cache, shortlist=arguments.shortlist, **SIZES
-        )
-        if arguments.shortlist:  # steep enough for sampling to recite too
-            steep = {LEVELS: np.linspace(0, 30, 1 << 16, dtype=np.float32)}
-            save_arrays(model.folder / TABLES_FILE, model.tables | steep)
+        model = HashModel(folder / "pack", CONFIG, cache=arguments.cache, **SIZES)
         tokenizer = Path(hf_hub_download(arguments.tokenizer, "tokenizer.json")).read_text("utf-8")
         command = [program, "bench", model.write_pack(TokenizerSpec(tokenizer)), folder / "text"]
         cache_bytes = sum(cache.heads * cache.size for cache in model.plan.caches) * CONTEXT
@@ -73,7 +64,7 @@ def main() -> None:
 
 
 def figures(runs: list[dict[str, float]], cache_bytes: int) -> str:
-    """Memory is the process's peak, without the KV cache and the mapped pages of the embedding and head."""
+    """Memory is the process's peak, without the KV cache and the mapped pages of the embedding."""
     milliseconds = statistics.median(run["ms_per_token"] for run in runs)
     loading = max(1024 * run["load_peak_kb"] for run in runs)
     chatting = max(1024 * (run["peak_kb"] - run["embedding_kb"]) - cache_bytes for run in runs)

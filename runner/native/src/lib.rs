@@ -10,10 +10,17 @@ pub mod images;
 pub mod npu;
 
 #[cfg(feature = "sessions")]
+pub mod sampling;
+#[cfg(feature = "sessions")]
 pub mod session;
+#[cfg(feature = "sessions")]
+pub mod speculation;
 #[cfg(feature = "sessions")]
 pub mod text;
 
 pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "sessions")]
-pub use session::{Canceller, LoadOptions, Model, Options, Piece, Prompt, Reply, Session, SessionOptions};
+pub use {
+    sampling::options::Options,
+    session::{Canceller, LoadOptions, Model, Piece, Prompt, Reply, Session, SessionOptions},
+};

@@ -5,11 +5,10 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use qnn_llama::engines::backend::{Backend, Failure, Region, SharedMemory};
-use qnn_llama::engines::sampler::draw;
 use qnn_llama::files::description::{Graph, Port, Role};
 use qnn_llama::files::pack::Machine;
-use qnn_llama::files::tensors::TensorFile;
-use qnn_llama::session::parse_options;
+use qnn_llama::sampling::distribution::uniform;
+use qnn_llama::sampling::options::parse_options;
 use qnn_llama::{LoadOptions, Model, Options, Prompt, SessionOptions};
 use serde_json::json;
 
@@ -27,8 +26,6 @@ struct Reciter {
     recital: Arc<Mutex<Recital>>,
     /// A row of uint16 logits, bell-shaped, in the lower half of the codes.
     noise: Vec<u8>,
-    /// With a rough head, the whole head's rows. A query that is like a token's row gives that token the best score.
-    head: Option<TensorFile>,
 }
 
 fn thread_seconds() -> f64 {
@@ -81,23 +78,13 @@ impl Backend for Reciter {
             for (port, region) in outputs {
                 for (row, &position) in rows(port, region, width).zip(&positions) {
                     let next = *recital.tokens.get(position as usize).unwrap_or(&0) as usize;
-                    if let Some(head) = self.head.as_ref().filter(|_| port.role == Role::Query) {
-                        let weights =
-                            &head.tensor("head.weight:codes").unwrap().bytes[next * row.len() / 2..];
-                        for (code, &weight) in row.as_chunks_mut().0.iter_mut().zip(weights) {
-                            *code = (port.encoding.zero_point as u16)
-                                .wrapping_add_signed(4 * i16::from(weight as i8))
-                                .to_le_bytes();
-                        }
-                        continue;
-                    }
                     if port.role != Role::Logits {
                         row.fill(1);
                         row[..2].copy_from_slice(&position.to_le_bytes());
                         continue;
                     }
                     let first = 2 * port.first_id.unwrap() as usize;
-                    let shift = 2 * (usize::from(position) * 7919 % (1 << 17)); // each row has a shortlist of its own
+                    let shift = 2 * (usize::from(position) * 7919 % (1 << 17)); // each row has noise of its own
                     row.copy_from_slice(&self.noise[shift + first..][..row.len()]);
                     if let Some(code) = (2 * next).checked_sub(first).and_then(|at| row.get_mut(at..at + 2)) {
                         code.fill(0xFF);
@@ -117,18 +104,13 @@ impl Backend for Reciter {
 /// The reply is the end of `text`, and fills the context. `options` must have max_new_tokens.
 pub fn run(pack: &Path, text: &str, options: &str) -> Result<(), Box<dyn Error>> {
     let (recital, options): (Arc<Mutex<Recital>>, Options) = (Arc::default(), parse_options(options)?);
-    let (shared, head) = (recital.clone(), pack.join("head.safetensors"));
+    let shared = recital.clone();
     let loader: qnn_llama::engines::backend::Loader = Box::new(move |binaries, chains| {
         let chains =
             chains.iter().map(|chain| chain.iter().map(|call| call.graph(binaries).clone()).collect());
-        let bell = |id: u64| ((0..4).map(|term| draw(term, id)).sum::<f64>() * 8000.0) as u16;
+        let bell = |id: u64| ((0..4).map(|term| uniform(term, id)).sum::<f64>() * 8000.0) as u16;
         let noise = (0..1 << 18).flat_map(|id| bell(id).to_le_bytes()).collect();
-        Ok(Box::new(Reciter {
-            chains: chains.collect(),
-            recital: shared.clone(),
-            noise,
-            head: TensorFile::open(&head).ok(),
-        }))
+        Ok(Box::new(Reciter { chains: chains.collect(), recital: shared.clone(), noise }))
     });
     let model =
         Model::load_on(pack, &LoadOptions::default(), Machine { emulated: false, soc: None }, loader)?;
@@ -149,7 +131,7 @@ pub fn run(pack: &Path, text: &str, options: &str) -> Result<(), Box<dyn Error>>
         "load_seconds": reply.stats.load_seconds,
         "load_peak_kb": load_peak,
         "peak_kb": kilobytes("VmHWM:"),
-        "embedding_kb": mapped_kilobytes("/embedding_").zip(mapped_kilobytes("/head.")).map(|(a, b)| a + b),
+        "embedding_kb": mapped_kilobytes("/embedding_"),
     });
     println!("{figures}");
     Ok(())

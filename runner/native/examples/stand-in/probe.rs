@@ -7,8 +7,9 @@ use std::sync::{Arc, LazyLock, Mutex};
 use qnn_llama::bindings::frames::Frame;
 use qnn_llama::bindings::requests::caught;
 use qnn_llama::engines::backend::Loader;
-use qnn_llama::files::saved::Message;
-use qnn_llama::images::{ImageFormat, Picture};
+use qnn_llama::files::image_format::ImageFormat;
+use qnn_llama::files::state::Message;
+use qnn_llama::images::Pixels;
 use qnn_llama::text::chat::Chat;
 use qnn_llama::text::tokenizer::{Extras, Tokenizer};
 use qnn_llama::text::tool_calls::split_calls;
@@ -88,6 +89,7 @@ fn carry_out(probe: Probe, data: &[u8]) -> Result<Value> {
                 tools: &tools,
                 template_args: Some(&template_args),
                 continue_final_message: continues,
+                date: None,
             };
             json!(tokenizer().encode_chat(&messages, generation_prompt, extras)?)
         }
@@ -96,7 +98,7 @@ fn carry_out(probe: Probe, data: &[u8]) -> Result<Value> {
         }
         Probe::CutImage { format, shape: [height, width, channels] } => {
             let row = |y| Ok(data.chunks(width * channels).nth(y).expect("a row"));
-            let cut = format.cut(Picture::new((width, height), channels, row)?)?;
+            let cut = format.cut(Pixels::new((width, height), channels, row)?)?;
             json!([cut.grid, Vec::from_iter(cut.tiles.iter().map(|tile| format.patch_rows(tile)))])
         }
     })

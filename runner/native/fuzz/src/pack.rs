@@ -19,7 +19,7 @@ fn run_every_graph() -> Result<()> {
         let (tokens, parents) = (vec![plan.vocabulary - 1], vec![None]);
         let step =
             Step { width: route.width as usize, view, tokens, parents, rows: vec![0], ..Step::default() };
-        engine.run(&mut cache, &step)?;
+        engine.run(&mut cache, &step, &mut |_, _| Ok(()))?;
     }
     Ok(())
 }

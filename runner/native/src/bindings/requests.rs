@@ -13,9 +13,9 @@ use super::handles::{Handle, Handles};
 use super::{packs, transfer};
 use crate::engines::backend::Loader;
 use crate::files::pack::Machine;
-use crate::files::saved::Message;
-use crate::images::Picture;
-use crate::session::parse_options;
+use crate::files::state::Message;
+use crate::images::Pixels;
+use crate::sampling::options::parse_options;
 use crate::{Canceller, LoadOptions, Model, Piece, Prompt, Result, error, npu};
 
 #[derive(Deserialize)]
@@ -155,7 +155,7 @@ impl Runtime {
             }
             Request::AddImage { session, width, height, channels } => {
                 let row = |row| listener(Event::Row { row, size: width * channels });
-                let picture = Picture::new((width, height), channels, row)?;
+                let picture = Pixels::new((width, height), channels, row)?;
                 return Ok(json!({"id": handles.session(session)?.lock()?.add_image(picture)?}));
             }
             Request::Begin(session) => *handles.session(session)?.announced() = Some(Canceller::default()),

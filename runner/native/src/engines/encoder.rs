@@ -1,9 +1,9 @@
 //! The image encoder: graphs that turn one tile's pixels into rows that take the place of tokens' embeddings.
 
-use super::Engine;
 use super::backend::Buffer;
+use super::host::Engine;
 use super::wiring::Place;
-use crate::{Result, ensure, error};
+use crate::Result;
 
 /// `rows` is [tile_tokens, hidden].
 pub struct EncodedTile {
@@ -23,8 +23,7 @@ impl Engine {
     /// `patches` is what `ImageFormat::patch_rows` gives.
     pub fn encode_tile(&mut self, patches: Vec<f32>) -> Result<EncodedTile> {
         let wiring = self.wiring.clone();
-        let route =
-            wiring.encoder.as_ref().ok_or_else(|| error!(Usage, "The model has no image encoder."))?;
+        let route = wiring.encoder.as_ref().expect("a model that sees");
         let port = |places: &[Place]| match places {
             [Place::Scratch(index)] => &wiring.scratch[*index],
             _ => unreachable!("a graph of the encoder has one input and one output"),
@@ -33,11 +32,10 @@ impl Engine {
         for &chain in &route.chains {
             let call = &wiring.chains[chain][0];
             let (input, output) = (port(&call.inputs), port(&call.outputs));
-            ensure!(values.len() == input.count(), Usage, "The tile isn't of the encoder's size.");
             // Images are rare, so these buffers aren't kept, and don't take the NPU's scarce shared memory.
             let (mut given, made) = (Buffer::new(input.bytes(), None)?, Buffer::new(output.bytes(), None)?);
             input.encoding.encode(&values, &mut given);
-            self.run_chain(chain, &[given.region(0, given.len()), made.region(0, made.len())])?;
+            self.run_chain(chain, &[given.whole(), made.whole()])?;
             values.resize(output.count(), 0.0);
             output.encoding.decode(&made, &mut values);
         }

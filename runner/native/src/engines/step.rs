@@ -2,16 +2,14 @@
 
 use serde::Deserialize;
 
-use super::sampler::Pick;
 use crate::files::description::Port;
 use crate::files::tensors::{Tensor, floats};
-use crate::{Result, ensure};
 
 /// Far enough down that softmax gives exactly zero. A quantized mask saturates at its own lowest value.
 const MASKED: f32 = -1e9;
 
 /// Where the graph's view of the cache lies in the buffer, and where the entries lie in the view.
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default)]
 pub struct CacheView {
     /// The context of the graph.
     pub slots: usize,
@@ -28,16 +26,29 @@ impl CacheView {
     pub fn origin(&self) -> usize {
         self.start + self.first_slot
     }
+}
 
-    pub fn check(&self) -> Result<()> {
-        let room = self.slots.checked_sub(self.first_slot);
-        ensure!(room >= Some(self.start.max(self.length)), Usage, "The view lies outside the cache.");
-        Ok(())
+/// Mirrors runner/engines/policies.py.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KvUpdater {
+    /// The view of the cache stays in place, and the mask opens over new entries.
+    #[default]
+    SmartMask,
+    /// The entries end where the view does, and the view moves on through a buffer twice as long.
+    ShiftPointer,
+}
+
+impl KvUpdater {
+    pub fn view(self, length: usize, slots: usize) -> CacheView {
+        match self {
+            Self::SmartMask => CacheView { slots, length, start: 0, first_slot: 0 },
+            Self::ShiftPointer => CacheView { slots, length, start: length, first_slot: slots - length },
+        }
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default)]
 pub struct Step {
     pub width: usize,
     pub view: CacheView,
@@ -50,44 +61,13 @@ pub struct Step {
     pub moves: Vec<(usize, usize)>,
     /// The sequence is longer than the plan's `long_positions_after`.
     pub long_positions: bool,
-    pub pick: Option<Pick>,
     /// [tokens, columns], to use in place of the tokens' rows of the embedding.
     pub embeddings: Option<Vec<f32>>,
 }
 
 impl Step {
-    pub fn check(&self, vocabulary: u32, columns: usize) -> Result<()> {
-        let (view, count) = (&self.view, self.tokens.len());
-        view.check()?;
-        ensure!(
-            (1..=self.width.min(view.slots - view.length)).contains(&count),
-            Usage,
-            "{count} tokens after {} don't fit a step of width {} and context {}.",
-            view.length,
-            self.width,
-            view.slots
-        );
-        ensure!(
-            self.tokens.iter().all(|&token| token < vocabulary),
-            Usage,
-            "A token lies past the vocabulary."
-        );
-        let ordered = self.parents.iter().enumerate().all(|(row, &parent)| parent < Some(row));
-        ensure!(ordered && self.parents.len() == count, Usage, "A row follows no earlier row.");
-        let wanted = self.rows.len() <= self.width && self.rows.iter().all(|&row| row < count);
-        ensure!(wanted, Usage, "A wanted row has no token.");
-        let embedded = self.embeddings.as_ref().is_none_or(|rows| rows.len() == count * columns);
-        ensure!(embedded, Usage, "The embeddings don't match the tokens.");
-        self.pick.as_ref().map_or(Ok(()), Pick::check)
-    }
-
-    pub fn is_chain(&self) -> bool {
-        self.moves.is_empty()
-            && self.parents.iter().enumerate().all(|(row, &parent)| parent == row.checked_sub(1))
-    }
-
     /// The rows that `row` attends to, from itself back. A row of padding sees only itself.
-    pub fn lineage(&self, row: usize) -> impl Iterator<Item = usize> {
+    fn lineage(&self, row: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(row), |&row| *self.parents.get(row)?)
     }
 

@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 
 use crate::files::description::{Binary, Description, Graph, GraphName, Port, Role, Sequence, Update};
 use crate::files::encoding::{DataType, Encoding};
+use crate::files::image_format::ImageFormat;
 use crate::files::tensors::{Dtype, TensorFile};
-use crate::images::ImageFormat;
 use crate::{Result, ensure, error};
 
 // Far above any model's sizes, and low enough that no product of three overflows.

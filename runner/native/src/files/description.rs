@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::encoding::Encoding;
-use crate::images::ImageFormat;
+use super::image_format::ImageFormat;
 
 pub struct Description {
     pub plan: Plan,

@@ -69,31 +69,29 @@ impl Encoding {
         }
     }
 
-    /// The index and value of the first largest code, found with no decoding. None for float16.
-    pub fn largest(&self, codes: &[u8]) -> Option<(usize, f32)> {
-        let (index, code) = match self.dtype {
-            DataType::Uint8 => first_largest(codes, |byte| byte.into()),
-            DataType::Uint16 => first_largest(codes.as_chunks().0, u16::from_le_bytes),
-            DataType::Float16 => None,
-        }?;
-        Some((index, (f32::from(code) - self.zero_point) * self.scale))
+    /// The largest value, or NaN if there is one. Integer codes aren't decoded for it.
+    pub fn largest(&self, codes: &[u8]) -> f32 {
+        let pairs = codes.as_chunks().0.iter().copied();
+        let code: u16 = match self.dtype {
+            DataType::Uint8 => codes.iter().copied().fold(0, u8::max).into(),
+            // Baseline x86 has a vector maximum for signed 16-bit numbers only.
+            DataType::Uint16 => {
+                (pairs.map(|pair| i16::from_le_bytes(pair) ^ i16::MIN).fold(i16::MIN, i16::max) ^ i16::MIN)
+                    as u16
+            }
+            DataType::Float16 => {
+                let values = pairs.map(|pair| f16::from_le_bytes(pair).to_f32());
+                return values.fold(f32::NEG_INFINITY, |best, value| {
+                    if best >= value || best.is_nan() { best } else { value }
+                });
+            }
+        };
+        (f32::from(code) - self.zero_point) * self.scale
     }
 }
 
 fn finite(value: f16) -> f16 {
     if value.is_infinite() { f16::MAX.copysign(value) } else { value }
-}
-
-/// Finds the block first, since a plain maximum compiles to vector instructions and a search doesn't.
-fn first_largest<T: Copy>(items: &[T], code: impl Fn(T) -> u16) -> Option<(usize, u16)> {
-    const BLOCK: usize = 1024;
-    // Baseline x86 has a vector maximum for signed 16-bit numbers only.
-    let signed = |item: &T| (code(*item) ^ 0x8000) as i16;
-    let maxima = items.chunks(BLOCK).map(|block| block.iter().map(signed).fold(i16::MIN, i16::max));
-    let (block, largest) =
-        maxima.enumerate().reduce(|best, next| if next.1 > best.1 { next } else { best })?;
-    let index = block * BLOCK + items[block * BLOCK..].iter().position(|item| signed(item) == largest)?;
-    Some((index, code(items[index])))
 }
 
 #[cfg(test)]
@@ -106,14 +104,5 @@ mod tests {
         let mut codes = [0; 4];
         encoding.encode(&[0.25, 0.75, -1e9, 1e9], &mut codes);
         assert_eq!(codes, [10, 12, 0, 255]);
-    }
-
-    #[test]
-    fn the_largest_code_is_the_first_of_its_ties() {
-        let encoding = Encoding { dtype: DataType::Uint16, scale: 1.0, zero_point: 0.0 };
-        let (mut real, mut codes) = (vec![7.0; 5000], vec![0; 10000]);
-        (real[1500], real[1700], real[4999]) = (40000.0, 40000.0, 40000.0);
-        encoding.encode(&real, &mut codes);
-        assert_eq!(encoding.largest(&codes), Some((1500, 40000.0)));
     }
 }

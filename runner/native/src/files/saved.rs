@@ -1,28 +1,24 @@
-//! A session on disk, in the format of runner/session/saved.py: ids, keys and values, with the messages as metadata.
+//! A session on disk. runner/session/saved.py describes the file.
 //!
-//! Version 1 has one tensor for the keys of all layers and one for their values. Where a model's entries differ in
-//! shape, or there are images, version 2 has a tensor for each. They are float32, up to four times the cache, so they pass through
-//! memory one layer at a time.
+//! Its tensors are float32, up to four times the cache, so they pass through memory one at a time.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
+use std::error::Error;
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::description::{CacheKind, Plan};
+use super::description::Plan;
+use super::older;
+use super::state::{Message, State, image_keys};
 use super::tensors::{Checksum, Dtype, Tensor, TensorFile, floats};
 use crate::{Result, ensure, error};
 
 const FORMAT: &str = "qnn-llama session";
-const STACKED: &str = "1";
-const BY_NAME: &str = "2";
+const VERSION: &str = "3";
 const IDS: &str = "ids";
-const KINDS: [(&str, CacheKind); 2] = [("keys", CacheKind::Keys), ("values", CacheKind::Values)];
-
-pub type Message = Map<String, Value>;
 
 /// What a cache's values depend on.
 pub struct Owner {
@@ -60,63 +56,8 @@ pub struct SavedImage {
 }
 
 pub struct SavedSession {
-    pub ids: Vec<u32>,
-    pub messages: Vec<Message>,
+    pub state: State,
     file: TensorFile,
-    tensors: Vec<Stored>,
-}
-
-/// A float32 tensor of the file.
-pub struct Stored {
-    name: String,
-    shape: Vec<usize>,
-    /// What lies in it, one after the other, by the numbers of `Plan::kept`.
-    parts: Vec<usize>,
-}
-
-pub fn can_stack(plan: &Plan) -> bool {
-    let first = plan.caches.first().map(|first| (first.heads, first.size, None));
-    plan.states.is_empty()
-        && plan.caches.iter().all(|cache| Some((cache.heads, cache.size, cache.window)) == first)
-}
-
-/// The tensors for caches that hold `held` entries each, with the file's version.
-pub fn tensors(plan: &Plan, held: &[usize], stacked: bool) -> (&'static str, Vec<Stored>) {
-    let caches = plan
-        .caches
-        .iter()
-        .zip(held)
-        .map(|(cache, &held)| vec![cache.heads as usize, held, cache.size as usize]);
-    let shapes: Vec<_> =
-        caches.chain(plan.states.iter().map(|state| state.shape.map(|size| size as usize).into())).collect();
-    if !stacked {
-        let own = |(number, (name, shape)): (usize, (&str, _))| Stored {
-            name: name.into(),
-            shape,
-            parts: vec![number],
-        };
-        return (BY_NAME, plan.kept().zip(shapes).enumerate().map(own).collect());
-    }
-    let stack = |(name, kind): (&str, CacheKind)| {
-        let parts: Vec<_> =
-            (0..plan.caches.len()).filter(|&number| plan.caches[number].kind == kind).collect();
-        Some(Stored {
-            name: name.into(),
-            shape: [&[parts.len()], &shapes[*parts.first()?][..]].concat(),
-            parts,
-        })
-    };
-    (STACKED, KINDS.into_iter().filter_map(stack).collect())
-}
-
-/// Their parts are numbered on from those of `Plan::kept`.
-pub fn image_tensors<'a>(plan: &Plan, images: &'a [SavedImage]) -> impl Iterator<Item = Stored> + use<'a> {
-    let size = plan.hidden_size as usize;
-    (plan.kept().count()..).zip(images).map(move |(number, SavedImage { key, grid, rows })| Stored {
-        name: format!("image:{key}:{grid}"),
-        shape: vec![rows.len() / size, size],
-        parts: vec![number],
-    })
 }
 
 impl SavedSession {
@@ -128,24 +69,20 @@ impl SavedSession {
         })?;
         let version = file.metadata("version");
         ensure!(
-            [STACKED, BY_NAME].contains(&version),
+            version == VERSION || older::VERSIONS.contains(&version),
             Usage,
             "{name} has version {version}, which is too new. Upgrade qnn-llama."
         );
         owner.check(path, &file)?;
         let damaged = |cause: &str| error!(Usage, "{name} is damaged: {cause}. Restore another copy.");
-        if !file.is_intact(file.metadata("messages")) {
+        if !file.is_intact(&[file.metadata("messages"), file.metadata("window")].concat()) {
             return Err(damaged("its checksum doesn't match"));
         }
-        let messages = serde_json::from_str::<Vec<Message>>(file.metadata("messages")).ok();
-        let messages =
-            messages.filter(|all| all.iter().all(is_message)).ok_or_else(|| damaged("it has no messages"))?;
-        let (ids, tensors) =
-            checked_tensors(&file, plan).ok_or_else(|| damaged("its tensors don't fit the model"))?;
-        if !images_fit(&file, plan, &messages) {
-            return Err(damaged("its images don't fit the model"));
+        let state = read_state(&file).ok_or_else(|| damaged("it has no conversation"))?;
+        if !(entries_fit(&file, plan, &state.tokens) && images_fit(&file, plan, &state.messages)) {
+            return Err(damaged("its tensors don't fit the model"));
         }
-        Ok(Self { ids, messages, file, tensors })
+        Ok(Self { state, file })
     }
 
     pub fn images(&self) -> Vec<SavedImage> {
@@ -157,28 +94,35 @@ impl SavedSession {
         images_in(&self.file).map(read).collect()
     }
 
-    /// The values of a cache or a state, by its number in `Plan::kept`.
-    pub fn entries(&self, number: usize) -> Vec<f32> {
-        let found = self
-            .tensors
-            .iter()
-            .find_map(|each| Some((each, each.parts.iter().position(|&part| part == number)?)));
-        let (stored, index) = found.expect("a tensor for each");
-        let bytes = self.file.tensor(&stored.name).expect("a checked tensor").bytes;
-        let size = bytes.len() / stored.parts.len();
-        floats(&bytes[index * size..][..size]).collect()
+    /// The values of a cache or a state.
+    pub fn entries(&self, plan: &Plan, name: &str) -> Vec<f32> {
+        floats(older::entries(&self.file, plan, name).expect("a checked tensor").bytes).collect()
     }
 }
 
-pub fn is_message(message: &Message) -> bool {
-    let content = message.get("content").is_some_and(|content| content.is_string() || content.is_array());
-    content && message.get("role").is_some_and(Value::is_string)
+fn read_state(file: &TensorFile) -> Option<State> {
+    let is_message = |message: &Message| {
+        let content = message.get("content").is_some_and(|content| content.is_string() || content.is_array());
+        content && message.get("role").is_some_and(Value::is_string)
+    };
+    let messages: Vec<Message> = serde_json::from_str(file.metadata("messages")).ok()?;
+    let ids = file.tensor(IDS).filter(|ids| ids.dtype == Dtype::I32 && ids.shape.len() == 1)?;
+    let tokens = ids.bytes.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
+    let state = State { messages, tokens, ..serde_json::from_str(older::window(file)).ok()? };
+    state.messages.iter().all(is_message).then_some(state)
 }
 
-/// Content is text, unless it has images. Then it is a list of parts, in which a key names each image.
-pub fn image_keys(messages: &[Message]) -> impl Iterator<Item = &str> {
-    let parts = messages.iter().filter_map(|message| message.get("content")?.as_array()).flatten();
-    parts.filter(|part| part["type"] == "image").map(|part| part["id"].as_str().unwrap_or_default())
+fn entries_fit(file: &TensorFile, plan: &Plan, ids: &[u32]) -> bool {
+    let shape =
+        |name| older::entries(file, plan, name).filter(|it| it.dtype == Dtype::F32).map(|it| it.shape);
+    let caches_fit = plan.caches.iter().all(|cache| {
+        let needed = cache.window.map_or(ids.len(), |window| ids.len().min(window as usize - 1));
+        let Some(&[heads, held, size]) = shape(&cache.name) else { return false };
+        (heads, size) == (cache.heads as usize, cache.size as usize) && (needed..=ids.len()).contains(&held)
+    });
+    caches_fit
+        && plan.states.iter().all(|state| shape(&state.name) == Some(&state.shape.map(|size| size as usize)))
+        && ids.iter().all(|&id| id < plan.vocabulary)
 }
 
 /// The key, grid and tensor of each.
@@ -201,8 +145,12 @@ fn images_fit(file: &TensorFile, plan: &Plan, messages: &[Message]) -> bool {
     shapes_fit && image_keys(messages).all(|key| keys.contains(key))
 }
 
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
+}
+
 pub fn check_writable(path: &Path) -> Result<()> {
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let folder = folder_of(path);
     ensure!(
         folder.is_dir(),
         Usage,
@@ -218,96 +166,96 @@ pub fn check_writable(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Writes atomically. `entries` gives the values of each part of the tensors.
-pub fn save(
-    path: &Path,
-    owner: &Owner,
-    ids: &[u32],
-    messages: &[Message],
-    tensors: (&str, Vec<Stored>),
-    entries: impl Fn(usize) -> Vec<f32>,
-) -> Result<()> {
-    let scratch = path.with_file_name(format!(".session.{:x}.partial", RandomState::new().hash_one(path)));
-    let written = File::create_new(&scratch).and_then(|mut file| {
-        if let Ok(earlier) = path.metadata() {
-            file.set_permissions(earlier.permissions())?;
-        }
-        write(&mut file, owner, ids, &json!(messages).to_string(), tensors, entries)?;
-        file.sync_all()?;
-        fs::rename(&scratch, path)
-    });
-    written.map_err(|cause| {
-        let _ = fs::remove_file(&scratch); // it may never have been made
-        error!(Usage, "{} can't be written ({cause}). Free some space, or save elsewhere.", path.display())
-    })
-}
-
-fn write(
-    file: &mut File,
-    owner: &Owner,
-    ids: &[u32],
-    messages: &str,
-    (version, mut tensors): (&str, Vec<Stored>),
-    entries: impl Fn(usize) -> Vec<f32>,
-) -> io::Result<()> {
-    tensors.push(Stored { name: IDS.into(), shape: vec![ids.len()], parts: Vec::new() });
-    tensors.sort_by(|a, b| a.name.cmp(&b.name)); // the order of the checksum
-    let dtype = |tensor: &Stored| if tensor.name == IDS { Dtype::I32 } else { Dtype::F32 };
-    let header = |sha256: &str| {
-        let metadata = json!({
-            "format": FORMAT, "version": version, "model": owner.model, "adapter": owner.adapter,
-            "messages": messages, "sha256": sha256,
-        });
-        let (mut header, mut end) = (json!({"__metadata__": metadata}), 0);
-        for tensor in &tensors {
-            let start = end;
-            end += 4 * tensor.shape.iter().product::<usize>();
-            header[&tensor.name] =
-                json!({"dtype": dtype(tensor), "shape": tensor.shape, "data_offsets": [start, end]});
-        }
-        let mut text = header.to_string().into_bytes();
-        text.resize(text.len().next_multiple_of(8), b' ');
-        [&(text.len() as u64).to_le_bytes()[..], &text].concat()
-    };
-    // The header holds the checksum of what follows it, so it is written last.
-    file.seek(SeekFrom::Start(header(&"0".repeat(64)).len() as u64))?;
-    let mut checksum = Checksum::new(messages);
-    for tensor in &tensors {
-        checksum.begin_tensor(&tensor.name, dtype(tensor), &tensor.shape);
-        let ids = (tensor.name == IDS).then(|| ids.iter().flat_map(|id| id.to_le_bytes()).collect());
-        let parts = tensor
-            .parts
-            .iter()
-            .map(|&part| entries(part).iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>());
-        for bytes in parts.chain(ids) {
-            checksum.update(&bytes);
-            file.write_all(&bytes)?;
-        }
-    }
-    file.rewind()?;
-    file.write_all(&header(&checksum.finish()))
-}
-
 fn saved_file(path: &Path) -> Option<TensorFile> {
     TensorFile::open(path).ok().filter(|file| file.metadata("format") == FORMAT)
 }
 
-fn checked_tensors(file: &TensorFile, plan: &Plan) -> Option<(Vec<u32>, Vec<Stored>)> {
-    let ids = file.tensor(IDS).filter(|ids| ids.dtype == Dtype::I32 && ids.shape.len() == 1)?;
-    let ids: Vec<u32> = ids.bytes.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
-    let stacked = file.metadata("version") == STACKED;
-    let held = plan.caches.iter().map(|cache| {
-        let held = if stacked { ids.len() } else { *file.tensor(&cache.name)?.shape.get(1)? };
-        let needed = cache.window.map_or(ids.len(), |window| ids.len().min(window as usize - 1));
-        (needed..=ids.len()).contains(&held).then_some(held)
-    });
-    let (_, tensors) = tensors(plan, &held.collect::<Option<Vec<_>>>()?, stacked);
-    let fits = |stored: &Stored| {
-        file.tensor(&stored.name).is_some_and(|it| it.dtype == Dtype::F32 && it.shape == stored.shape)
+/// A tensor whose bytes are made only when they are needed.
+pub struct LazyTensor<'a> {
+    pub name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Box<dyn Fn() -> Vec<u8> + 'a>,
+}
+
+impl<'a> LazyTensor<'a> {
+    pub fn new(name: &str, shape: Vec<usize>, values: impl Fn() -> Vec<f32> + 'a) -> Self {
+        let bytes = Box::new(move || values().into_iter().flat_map(f32::to_le_bytes).collect());
+        Self { name: name.into(), dtype: Dtype::F32, shape, bytes }
+    }
+
+    pub fn values(&self) -> Vec<f32> {
+        floats(&(self.bytes)()).collect()
+    }
+
+    pub fn of_image(SavedImage { key, grid, rows }: SavedImage, columns: usize) -> Self {
+        Self::new(&format!("image:{key}:{grid}"), vec![rows.len() / columns, columns], move || rows.clone())
+    }
+}
+
+impl safetensors::View for &LazyTensor<'_> {
+    fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        (self.bytes)().into()
+    }
+
+    fn data_len(&self) -> usize {
+        4 * self.shape.iter().product::<usize>()
+    }
+}
+
+/// Writes atomically. A new file is its owner's alone, and one that is replaced keeps its mode.
+pub fn save<'a>(
+    path: &Path,
+    owner: &Owner,
+    state: &'a State,
+    mut tensors: Vec<LazyTensor<'a>>,
+) -> Result<()> {
+    let State { messages, tokens, dropped_turns, dropped_tokens, date } = state;
+    let bytes = Box::new(|| tokens.iter().flat_map(|id| id.to_le_bytes()).collect());
+    tensors.push(LazyTensor { name: IDS.into(), dtype: Dtype::I32, shape: vec![tokens.len()], bytes });
+    tensors.sort_by(|a, b| a.name.cmp(&b.name)); // the order of the checksum
+    let messages = json!(messages).to_string();
+    let window =
+        json!({"dropped_turns": dropped_turns, "dropped_tokens": dropped_tokens, "date": date}).to_string();
+    let mut checksum = Checksum::new([&*messages, &window].concat());
+    for tensor in &tensors {
+        checksum.begin_tensor(&tensor.name, tensor.dtype, &tensor.shape);
+        checksum.update(&(tensor.bytes)());
+    }
+    let metadata = [
+        ("format", FORMAT),
+        ("version", VERSION),
+        ("model", &owner.model),
+        ("adapter", &owner.adapter),
+        ("messages", &messages),
+        ("window", &window),
+        ("sha256", &checksum.finish()),
+    ];
+    let metadata = metadata.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+    let write = || -> std::result::Result<(), Box<dyn Error>> {
+        // The library renames its file into place before it is on the disk, so it gets a folder to do that in.
+        let folder = tempfile::tempdir_in(folder_of(path))?;
+        let scratch = folder.path().join("session");
+        safetensors::serialize_to_file(
+            tensors.iter().map(|each| (&each.name, each)),
+            Some(metadata),
+            &scratch,
+        )?;
+        File::open(&scratch)?.sync_all()?;
+        if let Ok(earlier) = path.metadata() {
+            fs::set_permissions(&scratch, earlier.permissions())?;
+        }
+        Ok(fs::rename(scratch, path)?)
     };
-    let whole = !stacked
-        || (plan.states.is_empty()
-            && plan.caches.windows(2).all(|two| (two[0].heads, two[0].size) == (two[1].heads, two[1].size)));
-    (whole && tensors.iter().all(fits) && ids.iter().all(|&id| id < plan.vocabulary))
-        .then_some((ids, tensors))
+    write().map_err(|cause| {
+        error!(Usage, "{} can't be written ({cause}). Free some space, or save elsewhere.", path.display())
+    })
 }

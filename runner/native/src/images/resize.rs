@@ -5,21 +5,12 @@
 use std::collections::VecDeque;
 use std::f64::consts::PI;
 
-use serde::Deserialize;
-
-use super::Picture;
+use super::pixels::Pixels;
 use crate::Result;
+use crate::files::image_format::Filter;
 
 const FRACTION_BITS: u32 = 22;
 const HALF: i32 = 1 << (FRACTION_BITS - 1);
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Filter {
-    Bilinear,
-    Bicubic,
-    Lanczos,
-}
 
 impl Filter {
     fn radius(self) -> f64 {
@@ -79,17 +70,17 @@ fn resize_row(row: &[u8], columns: &[Taps]) -> Vec<u8> {
     Vec::from_iter(columns.iter().map(pixel)).into_flattened()
 }
 
-/// RGB bytes [height, width, 3]. Each row of the picture is read once, and few are held at a time.
-pub fn resize(picture: &Picture, (width, height): (usize, usize), filter: Filter) -> Result<Vec<u8>> {
-    let columns = taps(filter, picture.width, width);
+/// RGB bytes [height, width, 3]. Each row of the image is read once, and few are held at a time.
+pub fn resize(image: &Pixels, (width, height): (usize, usize), filter: Filter) -> Result<Vec<u8>> {
+    let columns = taps(filter, image.width, width);
     // The order changes the rounding. Pillow starts with the height if that loses over twice as many pixels.
-    let height_first = picture.height.saturating_sub(height) > 2 * picture.width.saturating_sub(width);
+    let height_first = image.height.saturating_sub(height) > 2 * image.width.saturating_sub(width);
     let (mut held, mut next) = (VecDeque::<Vec<u8>>::new(), 0); // the rows just before `next`
     let mut resized = Vec::with_capacity(width * height * 3);
-    for Taps { first, weights } in taps(filter, picture.height, height) {
+    for Taps { first, weights } in taps(filter, image.height, height) {
         while next < first + weights.len() {
-            let mut row = vec![0; picture.width * 3];
-            (picture.read_row)(next, &mut row)?;
+            let mut row = vec![0; image.width * 3];
+            (image.read_row)(next, &mut row)?;
             held.push_back(if height_first { row } else { resize_row(&row, &columns) });
             next += 1;
         }

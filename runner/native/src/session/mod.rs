@@ -1,59 +1,44 @@
-//! A conversation and its cache. Whatever has happened, the next token is that of a fresh prefill.
-//!
-//! Mirrors runner/session/session.py.
+//! A loaded model, its conversations, and the loop that generates a reply. Mirrors runner/session/.
 
-mod album;
-mod draft_model;
-mod drafts;
-mod generator;
-mod grammar;
-mod guide;
-mod logprobs;
+mod conversation;
 mod model;
-mod network;
-mod options;
 mod reply;
-mod replying;
-mod scoring;
-mod sliding;
-mod stats;
-mod stepper;
-mod transcript;
+mod reply_text;
 mod turn;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use album::Album;
-use draft_model::DraftModel;
-use drafts::Drafter;
-pub use logprobs::{Logprob, TokenLogprob};
+use conversation::{Conversation, slide_tokens};
 use model::Loaded;
-pub use model::{KvUpdater, LoadOptions, Model, ModelInfo};
-pub use options::{Options, parse_options};
-pub use reply::{FinishReason, Piece, Prompt, Reply};
+pub use model::{LoadOptions, Model, ModelInfo};
+pub use reply::{Canceller, FinishReason, Piece, Prompt, Reply};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
-use sliding::{slide_tokens, user_turns};
-pub use stats::{Calls, Phase, Stats};
-use stepper::{Stepper, common_prefix};
+use serde_json::{Map, Value};
+use turn::{Context, Speculation, Turn, overflow};
 
-use crate::files::adapter::Adapter;
-use crate::files::saved::{self, Owner, SavedSession};
-use crate::images::Picture;
-use crate::text::messages::{Message, checked_messages, has_role, message, text_of};
+use crate::engines::sequence::{CachedSequence, common_prefix, encode_tile};
+use crate::engines::stats::Stats;
+use crate::files::saved::{self, LazyTensor, Owner, SavedImage, SavedSession};
+pub use crate::files::state::State;
+use crate::images::Pixels;
+use crate::images::store::ImageStore;
+use crate::sampling::logprobs::Logprob;
+use crate::sampling::options::Options;
+use crate::speculation::draft_model::DraftModel;
+use crate::speculation::drafts::Drafter;
+use crate::text::messages::{
+    Message, check_length, checked_messages, has_role, message, text_of, user_message,
+};
 use crate::text::tokenizer::{Extras, check_template_args};
 use crate::{Result, ensure, error};
-
-const SYSTEM_SESSION: &str = "system.session";
 
 #[derive(Clone, Copy, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum Overflow {
     #[default]
     Error,
-    /// Drop the oldest turns.
+    /// The model no longer sees the oldest turns.
     Slide,
 }
 
@@ -71,32 +56,16 @@ pub struct SessionOptions {
     pub token_by_token: bool,
 }
 
-/// Ends the reply that a session is generating, keeping what it has said. Any thread may use it.
-#[derive(Clone, Default)]
-pub struct Canceller(Arc<AtomicBool>);
-
-impl Canceller {
-    pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    pub fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
+/// A conversation and its cache. Whatever has happened, the next token is that of a fresh prefill.
+///
 /// A call that fails leaves it as it was. It keeps its model loaded.
 pub struct Session {
-    messages: Vec<Message>,
-    /// The system messages at the start of the conversation, or else the latest that there were.
+    state: State,
+    /// What `reset` goes back to: the conversation's system messages, or else the latest that there were.
     system: Vec<Message>,
-    /// The stepper may hold more after an undo, or fewer after a failure. The next call mends that.
-    ids: Vec<u32>,
-    dropped: usize,
-    album: Album,
-    stepper: Stepper,
-    drafter: Drafter,
-    draft_model: Option<DraftModel>,
+    images: ImageStore,
+    sequence: CachedSequence,
+    speculation: Speculation,
     canceller: Canceller,
     options: SessionOptions,
     owner: Owner,
@@ -106,67 +75,64 @@ pub struct Session {
 impl Model {
     pub fn session(&self, options: SessionOptions) -> Result<Session> {
         check_template_args(&options.template_args)?;
-        let (model, pack) = (&self.0, &self.0.pack);
-        let fingerprint = &pack.manifest.fingerprint;
-        let adapter =
-            options.adapter.as_ref().map(|name| Adapter::open(&pack.adapter_file(name)?, fingerprint));
-        let adapter = adapter.transpose()?;
+        let (model, manifest, adapter) =
+            (&self.0, &self.0.pack.manifest, self.0.adapter(options.adapter.as_deref())?);
         let checksum = adapter.as_ref().map_or(String::new(), |adapter| format!("+{}", adapter.sha256()));
         let owner = Owner {
-            model: format!("{fingerprint}{checksum}"),
+            model: format!("{}{checksum}", manifest.fingerprint),
             adapter: options.adapter.clone().unwrap_or_default(),
         };
-        let cache = model.network.engine().open_cache(adapter.as_ref())?;
-        let system = options.system.as_ref().or(pack.manifest.system.as_ref());
-        let system: Vec<_> = system.iter().map(|text| message("system", text)).collect();
-        let draft_model = model.draft.clone().map(|(network, cost)| {
-            let cache = network.engine().open_cache(None)?;
-            Ok(DraftModel { stepper: Stepper::new(network, cache, false), cost })
+        let system = options.system.as_ref().or(manifest.system.as_ref());
+        check_length(system.map_or(0, String::len))?;
+        let system = Vec::from_iter(system.map(|text| message("system", text)));
+        let mut sequence = CachedSequence::new(&model.engine, adapter.as_ref())?;
+        if options.token_by_token {
+            sequence.chunk = 1;
+        }
+        // With another system prompt, the template's start is still of use.
+        if let Some(saved) = model.prefilled.as_ref().filter(|_| adapter.is_none()) {
+            sequence.write(&saved.state.tokens, |name| saved.entries(&model.engine.plan, name))?;
+        }
+        let draft_model = model.draft.as_ref().map(|(engine, cost)| {
+            let mut sequence = CachedSequence::new(engine, None)?;
+            sequence.is_draft = true;
+            Ok(DraftModel { sequence, cost: *cost })
         });
-        let mut session = Session {
-            messages: system.clone(),
+        let drafter = Drafter::new(model.tokenizer.chat.stop_ids.clone(), model.continuations.clone());
+        Ok(Session {
+            state: State { messages: system.clone(), ..State::default() },
             system,
-            ids: Vec::new(),
-            dropped: 0,
-            album: Album::new(model.network.plan.images.clone()),
-            stepper: Stepper::new(model.network.clone(), cache, options.token_by_token),
-            drafter: Drafter::new(model.tokenizer.chat.stop_ids.clone(), model.continuations.clone()),
-            draft_model: draft_model.transpose()?,
+            images: ImageStore::new(model.engine.plan.images.clone()),
+            sequence,
+            speculation: Speculation { drafter, draft_model: draft_model.transpose()? },
             canceller: Canceller::default(),
-            model: model.clone(),
             options,
             owner,
-        };
-        if adapter.is_none() && pack.manifest.system.is_some() {
-            // With another system prompt, the start of the template is still of use.
-            session.stepper.restore(&SavedSession::open(
-                &pack.file(SYSTEM_SESSION)?,
-                &session.owner,
-                &model.network.plan,
-            )?)?;
-        }
-        Ok(session)
+            model: model.clone(),
+        })
     }
 }
 
 impl Session {
-    /// The ids in the cache.
-    pub fn tokens(&self) -> &[u32] {
-        &self.ids
+    pub fn state(&self) -> &State {
+        &self.state
     }
 
-    pub fn messages(&self) -> &[Message] {
-        &self.messages
+    /// Replaces the conversation. The next reply prefills what the cache lacks of it.
+    pub fn set_messages(&mut self, messages: Vec<Message>) -> Result<()> {
+        let messages = if messages.is_empty() { messages } else { checked_messages(messages)? };
+        self.set_state(State { tokens: Vec::new(), ..self.state.with_messages(messages) })
     }
 
-    /// How many tokens sliding has dropped so far.
-    pub fn dropped_tokens(&self) -> usize {
-        self.dropped
-    }
-
-    /// The three above, as one JSON object.
-    pub fn state(&self) -> Value {
-        json!({"messages": self.messages, "tokens": self.ids, "dropped_tokens": self.dropped})
+    /// Takes up another session's state, once its images have been added. The next call prefills its tokens.
+    pub fn set_state(&mut self, state: State) -> Result<()> {
+        self.images.of(&state.messages)?;
+        if !state.tokens.is_empty() {
+            self.model.check_ids(&state.tokens)?;
+        }
+        self.check_fits(&state)?;
+        (self.system, self.state) = (state.system(), state);
+        Ok(())
     }
 
     pub fn model(&self) -> Model {
@@ -179,18 +145,99 @@ impl Session {
 
     /// Cuts an image into the encoder's tiles. Returns the id by which the next reply's options or messages name
     /// it. The session keeps it for as long as its conversation has it, and encodes it once.
-    pub fn add_image(&mut self, picture: Picture) -> Result<String> {
-        self.album.add(picture)
+    pub fn add_image(&mut self, image: Pixels) -> Result<String> {
+        self.images.add(image)
+    }
+
+    /// Generates a reply, and hands each piece of it to `on_piece` as it comes.
+    pub fn generate(
+        &mut self,
+        prompt: Prompt,
+        options: &Options,
+        on_piece: &mut dyn FnMut(&Piece),
+    ) -> Result<Reply> {
+        self.canceller.clear();
+        self.generate_until(&self.canceller(), prompt, options, on_piece)
+    }
+
+    /// With a canceller of the caller's own, which counts even if it was used before the reply began.
+    pub fn generate_until(
+        &mut self,
+        canceller: &Canceller,
+        prompt: Prompt,
+        given: &Options,
+        on_piece: &mut dyn FnMut(&Piece),
+    ) -> Result<Reply> {
+        let (model, defaults) = (&*self.model, &self.model.tokenizer.chat.generation);
+        let mut options = given.resolved(defaults)?;
+        let mut biased = given.logit_bias.keys().filter(|id| !defaults.logit_bias.contains_key(id));
+        biased.try_for_each(|&id| model.check_ids(&[id]))?;
+        options.template_args =
+            self.options.template_args.clone().into_iter().chain(options.template_args).collect();
+        ensure!(
+            options.images.is_empty() || matches!(prompt, Prompt::Message(_)),
+            Usage,
+            r#"images is for one message. In a list of messages, give an image as a part: {{"type": "image", "id": ID}}."#
+        );
+        let (messages, ids) = match prompt {
+            Prompt::Message(text) => {
+                let new = checked_messages(vec![user_message(&text, &options.images)])?;
+                (Some([&self.state.messages[..], &new].concat()), Vec::new())
+            }
+            Prompt::Messages(messages) => (Some(checked_messages(messages)?), Vec::new()),
+            Prompt::Text(text) => {
+                (None, check_length(text.len()).and_then(|()| model.tokenizer.encode_prompt(&text))?)
+            }
+            Prompt::Ids(ids) => (None, ids),
+        };
+        let Options { tools, template_args, continue_final_message: continues, .. } = &options;
+        let conversation = if let Some(messages) = messages {
+            let last_is_reply = messages.last().is_some_and(|last| has_role(last, "assistant"));
+            ensure!(
+                last_is_reply || !continues,
+                Usage,
+                "Only the assistant's message can be continued. End the list with one."
+            );
+            self.images.of(&messages)?;
+            self.images.keep_only(&self.state.messages, &messages);
+            let extras = Extras {
+                tools,
+                template_args: Some(template_args),
+                continue_final_message: *continues,
+                date: None,
+            };
+            let state = model.dated(self.state.with_messages(messages));
+            Some(Conversation::new(&model.tokenizer, &self.images, state, extras, true)?)
+        } else {
+            let unused = tools.is_empty() && !continues && options.reasoning_budget.is_none();
+            ensure!(
+                unused,
+                Usage,
+                "Plain text has no tools, messages or reasoning. Leave those options out, or use chat."
+            );
+            self.images.check_none_in(&ids).map(|()| None)?
+        };
+        let context = Context {
+            model,
+            sequence: &mut self.sequence,
+            speculation: Some(&mut self.speculation),
+            slides: self.options.overflow == Overflow::Slide,
+            canceller,
+        };
+        let (reply, state) = Turn::new(context, conversation, ids, &options)?.run(&self.state, on_piece)?;
+        self.system =
+            Some(state.system()).filter(|own| !own.is_empty()).unwrap_or_else(|| self.system.clone());
+        self.state = state;
+        Ok(reply)
     }
 
     /// Appends ids to the cache. Returns the logits after the last.
     pub fn feed(&mut self, new: &[u32]) -> Result<Vec<f32>> {
-        self.model.check_ids(new)?;
-        self.album.check_none_in(new)?;
-        let photos = self.album.of(&self.messages)?;
-        self.stepper.show(&photos);
-        let (whole, capacity) = ([&self.ids, new].concat(), self.stepper.capacity);
-        let slides = whole.len() > capacity && self.options.overflow == Overflow::Slide && photos.is_empty();
+        self.model.check_ids(new).and(self.images.check_none_in(new))?;
+        let images = self.images.of(&self.state.window())?;
+        self.sequence.set_images(&images);
+        let (whole, capacity) = ([&self.state.tokens, new].concat(), self.model.engine.capacity());
+        let slides = whole.len() > capacity && self.options.overflow == Overflow::Slide && images.is_empty();
         let kept = if slides { slide_tokens(&whole, capacity, new.len()) } else { whole.clone() };
         ensure!(
             kept.len() <= capacity,
@@ -200,83 +247,110 @@ impl Session {
             kept.len() - new.len(),
             kept.len()
         );
-        let result = self.stepper.prefill(&kept, true, None, &|| false)?;
-        self.dropped += whole.len() - kept.len();
-        self.ids = kept;
-        Ok(self.stepper.all_logits(&result.expect("no cancelling"), 0))
+        let mut logits = Vec::new();
+        self.sequence.prefill(&kept, 1, &|| false, &mut Stats::default(), &mut |_, row| {
+            logits = row.to_floats();
+            Ok(())
+        })?;
+        self.state.dropped_tokens += whole.len() - kept.len();
+        self.state.tokens = kept;
+        Ok(logits)
+    }
+
+    /// How likely each of `ids` is, from the second on, with `top` alternatives. They replace the cache.
+    pub fn score(&mut self, ids: &[u32], top: usize) -> Result<Vec<Logprob>> {
+        Options { logprobs: Some(top), ..Options::default() }.check()?;
+        self.model.check_ids(ids).and(self.images.check_none_in(ids))?;
+        if ids.len() > self.model.engine.capacity() {
+            return Err(overflow(ids.len(), self.model.engine.capacity(), &[]));
+        }
+        let (mut scores, vocabulary) = (Vec::new(), &self.model.tokenizer.vocabulary);
+        self.sequence.prefill(ids, ids.len(), &|| false, &mut Stats::default(), &mut |position, row| {
+            scores.extend(ids.get(position + 1).map(|&next| Logprob::new(next, row, top, vocabulary)));
+            Ok(())
+        })?;
+        self.state.tokens = ids.to_vec();
+        Ok(scores)
     }
 
     /// Takes back the user's last message and all after it. Returns that message, to edit or ask again.
     pub fn undo(&mut self) -> Result<String> {
-        let asked = user_turns(&self.messages);
-        let &last = asked.last().ok_or_else(|| error!(Usage, "There is no turn to undo."))?;
+        let turns = self.state.turns();
+        let &last = turns.last().ok_or_else(|| error!(Usage, "There is no turn to undo."))?;
+        let mut state = self.state.with_messages(self.state.messages[..last].to_vec());
         let extras = Extras { template_args: Some(&self.options.template_args), ..Extras::default() };
-        let ids = match asked.len() {
-            1 => Vec::new(),
-            _ => {
-                let kept = &self.messages[..last];
-                self.album
-                    .expand(self.model.tokenizer.encode_chat(kept, false, extras)?, &self.album.of(kept)?)?
-            }
-        };
-        self.ids.truncate(common_prefix(&ids, &self.ids));
-        Ok(text_of(&self.messages.split_off(last)[0]).into_owned())
+        let kept = || Conversation::new(&self.model.tokenizer, &self.images, state.clone(), extras, false);
+        let ids = if turns.len() > 1 { kept()?.ids } else { Vec::new() };
+        state.tokens.truncate(common_prefix(&ids, &state.tokens));
+        Ok(text_of(&std::mem::replace(&mut self.state, state).messages[last]).into_owned())
     }
 
     /// Forgets everything but the system prompt.
     pub fn reset(&mut self) {
-        (self.messages, self.ids) = (self.system.clone(), Vec::new());
+        let dropped_tokens = self.state.dropped_tokens;
+        self.state = State { messages: self.system.clone(), dropped_tokens, ..State::default() };
     }
 
-    /// Replaces the conversation. The next reply prefills what the cache lacks of it.
-    pub fn set_messages(&mut self, messages: Vec<Message>) -> Result<()> {
-        let messages = if messages.is_empty() { messages } else { checked_messages(messages)? };
-        self.album.of(&messages)?;
-        self.messages = messages;
-        (self.ids, self.system) = (Vec::new(), leading_system(&self.messages).unwrap_or_default());
-        Ok(())
-    }
-
-    /// Takes over the messages and images of another session of this model, such as one with another adapter.
-    pub fn copy_conversation(&mut self, other: &Self) -> Result<()> {
+    /// Takes another session's conversation and, if it has the same adapter, its cache.
+    pub fn copy_from(&mut self, other: &mut Self) -> Result<()> {
         ensure!(Arc::ptr_eq(&self.model, &other.model), Usage, "The sessions are of two models. Use one.");
-        self.album = other.album.clone();
-        self.set_messages(other.messages.clone())
+        self.images.add_from(&other.images);
+        if self.owner.model != other.owner.model {
+            return self.set_state(State { tokens: Vec::new(), ..other.state.clone() });
+        }
+        let images = other.images.of(&other.state.window())?;
+        other.sequence.set_images(&images);
+        let tensors = other.sequence.read(&other.state.tokens)?;
+        let entries = |name: &str| tensors.iter().find(|each| each.name == name).expect("a tensor").values();
+        self.sequence.set_images(&images);
+        self.sequence.write(&other.state.tokens, entries)?;
+        self.set_state(other.state.clone())
     }
 
     /// Writes the conversation and its cache to a file, which Python's sessions can restore too.
     pub fn save(&mut self, path: &Path) -> Result<()> {
         saved::check_writable(path)?;
-        self.stepper.show(&self.album.of(&self.messages)?);
-        self.stepper.forget_scattered();
-        self.stepper.prefill(&self.ids, false, None, &|| false)?;
-        self.stepper.save(path, &self.owner, &self.messages)
+        let (engine, mut images) = (&self.model.engine, Vec::<SavedImage>::new());
+        self.sequence.set_images(&self.images.of(&self.state.window())?);
+        let mut tensors = self.sequence.read(&self.state.tokens)?;
+        for image in self.images.of(&self.state.messages)? {
+            if images.iter().all(|saved| saved.key != image.key) {
+                let rows = image.with_embeddings(
+                    |tile| encode_tile(engine, tile, &mut Stats::default()),
+                    <[_]>::to_vec,
+                )?;
+                images.push(SavedImage { key: image.key.clone(), grid: image.grid.clone(), rows });
+            }
+        }
+        tensors.extend(
+            images.into_iter().map(|image| LazyTensor::of_image(image, engine.plan.hidden_size as usize)),
+        );
+        saved::save(path, &self.owner, &self.state, tensors)
     }
 
     /// Becomes a saved session, with no prefill.
     pub fn restore(&mut self, path: &Path) -> Result<()> {
-        let saved = SavedSession::open(path, &self.owner, &self.model.network.plan)?;
-        let (name, length, capacity) = (path.display(), saved.ids.len(), self.stepper.capacity);
-        ensure!(
-            length <= capacity,
-            ContextOverflow,
-            "{name} has {length} tokens, and the context holds {capacity}. Load a larger one."
-        );
-        self.album.add_saved(saved.images());
-        self.stepper.show(&self.album.of(&saved.messages)?);
-        self.stepper.restore(&saved)?;
-        self.system = leading_system(&saved.messages).unwrap_or_default();
-        (self.ids, self.messages) = (saved.ids, saved.messages);
-        Ok(())
+        let plan = &self.model.engine.plan;
+        let saved = SavedSession::open(path, &self.owner, plan)?;
+        self.check_fits(&saved.state)?;
+        self.images.add_saved(saved.images());
+        self.sequence.set_images(&self.images.of(&saved.state.window())?);
+        self.sequence.write(&saved.state.tokens, |name| saved.entries(plan, name))?;
+        self.set_state(saved.state)
     }
 
     /// After a panic, when the cache may be half written. The next call prefills it again.
     pub fn distrust_cache(&mut self) {
-        self.stepper.truncate(0);
+        self.sequence.truncate(0);
     }
-}
 
-fn leading_system(messages: &[Message]) -> Option<Vec<Message>> {
-    let is_system = |message: &&Message| has_role(message, "system") || has_role(message, "developer");
-    Some(messages.iter().take_while(is_system).cloned().collect::<Vec<_>>()).filter(|found| !found.is_empty())
+    fn check_fits(&self, state: &State) -> Result<()> {
+        let (length, capacity) = (state.tokens.len(), self.model.engine.capacity());
+        ensure!(
+            length <= capacity,
+            ContextOverflow,
+            "The saved session has {length} tokens, and the context holds {capacity}. Load a larger one."
+        );
+        Ok(())
+    }
 }

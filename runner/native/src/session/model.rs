@@ -8,26 +8,24 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::grammar::Grammars;
-use super::network::Network;
 use crate::engines::backend::Loader;
+use crate::engines::sequence::CachedSequence;
+use crate::engines::shared::SharedEngine;
+use crate::engines::stats::Stats;
+use crate::engines::step::KvUpdater;
+use crate::files::adapter::Adapter;
 use crate::files::continuations::Continuations;
 use crate::files::pack::{Machine, Pack};
+use crate::files::saved::{Owner, SavedSession};
+use crate::files::state::State;
+use crate::sampling::grammar::Grammars;
+use crate::text::jinja::wall_clock;
 use crate::text::tokenizer::Tokenizer;
 use crate::{Result, ensure, error, npu};
 
+const SYSTEM_SESSION: &str = "system.session";
 const CONTINUATIONS: &str = "continuations.safetensors";
 const MAX_TOKENIZER_BYTES: u64 = 256 << 20;
-
-#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
-#[serde(rename_all = "snake_case")]
-pub enum KvUpdater {
-    /// The view of the cache stays in place, and the mask opens over new entries.
-    #[default]
-    SmartMask,
-    /// The entries end where the view does, and the view moves on through a buffer twice as long.
-    ShiftPointer,
-}
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -75,11 +73,13 @@ pub struct Model(pub(super) Arc<Loaded>);
 
 pub(super) struct Loaded {
     pub pack: Pack,
-    pub network: Arc<Network>,
+    pub engine: Arc<SharedEngine>,
     /// A draft model, and its cost.
-    pub draft: Option<(Arc<Network>, f64)>,
+    pub draft: Option<(Arc<SharedEngine>, f64)>,
     pub continuations: Option<Arc<Continuations>>,
     pub tokenizer: Arc<Tokenizer>,
+    /// The default system prompt, with its cache.
+    pub prefilled: Option<SavedSession>,
     pub emulated: bool,
     pub load_seconds: f64,
     /// Built for the first constrained reply.
@@ -108,23 +108,29 @@ impl Model {
             let shared: Loader = Box::new(move |binaries, chains| {
                 loader.lock().unwrap_or_else(PoisonError::into_inner)(binaries, chains)
             });
-            Network::open(pack, &machine, options.kv_updater, shared).map(Arc::new)
+            SharedEngine::open(pack, &machine, options.kv_updater, shared)
         };
-        let network = open(&pack)?;
+        let engine = open(&pack)?;
         let draft =
             pack.manifest.draft.as_ref().map(|draft| Ok((open(&pack.draft()?)?, draft.cost))).transpose()?;
-        if draft.as_ref().is_some_and(|(draft, _)| !can_draft(draft, &network)) {
+        if draft.as_ref().is_some_and(|(draft, _)| !can_draft(draft, &engine)) {
             return Err(pack.contradiction("its draft model has other steps, or a state"));
         }
         let table = pack.lists(CONTINUATIONS).then(|| pack.file(CONTINUATIONS)).transpose()?;
-        let table = table.map(|path| Continuations::open(&path, network.plan.vocabulary)).transpose();
+        let table = table.map(|path| Continuations::open(&path, engine.plan.vocabulary)).transpose();
         let continuations = table.map_err(|cause| pack.contradiction(&cause.message))?.map(Arc::new);
         let tokenizer = read_tokenizer(&pack)?.into();
-        network.engine().load()?;
-        draft.iter().try_for_each(|(draft, _)| draft.engine().load())?;
+        let owner = Owner { model: pack.manifest.fingerprint.clone(), adapter: String::new() };
+        let prefilled = pack.manifest.system.as_ref().map(|_| pack.file(SYSTEM_SESSION)).transpose()?;
+        let prefilled = prefilled.map(|path| SavedSession::open(&path, &owner, &engine.plan)).transpose()?;
+        if prefilled.as_ref().is_some_and(|saved| saved.state.tokens.len() > engine.capacity()) {
+            return Err(pack.contradiction("its system prompt doesn't fit its context"));
+        }
+        engine.lock().load()?;
+        draft.iter().try_for_each(|(draft, _)| draft.lock().load())?;
         Ok(Self(Arc::new(Loaded {
             soc: pack.chip_for(&machine)?.to_owned(),
-            network,
+            engine,
             draft,
             continuations,
             emulated: machine.emulated,
@@ -132,6 +138,7 @@ impl Model {
             grammars: OnceLock::new(),
             pack,
             tokenizer,
+            prefilled,
         })))
     }
 
@@ -139,17 +146,37 @@ impl Model {
         &self.0.tokenizer
     }
 
+    /// Hands over the logits after each of `ids`, from an empty cache.
+    pub fn logits(
+        &self,
+        ids: &[u32],
+        adapter: Option<&str>,
+        on_row: &mut dyn FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let (count, capacity) = (ids.len(), self.0.engine.capacity());
+        self.0.check_ids(ids)?;
+        ensure!(
+            count <= capacity,
+            ContextOverflow,
+            "There are {count} tokens, and the context holds {capacity}. Give fewer, or export a larger --context."
+        );
+        let mut sequence = CachedSequence::new(&self.0.engine, self.0.adapter(adapter)?.as_ref())?;
+        sequence
+            .prefill(ids, count, &|| false, &mut Stats::default(), &mut |_, row| on_row(&row.to_floats()))
+            .map(drop)
+    }
+
     pub fn info(&self) -> ModelInfo {
         let (model, manifest) = (&self.0, &self.0.pack.manifest);
         ModelInfo {
             name: manifest.name.clone(),
             soc: model.soc.clone(),
-            context: model.network.capacity(),
-            vocabulary: model.network.plan.vocabulary,
+            context: model.engine.capacity(),
+            vocabulary: model.engine.plan.vocabulary,
             adapters: model.pack.adapters(),
             system: manifest.system.clone(),
             has_template: model.tokenizer.has_template(),
-            reads_images: model.network.plan.images.is_some(),
+            reads_images: model.engine.plan.images.is_some(),
             emulated: model.emulated,
             load_seconds: model.load_seconds,
         }
@@ -157,13 +184,27 @@ impl Model {
 }
 
 impl Loaded {
+    pub fn adapter(&self, name: Option<&str>) -> Result<Option<Adapter>> {
+        name.map(|name| Adapter::open(&self.pack.adapter_file(name)?, &self.pack.manifest.fingerprint))
+            .transpose()
+    }
+
+    /// With the date that its template is to print. The pack's own system prompt keeps that of its cache.
+    pub fn dated(&self, state: State) -> State {
+        let packed = self.prefilled.as_ref().map(|saved| &saved.state);
+        let packed = packed
+            .filter(|packed| state.messages.starts_with(&packed.messages))
+            .and_then(|packed| packed.date);
+        State { date: Some(state.date.or(packed).unwrap_or_else(wall_clock)), ..state }
+    }
+
     pub fn grammars(&self) -> Result<&Grammars> {
         self.grammars.get_or_init(|| Grammars::new(&self.tokenizer)).as_ref().map_err(Clone::clone)
     }
 
     pub fn check_ids(&self, ids: &[u32]) -> Result<()> {
         ensure!(!ids.is_empty(), Usage, "The prompt is empty. Give at least one token.");
-        let size = self.network.plan.vocabulary;
+        let size = self.engine.plan.vocabulary;
         match ids.iter().find(|&&id| id >= size) {
             Some(stray) => {
                 Err(error!(Usage, "The model has no token {stray}. Its ids run from 0 to {}.", size - 1))
@@ -173,9 +214,9 @@ impl Loaded {
     }
 }
 
-fn can_draft(draft: &Network, model: &Network) -> bool {
-    let shapes = |network: &Network| {
-        BTreeSet::from_iter(network.plan.steps.iter().map(|step| (step.width, step.context)))
+fn can_draft(draft: &SharedEngine, model: &SharedEngine) -> bool {
+    let shapes = |engine: &SharedEngine| {
+        BTreeSet::from_iter(engine.plan.steps.iter().map(|step| (step.width, step.context)))
     };
     draft.plan.states.is_empty() && shapes(draft) == shapes(model)
 }

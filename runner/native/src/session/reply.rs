@@ -1,10 +1,13 @@
 //! What a reply follows, and what comes back. Mirrors runner/session/reply.py.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use serde::Serialize;
 use serde_json::Value;
 
-use super::logprobs::Logprob;
-use super::stats::Stats;
+use crate::engines::stats::Stats;
+use crate::sampling::logprobs::Logprob;
 use crate::text::messages::Message;
 use crate::{Result, error};
 
@@ -25,6 +28,24 @@ impl Prompt {
         let refusal =
             |cause| error!(Usage, "The messages aren't a JSON array of objects: {cause}. Correct them.");
         serde_json::from_str(json).map(Self::Messages).map_err(refusal)
+    }
+}
+
+/// Ends the reply that a session is generating, keeping what it has said. Any thread may use it.
+#[derive(Clone, Default)]
+pub struct Canceller(Arc<AtomicBool>);
+
+impl Canceller {
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn clear(&self) {
+        self.0.store(false, Ordering::Relaxed);
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
     }
 }
 

@@ -5,9 +5,10 @@ use std::io;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::pattern;
+use super::python_json::invalid;
 use super::python_json::to_json;
 use super::python_values::{python_method, python_str, trim};
 use crate::error;
@@ -16,6 +17,8 @@ use crate::error;
 const FUEL: u64 = 20_000_000;
 const MAX_TEXT_BYTES: usize = 24 << 20;
 const NAME: &str = "chat";
+/// The variable that holds the `wall_clock` for strftime_now to print. No template can spell its name.
+pub const DATE: &str = "the date";
 
 pub struct Template(Environment<'static>);
 
@@ -87,16 +90,23 @@ fn compile(template: &str) -> Result<Environment<'static>, Error> {
     Ok(jinja)
 }
 
-pub fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message.into())
+/// Seconds from 1970 to what the clock on the wall shows. It has no zone, so travel changes no stored date.
+pub fn wall_clock() -> i64 {
+    // SAFETY: each call gets memory of the type that it takes.
+    unsafe {
+        let (now, mut local) = (libc::time(std::ptr::null_mut()), std::mem::zeroed());
+        libc::localtime_r(&now, &mut local);
+        now + local.tm_gmtoff
+    }
 }
 
-fn strftime_now(format: &str) -> Result<String, Error> {
+fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
+    let date = state.lookup(DATE).and_then(|date| date.as_i64()).unwrap_or_else(wall_clock);
     let (format, mut text) = (CString::new(format).map_err(|cause| invalid(cause.to_string()))?, [0u8; 1024]);
     // SAFETY: each call gets memory of the size that it is told.
     let length = unsafe {
         let mut now = std::mem::zeroed();
-        libc::localtime_r(&libc::time(std::ptr::null_mut()), &mut now);
+        libc::gmtime_r(&date, &mut now);
         libc::strftime(text.as_mut_ptr().cast(), text.len(), format.as_ptr(), &now)
     };
     Ok(String::from_utf8_lossy(&text[..length]).into_owned())

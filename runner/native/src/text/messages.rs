@@ -4,19 +4,15 @@ use std::borrow::Cow;
 
 use serde_json::{Map, Value, json};
 
-pub use crate::files::saved::{Message, image_keys};
+pub use crate::files::state::{Message, has_role, image_keys};
 use crate::{Result, ensure, error};
 
-/// In a prompt or a conversation. Tokenizing takes up to 300 times as much memory.
+/// In a prompt, or the part of a conversation that the model sees. Tokenizing takes up to 300 times as much memory.
 const MAX_TEXT_BYTES: usize = 1 << 20;
 const FORM: &str = r#"Give a message as text, or a list of {"role": text, "content": text}."#;
 
 pub fn message(role: &str, content: &str) -> Message {
     Map::from_iter([("role".into(), role.into()), ("content".into(), content.into())])
-}
-
-pub fn has_role(message: &Message, role: &str) -> bool {
-    message.get("role").is_some_and(|own| own == role)
 }
 
 /// The text of a message with images too, whose content is a list of parts.
@@ -58,9 +54,7 @@ pub fn check_length(bytes: usize) -> Result<()> {
 
 pub fn checked_messages(messages: Vec<Message>) -> Result<Vec<Message>> {
     ensure!(!messages.is_empty(), Usage, "{FORM}");
-    let checked = messages.into_iter().map(checked_message).collect::<Result<Vec<_>>>()?;
-    check_length(checked.iter().map(|message| text_of(message).len()).sum())?;
-    Ok(checked)
+    messages.into_iter().map(checked_message).collect()
 }
 
 pub fn check_tools(tools: &[Value]) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Between text and token ids. Mirrors qnn_llama/text/.
 
 pub mod chat;
-mod jinja;
+pub mod jinja;
 pub mod messages;
 mod python_calls;
 mod python_json;

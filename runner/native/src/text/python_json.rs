@@ -3,7 +3,9 @@
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, Value};
 
-use super::jinja::invalid;
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(minijinja::ErrorKind::InvalidOperation, message.into())
+}
 
 const MAX_JSON_DEPTH: usize = 200;
 

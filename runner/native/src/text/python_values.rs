@@ -3,8 +3,7 @@
 use minijinja::value::{Kwargs, ValueKind, from_args};
 use minijinja::{Error, State, Value};
 
-use super::jinja::invalid;
-use super::python_json::python_float;
+use super::python_json::{invalid, python_float};
 use super::{is_space, lstrip, rstrip};
 
 const MAX_WIDTH: usize = 1 << 20;

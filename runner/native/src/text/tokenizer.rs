@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, Model};
 
 use super::chat::{Chat, ToolsIn};
-use super::jinja::Template;
+use super::jinja::{DATE, Template};
 use super::messages::{Message, content, function, has_role, message};
 use super::python_json::dump;
 use super::tool_calls::write_calls;
@@ -37,6 +37,8 @@ pub struct Extras<'a> {
     pub template_args: Option<&'a Map<String, Value>>,
     /// Leaves the last message open, for the model to go on with it.
     pub continue_final_message: bool,
+    /// The `wall_clock` that strftime_now prints, by default the present.
+    pub date: Option<i64>,
 }
 
 pub struct Tokenizer {
@@ -142,7 +144,12 @@ impl Tokenizer {
         {
             *last += &format!("{} ", *END);
         }
-        let text = self.render(safe, add_generation_prompt && !continues, &tools, arguments.collect())?;
+        let text = self.render(
+            safe,
+            add_generation_prompt && !continues,
+            &tools,
+            arguments.chain([(DATE.into(), json!(extras.date))]).collect(),
+        )?;
         self.encode_rendered(if continues { cut_at_end(&text)? } else { &text })
     }
 

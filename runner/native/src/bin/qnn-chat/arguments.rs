@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use lexopt::prelude::*;
-use qnn_llama::session::parse_options;
+use qnn_llama::sampling::options::parse_options;
 use qnn_llama::{LoadOptions, Options, Result, SessionOptions, ensure, error};
 use serde_json::{Map, Value};
 

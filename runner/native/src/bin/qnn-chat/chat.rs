@@ -102,7 +102,7 @@ impl Chat {
             ("help", _) => note(HELP),
             ("undo", true) => note(&format!("Took back: {}", self.session.undo()?)),
             ("retry", true) => {
-                let mut messages = self.session.messages().to_vec();
+                let mut messages = self.session.state().messages.to_vec();
                 let replied = messages.pop().is_some_and(|last| last["role"] == "assistant");
                 ensure!(replied, Usage, "There is no reply to retry.");
                 return self.answer(Prompt::Messages(messages)).map(drop);
@@ -112,11 +112,12 @@ impl Chat {
                 note("The conversation is empty again.");
             }
             ("system", true) => {
-                let system = self.session.messages().iter().find(|each| has_role(each, "system"));
+                let system = self.session.state().messages.iter().find(|each| has_role(each, "system"));
                 note(system.map_or("There is no system prompt.", content));
             }
             ("system", false) => {
-                let others = self.session.messages().iter().filter(|each| !has_role(each, "system")).cloned();
+                let others =
+                    self.session.state().messages.iter().filter(|each| !has_role(each, "system")).cloned();
                 self.session
                     .set_messages([message("system", argument)].into_iter().chain(others).collect())?;
                 note("The system prompt is replaced.");
@@ -136,7 +137,7 @@ impl Chat {
                     .session
                     .model()
                     .session(SessionOptions { adapter, ..self.arguments.session.clone() })?;
-                session.copy_conversation(&self.session)?;
+                session.copy_from(&mut self.session)?;
                 self.session = session;
                 note(&if none {
                     "Going on with no adapter.".into()
@@ -155,7 +156,11 @@ impl Chat {
             }
             ("load", false) => {
                 self.session.restore(&path)?;
-                note(&format!("Restored {} tokens from {}.", self.session.tokens().len(), path.display()));
+                note(&format!(
+                    "Restored {} tokens from {}.",
+                    self.session.state().tokens.len(),
+                    path.display()
+                ));
             }
             _ => return Err(error!(Usage, "The commands are:\n{HELP}")),
         }

@@ -64,7 +64,7 @@ fn run(mut arguments: Arguments) -> Result<ExitCode> {
                 .session
                 .system
                 .as_ref()
-                .is_none_or(|text| session.messages().contains(&message("system", text))),
+                .is_none_or(|text| session.state().messages.contains(&message("system", text))),
             Usage,
             "{} has another system prompt. Leave out --system, or start anew.",
             file.display()

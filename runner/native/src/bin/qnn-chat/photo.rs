@@ -5,7 +5,7 @@ use std::io::BufReader;
 use std::path::Path;
 
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader};
-use qnn_llama::images::Picture;
+use qnn_llama::images::Pixels;
 use qnn_llama::{Error, Result, Session, error};
 
 /// Reads only the header.
@@ -25,7 +25,7 @@ pub fn add(path: &Path, session: &mut Session) -> Result<String> {
         false => (3, image.into_rgb8().into_raw()),
     };
     let row = |y| Ok(&pixels[y * width * channels..][..width * channels]);
-    session.add_image(Picture::new((width, height), channels, row)?)
+    session.add_image(Pixels::new((width, height), channels, row)?)
 }
 
 /// The file's content decides its format, whatever its name.
@@ -35,7 +35,7 @@ fn decoder(path: &Path) -> Result<impl ImageDecoder> {
     let decoder = reader.map_err(ImageError::from).and_then(ImageReader::into_decoder);
     let decoder = decoder.map_err(|cause| unreadable(path, cause))?;
     let (width, height) = decoder.dimensions();
-    Picture::check_size(width as usize, height as usize, &path.to_string_lossy())?;
+    Pixels::check_size(width as usize, height as usize, &path.to_string_lossy())?;
     Ok(decoder)
 }
 

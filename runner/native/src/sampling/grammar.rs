@@ -7,7 +7,6 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
-use super::drafts::Weighted;
 use super::options::Options;
 use crate::text::token_trie;
 use crate::text::tokenizer::Tokenizer;
@@ -30,6 +29,9 @@ const KEYWORDS: &str = "type enum const $ref anyOf oneOf allOf not if properties
 /// How a JSON value usually ends. Little in a prompt predicts these, and forced tokens often follow them.
 const VALUE_ENDS: [&str; 6] = ["\",", "\"}", "\"]", "\"],", ",", "}"];
 const VALUE_END_CHANCE: f64 = 0.15;
+
+/// Tokens and their chances, or their weights.
+pub type Guesses = Vec<(u32, f64)>;
 
 /// What all the grammars of a model share.
 pub struct Grammars {
@@ -90,7 +92,7 @@ impl<'a> Grammar<'a> {
     }
 
     /// What to draft after `branch`: the token that is forced there, or else the guesses that are allowed.
-    pub fn narrow(&self, branch: &[u32], mut guesses: Weighted) -> Weighted {
+    pub fn narrow(&self, branch: &[u32], mut guesses: Guesses) -> Guesses {
         let mut ahead = self.matcher.deep_clone();
         if ahead.consume_tokens(branch).is_err() || ahead.is_stopped() {
             return Vec::new();

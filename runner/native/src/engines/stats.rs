@@ -2,13 +2,12 @@
 
 use serde::Serialize;
 
-use crate::engines::step::Step;
+use super::step::Step;
 
 /// Prefill ends with the first generated token. Every call after it is decode, whatever its width.
-#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
-    #[default]
     Prefill,
     Decode,
 }
@@ -37,31 +36,30 @@ pub struct Stats {
     pub decode_seconds: f64,
     pub timed_on_device: bool,
     pub calls: Vec<Calls>,
-    /// What all calls moved to and from memory by the compiler's figures, and the CPU's head rows.
+    /// What all calls moved to and from memory, by the compiler's figures.
     pub ddr_bytes: u64,
     /// Of images that the session didn't hold yet.
     pub encoded_tiles: usize,
     pub image_seconds: f64,
-    /// Of a draft model. Their seconds and bytes count as decoding's.
+    /// Of a draft model. Their seconds and bytes count with the model's.
     pub draft_calls: usize,
     /// The part of `ddr_bytes` after the first token.
     pub decode_ddr_bytes: u64,
 }
 
 impl Stats {
-    pub(super) fn count(&mut self, phase: Phase, step: &Step, seconds: f64, ddr_bytes: u64) {
-        let kind = Calls {
-            phase,
-            width: step.width,
-            context: step.view.slots,
-            head_rows: step.rows.len(),
-            count: 1,
-        };
+    fn phase(&self) -> Phase {
+        if self.generated_tokens > 0 { Phase::Decode } else { Phase::Prefill }
+    }
+
+    /// A call of the model itself.
+    pub(super) fn count(&mut self, step: &Step) {
+        let (phase, head_rows) = (self.phase(), step.rows.len());
+        let kind = Calls { phase, width: step.width, context: step.view.slots, head_rows, count: 1 };
         match self.calls.iter_mut().find(|calls| Calls { count: 1, ..**calls } == kind) {
             Some(calls) => calls.count += 1,
             None => self.calls.push(kind),
         }
-        self.spend(phase, seconds, ddr_bytes);
         if phase == Phase::Prefill {
             self.prefill_tokens += step.tokens.len();
             self.prefill_calls += 1;
@@ -70,9 +68,9 @@ impl Stats {
         }
     }
 
-    pub(super) fn spend(&mut self, phase: Phase, seconds: f64, ddr_bytes: u64) {
+    pub(super) fn spend(&mut self, seconds: f64, ddr_bytes: u64) {
         self.ddr_bytes = self.ddr_bytes.saturating_add(ddr_bytes);
-        if phase == Phase::Prefill {
+        if self.phase() == Phase::Prefill {
             self.prefill_seconds += seconds;
         } else {
             self.decode_seconds += seconds;

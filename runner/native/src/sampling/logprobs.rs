@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::engines::sampler::top_k;
+use crate::engines::logits::Logits;
 use crate::text::vocabulary::Vocabulary;
 
 #[derive(Clone, Serialize)]
@@ -22,18 +22,17 @@ pub struct Logprob {
 
 impl Logprob {
     /// Ids that only pad the embedding count in the sum, as in transformers, but aren't listed.
-    pub(super) fn new(token: u32, logits: &[f32], alternatives: usize, vocabulary: &Vocabulary) -> Self {
-        let (largest, real) =
-            (logits.iter().copied().fold(f32::MIN, f32::max), &logits[..vocabulary.size.min(logits.len())]);
+    pub fn new(token: u32, row: &Logits, alternatives: usize, vocabulary: &Vocabulary) -> Self {
+        let logits = row.to_floats();
+        let largest = logits.iter().copied().fold(f32::MIN, f32::max);
         let total = f64::from(largest)
             + logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln();
-        let mut ids = if alternatives > 0 { top_k(real, alternatives.min(real.len())) } else { Vec::new() };
-        ids.sort_by(|&a, &b| real[b].total_cmp(&real[a]));
-        let entry = |id: usize| TokenLogprob {
-            token: id as u32,
-            text: vocabulary.token_text(id as u32),
-            logprob: f64::from(logits[id]) - total,
+        let top = (alternatives > 0).then(|| row.likeliest(vocabulary.size, alternatives)).flatten();
+        let entry = |id: u32| TokenLogprob {
+            token: id,
+            text: vocabulary.token_text(id),
+            logprob: f64::from(logits[id as usize]) - total,
         };
-        Self { own: entry(token as usize), top: ids.into_iter().map(entry).collect() }
+        Self { own: entry(token), top: top.iter().flatten().map(|&(id, _)| entry(id)).collect() }
     }
 }

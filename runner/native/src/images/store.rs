@@ -5,16 +5,17 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::pixels::Pixels;
+use crate::files::image_format::ImageFormat;
 use crate::files::saved::SavedImage;
+use crate::files::state::{Message, image_keys};
 use crate::files::tensors::Checksum;
-use crate::images::{ImageFormat, Picture};
-use crate::text::messages::{Message, image_keys};
 use crate::{Result, ensure, error};
 
-/// In a conversation.
+/// That the model sees at once.
 const MAX_IMAGES: usize = 64;
 
-pub struct Photo {
+pub struct StoredImage {
     pub key: String,
     /// The key of its prompt in `ImageFormat::prompts`.
     pub grid: String,
@@ -22,7 +23,7 @@ pub struct Photo {
     content: Mutex<(Vec<f32>, VecDeque<Vec<u8>>)>,
 }
 
-impl Photo {
+impl StoredImage {
     /// Hands its embeddings [rows, hidden] to `read`. After a failure, the tiles encoded so far stay so.
     pub fn with_embeddings<T>(
         &self,
@@ -38,15 +39,14 @@ impl Photo {
     }
 }
 
-#[derive(Clone)]
-pub struct Album {
+pub struct ImageStore {
     format: Option<ImageFormat>,
-    photos: HashMap<String, Arc<Photo>>,
+    images: HashMap<String, Arc<StoredImage>>,
 }
 
-impl Album {
+impl ImageStore {
     pub fn new(format: Option<ImageFormat>) -> Self {
-        Self { format, photos: HashMap::new() }
+        Self { format, images: HashMap::new() }
     }
 
     fn format(&self) -> Result<&ImageFormat> {
@@ -57,33 +57,32 @@ impl Album {
     }
 
     /// Returns its key, which the same pixels always have.
-    pub fn add(&mut self, picture: Picture) -> Result<String> {
+    pub fn add(&mut self, image: Pixels) -> Result<String> {
         let format = self.format()?;
-        let cut = format.cut(picture)?;
+        let cut = format.cut(image)?;
         let known = format.image_rows(&cut.grid) == cut.tiles.len() * format.tile_tokens;
         ensure!(known, Pack, "The pack has no prompt for an image of {} tiles. Export it again.", cut.grid);
         let mut checksum = Checksum::new(&cut.grid);
         cut.tiles.iter().for_each(|tile| checksum.update(tile));
         let (key, content) = (checksum.finish(), Mutex::new((Vec::new(), cut.tiles.into())));
-        let photo = Photo { key: key.clone(), grid: cut.grid, content };
-        self.photos.entry(key.clone()).or_insert(photo.into());
+        let image = StoredImage { key: key.clone(), grid: cut.grid, content };
+        self.images.entry(key.clone()).or_insert(image.into());
         Ok(key)
     }
 
     pub fn add_saved(&mut self, images: Vec<SavedImage>) {
         for SavedImage { key, grid, rows } in images {
-            let photo = Photo { key: key.clone(), grid, content: Mutex::new((rows, VecDeque::new())) };
-            self.photos.insert(key, photo.into());
+            let image = StoredImage { key: key.clone(), grid, content: Mutex::new((rows, VecDeque::new())) };
+            self.images.insert(key, image.into());
         }
     }
 
+    pub fn add_from(&mut self, other: &Self) {
+        self.images.extend(other.images.clone());
+    }
+
     /// The images that the messages name, in order.
-    pub fn of(&self, messages: &[Message]) -> Result<Vec<Arc<Photo>>> {
-        ensure!(
-            image_keys(messages).count() <= MAX_IMAGES,
-            Usage,
-            "A conversation can have {MAX_IMAGES} images. Leave out the earlier ones."
-        );
+    pub fn of(&self, messages: &[Message]) -> Result<Vec<Arc<StoredImage>>> {
         let held = |key| {
             self.format()?;
             let unknown = || {
@@ -92,30 +91,35 @@ impl Album {
                     "A message names an image that this session doesn't hold. Give the image again."
                 )
             };
-            self.photos.get(key).cloned().ok_or_else(unknown)
+            self.images.get(key).cloned().ok_or_else(unknown)
         };
         image_keys(messages).map(held).collect()
     }
 
     pub fn keep_only(&mut self, old: &[Message], new: &[Message]) {
-        self.photos.retain(|key, _| image_keys(old).chain(image_keys(new)).any(|named| named == key));
+        self.images.retain(|key, _| image_keys(old).chain(image_keys(new)).any(|named| named == key));
     }
 
     /// The template's ids, with each image's mark replaced as the model's processor does.
-    pub fn expand(&self, ids: Vec<u32>, photos: &[Arc<Photo>]) -> Result<Vec<u32>> {
+    pub fn expand(&self, ids: Vec<u32>, images: &[Arc<StoredImage>]) -> Result<Vec<u32>> {
         let Some(ImageFormat { token, tile_tokens, prompts, .. }) = &self.format else { return Ok(ids) };
+        ensure!(
+            images.len() <= MAX_IMAGES,
+            Usage,
+            "A conversation can have {MAX_IMAGES} images. Leave out the earlier ones."
+        );
         let marks = ids.iter().filter(|id| *id == token).count();
         ensure!(
-            marks == photos.len(),
+            marks == images.len(),
             Usage,
             "The model's chat template marks {marks} images where there are {}. Put images in the user's messages, \
              and see that the model has its processor's own template.",
-            photos.len()
+            images.len()
         );
-        let (mut expanded, mut photos) = (Vec::new(), photos.iter());
+        let (mut expanded, mut images) = (Vec::new(), images.iter());
         for between in ids.split(|id| id == token) {
             expanded.extend(between);
-            for id in photos.next().into_iter().flat_map(|photo| &prompts[&photo.grid]) {
+            for id in images.next().into_iter().flat_map(|image| &prompts[&image.grid]) {
                 expanded.extend(std::iter::repeat_n(id, if id == token { *tile_tokens } else { 1 }));
             }
         }

@@ -4,17 +4,19 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::grammar::Grammar;
-use super::stepper::common_prefix;
+use crate::engines::logits::Logits;
+use crate::engines::sequence::common_prefix;
 use crate::files::continuations::Continuations;
+use crate::sampling::grammar::{Grammar, Guesses};
+use crate::sampling::sampler::{Link, Sampler};
 
-/// For each length of n-gram, the weight per follower at which it is trusted as much as all shorter ones.
-const DOUBT: [(usize, f64); 5] = [(6, 0.5), (3, 1.5), (2, 2.0), (1, 3.0), (0, 0.0)];
-const LONGEST: usize = DOUBT[0].0;
-/// The same for the table, but as a weight for all followers together.
-const TABLE_DOUBT: [(usize, f64); 3] = [(3, 3.0), (2, 4.0), (1, 4.0)];
+/// Witten-Bell smoothing: for each length of n-gram, the weight per follower that it leaves to shorter ones.
+const SMOOTHING: [(usize, f64); 5] = [(6, 0.5), (3, 1.5), (2, 2.0), (1, 3.0), (0, 0.0)];
+const LONGEST: usize = SMOOTHING[0].0;
+/// The same for the pack's, but for all followers together.
+const STORED_SMOOTHING: [(usize, f64); 3] = [(3, 3.0), (2, 4.0), (1, 4.0)];
 /// Of what is left for single tokens' frequencies.
-const TABLE_SHARE: f64 = 0.8;
+const STORED_SHARE: f64 = 0.8;
 /// Of a draft model's predictions, against the n-grams'.
 const MODEL_SHARE: f64 = 0.8;
 /// The most guesses after a guess.
@@ -24,26 +26,35 @@ const LEARNED: usize = 3;
 /// Of a row's pick, against a token of the conversation.
 const PICK_WEIGHT: f64 = 0.5;
 const LOOKAHEAD_SHARE: f64 = 0.15;
-/// Beyond those of the conversation; the table then starts afresh.
+/// Beyond those of the conversation; the counts then start afresh.
 const MAX_NGRAMS: usize = 16_000;
 /// Drafting pauses while fewer than this share of recent drafts had a right token.
 const WORTHWHILE: f64 = 0.1;
 const CONFIDENT: f64 = 0.6;
+/// The temperature at which chances tell how often a guess is a greedy reply's token.
+const SOFTNESS: f64 = 0.6;
 
-/// Tokens with their weights or chances, in the order in which they first came.
-pub type Weighted = Vec<(u32, f64)>;
 /// A draft model's, by the branch of drafts that they follow.
-pub type Predictions = HashMap<Vec<u32>, Weighted>;
+pub type Predictions = HashMap<Vec<u32>, Guesses>;
 
 fn last(tokens: &[u32], count: usize) -> &[u32] {
     &tokens[tokens.len().saturating_sub(count)..]
 }
 
-fn add(weighted: &mut Weighted, token: u32, weight: f64) {
+fn add(weighted: &mut Guesses, token: u32, weight: f64) {
     match weighted.iter_mut().find(|(known, _)| *known == token) {
         Some((_, sum)) => *sum += weight,
         None => weighted.push((token, weight)),
     }
+}
+
+/// The likeliest few tokens of a row, with chances that are good enough to draft by.
+pub fn predicted_by(logits: &Logits, sampler: &Sampler<impl Link>) -> Guesses {
+    let best = logits.likeliest(sampler.vocabulary(), FOLLOWERS).unwrap_or_default();
+    let softness = SOFTNESS + sampler.sampling.temperature / 2.0;
+    let weight = |logit: f32| ((f64::from(logit) - f64::from(best[0].1)) / softness).exp();
+    let total: f64 = best.iter().map(|&(_, logit)| weight(logit)).sum();
+    best.iter().map(|&(id, logit)| (id, weight(logit) / total)).collect()
 }
 
 /// Row 0 is the last token that is certain. Every other row guesses what follows its parent.
@@ -73,24 +84,12 @@ impl Tree {
     pub fn child(&self, parent: usize, token: u32) -> Option<usize> {
         (1..self.tokens.len()).find(|&row| (self.parents[row], self.tokens[row]) == (Some(parent), token))
     }
-
-    /// The rows of the branch on which every guess is what the model picked.
-    pub fn accepted(&self, picks: &[u32]) -> Vec<usize> {
-        let mut rows = vec![0];
-        for row in 1..self.tokens.len() {
-            let tip = rows[rows.len() - 1];
-            if self.parents[row] == Some(tip) && self.tokens[row] == picks[tip] {
-                rows.push(row);
-            }
-        }
-        rows
-    }
 }
 
 /// The tokens seen after one n-gram.
 #[derive(Default)]
 struct Followers {
-    weights: Weighted,
+    weights: Guesses,
     /// Indices into `weights`, the heaviest first.
     ranked: Vec<usize>,
     total: f64,
@@ -103,10 +102,10 @@ impl Followers {
         self.total += weight;
     }
 
-    /// Shares the trusted part of `stake` among the `count` likeliest tokens. Returns the rest.
-    fn vote(&mut self, chances: &mut Weighted, count: usize, stake: f64, doubt: f64) -> f64 {
+    /// Shares the trusted part of `mass` among the `count` likeliest tokens. Returns the rest.
+    fn interpolate(&mut self, chances: &mut Guesses, count: usize, mass: f64, smoothing: f64) -> f64 {
         if self.total == 0.0 {
-            return stake;
+            return mass;
         }
         // A long list's order hardly changes with one more token.
         if self.total > 1.03 * self.ranked_at {
@@ -114,43 +113,43 @@ impl Followers {
             self.ranked.sort_by(|&a, &b| self.weights[b].1.total_cmp(&self.weights[a].1));
             self.ranked_at = self.total;
         }
-        let unit = stake / (self.total + doubt * self.weights.len() as f64);
+        let unit = mass / (self.total + smoothing * self.weights.len() as f64);
         for &index in self.ranked.iter().take(count) {
             add(chances, self.weights[index].0, unit * self.weights[index].1);
         }
-        stake - unit * self.total
+        mass - unit * self.total
     }
 }
 
-/// Like `Followers::vote`, from the table.
-fn table_vote(
-    table: &Continuations,
+/// Like `Followers::interpolate`, from the table.
+fn interpolate_stored(
+    stored: &Continuations,
     ngram: &[u32],
-    chances: &mut Weighted,
+    chances: &mut Guesses,
     count: usize,
-    stake: f64,
-    doubt: f64,
+    mass: f64,
+    smoothing: f64,
 ) -> f64 {
-    let Some((total, followers)) = table.after(ngram) else { return stake };
-    let unit = stake / (f64::from(total) + doubt);
+    let Some((total, followers)) = stored.after(ngram) else { return mass };
+    let unit = mass / (f64::from(total) + smoothing);
     followers.iter().take(count).for_each(|&(token, weight)| add(chances, token, unit * f64::from(weight)));
-    stake - unit * f64::from(total)
+    mass - unit * f64::from(total)
 }
 
 pub struct Drafter {
-    table: Option<Arc<Continuations>>,
+    stored: Option<Arc<Continuations>>,
     stop_ids: BTreeSet<u32>,
     followers: HashMap<Vec<u32>, Followers>,
     read: Vec<u32>,
     lookahead: Followers,
-    first_guesses: Weighted,
+    first_guesses: Guesses,
     hit_rate: f64,
 }
 
 impl Drafter {
-    pub fn new(stop_ids: BTreeSet<u32>, table: Option<Arc<Continuations>>) -> Self {
+    pub fn new(stop_ids: BTreeSet<u32>, stored: Option<Arc<Continuations>>) -> Self {
         let (followers, read, lookahead, first_guesses) = Default::default();
-        Self { table, stop_ids, followers, read, lookahead, first_guesses, hit_rate: 4.0 * WORTHWHILE }
+        Self { stored, stop_ids, followers, read, lookahead, first_guesses, hit_rate: 4.0 * WORTHWHILE }
     }
 
     /// The likeliest tree after `ids`, of at most `rows` rows and `depth` guesses in a branch.
@@ -165,7 +164,7 @@ impl Drafter {
         self.read_conversation(ids);
         let mut tree = Tree::default();
         tree.add(None, ids, 1.0);
-        let narrow = |tree: &Tree, row: usize, guesses: Weighted| match grammar {
+        let narrow = |tree: &Tree, row: usize, guesses: Guesses| match grammar {
             Some(grammar) => grammar.narrow(&tree.branch(row), guesses),
             None => guesses,
         };
@@ -195,7 +194,7 @@ impl Drafter {
     }
 
     /// Takes in what the model picked after each row, or found likely there.
-    pub fn learn(&mut self, tree: &Tree, picks: &[Weighted], accepted: &[usize]) {
+    pub fn learn(&mut self, tree: &Tree, picks: &[Guesses], accepted: &[usize]) {
         // Guesses are scored even while drafting pauses, which is how it resumes.
         let hit = self.first_guesses.iter().any(|&(token, _)| token == picks[0][0].0);
         self.hit_rate += (f64::from(hit) - self.hit_rate) / 8.0;
@@ -213,7 +212,7 @@ impl Drafter {
     }
 
     fn read_conversation(&mut self, ids: &[u32]) {
-        if self.followers.len() > MAX_NGRAMS + DOUBT.len() * ids.len() {
+        if self.followers.len() > MAX_NGRAMS + SMOOTHING.len() * ids.len() {
             (self.followers, self.read) = Default::default();
         }
         let known = common_prefix(&self.read, ids);
@@ -224,7 +223,7 @@ impl Drafter {
     }
 
     fn count(&mut self, ngram: &[u32], token: u32, weight: f64) {
-        for (length, _) in DOUBT.into_iter().filter(|&(length, _)| length <= ngram.len()) {
+        for (length, _) in SMOOTHING.into_iter().filter(|&(length, _)| length <= ngram.len()) {
             self.followers.entry(last(ngram, length).to_vec()).or_default().add(token, weight);
         }
     }
@@ -234,29 +233,28 @@ impl Drafter {
         &mut self,
         ngram: &[u32],
         count: usize,
-        predicted: Option<&Weighted>,
+        predicted: Option<&Guesses>,
         look_ahead: bool,
-    ) -> Weighted {
-        let (mut chances, mut stake) =
-            (Vec::new(), if predicted.is_some() { 1.0 - MODEL_SHARE } else { 1.0 });
+    ) -> Guesses {
+        let (mut chances, mut mass) = (Vec::new(), if predicted.is_some() { 1.0 - MODEL_SHARE } else { 1.0 });
         for &(token, chance) in predicted.into_iter().flatten() {
             add(&mut chances, token, MODEL_SHARE * chance);
         }
-        for (length, doubt) in DOUBT.into_iter().filter(|&(length, _)| length <= ngram.len()) {
+        for (length, smoothing) in SMOOTHING.into_iter().filter(|&(length, _)| length <= ngram.len()) {
             if length == 0 && look_ahead {
-                self.lookahead.vote(&mut chances, count, stake * LOOKAHEAD_SHARE, 0.0);
+                self.lookahead.interpolate(&mut chances, count, mass * LOOKAHEAD_SHARE, 0.0);
             }
-            if let Some(table) = self.table.as_ref().filter(|_| length == 0) {
-                let rest = table_vote(table, &[], &mut chances, count, TABLE_SHARE * stake, 0.0);
-                stake = (1.0 - TABLE_SHARE) * stake + rest;
+            if let Some(stored) = self.stored.as_ref().filter(|_| length == 0) {
+                let rest = interpolate_stored(stored, &[], &mut chances, count, STORED_SHARE * mass, 0.0);
+                mass = (1.0 - STORED_SHARE) * mass + rest;
             }
             if let Some(followers) = self.followers.get_mut(last(ngram, length)) {
-                stake = followers.vote(&mut chances, count, stake, doubt);
+                mass = followers.interpolate(&mut chances, count, mass, smoothing);
             }
-            if let Some((table, &(_, doubt))) =
-                self.table.as_ref().zip(TABLE_DOUBT.iter().find(|each| each.0 == length))
+            if let Some((stored, &(_, smoothing))) =
+                self.stored.as_ref().zip(STORED_SMOOTHING.iter().find(|each| each.0 == length))
             {
-                stake = table_vote(table, last(ngram, length), &mut chances, count, stake, doubt);
+                mass = interpolate_stored(stored, last(ngram, length), &mut chances, count, mass, smoothing);
             }
         }
         // Nothing is read after an end token, so a row for one would be wasted.

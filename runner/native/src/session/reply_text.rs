@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::options::Options;
 use crate::Result;
+use crate::sampling::options::Options;
 use crate::text::reasoning::{Phase, Splitter};
 use crate::text::streaming::{Detokenizer, StopStrings};
 use crate::text::tokenizer::Tokenizer;
 
-pub struct Transcript<'a> {
+pub struct ReplyText<'a> {
     pub text: String,
     pub reasoning: String,
     tokenizer: &'a Tokenizer,
@@ -20,7 +20,7 @@ pub struct Transcript<'a> {
     splitter: Splitter<'a>,
 }
 
-impl<'a> Transcript<'a> {
+impl<'a> ReplyText<'a> {
     /// `preceding` are the ids of a text that the reply continues.
     pub fn new(tokenizer: &'a Tokenizer, options: &'a Options, phase: Phase, preceding: &[u32]) -> Self {
         let (conventions, none) = (&tokenizer.chat.conventions, &BTreeSet::new());

@@ -6,26 +6,23 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::album::{Album, Photo};
 use crate::Result;
+use crate::files::state::State;
+use crate::images::store::{ImageStore, StoredImage};
 use crate::text::lstrip;
-use crate::text::messages::{Message, checked_message, content, has_role, message};
+use crate::text::messages::{check_length, checked_message, content, message, text_of};
 use crate::text::reasoning::{Phase, phase_after};
 use crate::text::tokenizer::{Extras, Tokenizer};
 
 /// Models park attention on the first tokens, and ramble once those are gone.
 const SINK_TOKENS: usize = 4;
 
-pub fn user_turns(messages: &[Message]) -> Vec<usize> {
-    (0..messages.len()).filter(|&index| has_role(&messages[index], "user")).collect()
-}
-
-#[derive(Clone)]
 pub struct Conversation<'a> {
-    pub messages: Vec<Message>,
+    pub state: State,
+    /// The ids and the images of its window.
     pub ids: Vec<u32>,
-    pub photos: Vec<Arc<Photo>>,
-    album: &'a Album,
+    pub images: Vec<Arc<StoredImage>>,
+    store: &'a ImageStore,
     tokenizer: &'a Tokenizer,
     extras: Extras<'a>,
 }
@@ -33,26 +30,30 @@ pub struct Conversation<'a> {
 impl<'a> Conversation<'a> {
     pub fn new(
         tokenizer: &'a Tokenizer,
-        album: &'a Album,
-        messages: Vec<Message>,
+        store: &'a ImageStore,
+        state: State,
         extras: Extras<'a>,
+        add_generation_prompt: bool,
     ) -> Result<Self> {
-        let photos = album.of(&messages)?;
-        let ids = album.expand(tokenizer.encode_chat(&messages, true, extras)?, &photos)?;
-        Ok(Self { messages, ids, photos, album, tokenizer, extras })
+        let (window, extras) = (state.window(), Extras { date: state.date, ..extras });
+        check_length(window.iter().map(|message| text_of(message).len()).sum())?;
+        let images = store.of(&window)?;
+        let ids = store.expand(tokenizer.encode_chat(&window, add_generation_prompt, extras)?, &images)?;
+        Ok(Self { state, ids, images, store, tokenizer, extras })
     }
 
     /// Where the reply starts: before, in or after its reasoning.
     pub fn first_phase(&self) -> Result<Phase> {
         let end =
             self.tokenizer.decode(&self.ids[self.ids.len().saturating_sub(32)..], self.tokenizer.hidden())?;
-        let begun = self.messages.last().filter(|_| self.extras.continue_final_message).map_or("", content);
+        let begun =
+            self.state.messages.last().filter(|_| self.extras.continue_final_message).map_or("", content);
         Ok(phase_after(&self.tokenizer.chat.conventions.reasoning, &end, begun))
     }
 
-    /// The messages once the reply has joined them.
-    pub fn with_answer(mut self, text: &str, reasoning: &str, calls: &[Value]) -> Result<Vec<Message>> {
-        let continued = self.messages.pop_if(|_| self.extras.continue_final_message);
+    /// Once the reply has joined the messages.
+    pub fn with_answer(mut self, text: &str, reasoning: &str, calls: &[Value]) -> Result<State> {
+        let continued = self.state.messages.pop_if(|_| self.extras.continue_final_message);
         let (mut answer, form) =
             (continued.unwrap_or(message("assistant", "")), &self.tokenizer.chat.conventions.reasoning);
         let (text, reasoning) = match content(&answer) {
@@ -64,22 +65,23 @@ impl<'a> Conversation<'a> {
         answer.insert("content".into(), text.into());
         answer.extend((!reasoning.is_empty()).then(|| ("reasoning_content".into(), reasoning.into())));
         answer.extend((!calls.is_empty()).then(|| ("tool_calls".into(), calls.into())));
-        self.messages.push(checked_message(answer)?);
-        Ok(self.messages)
+        self.state.messages.push(checked_message(answer)?);
+        Ok(self.state)
     }
 
-    /// Without its oldest turns: enough to free half of what older turns can take, or else all of them.
+    /// With its oldest turns out of the window: enough to free half of what older turns can take, or all.
     pub fn slid(&self, capacity: usize, reply_length: usize) -> Result<Self> {
-        let starts = user_turns(&self.messages);
-        if starts.len() < 2 {
-            return Ok(self.clone());
-        }
-        let from_turn = |turn: usize| {
-            let (before, kept) = self.messages.split_at(starts[turn]);
-            let system = before.iter().filter(|message| has_role(message, "system"));
-            Self::new(self.tokenizer, self.album, system.chain(kept).cloned().collect(), self.extras)
+        let from_turn = |dropped_turns: usize| {
+            Self::new(
+                self.tokenizer,
+                self.store,
+                State { dropped_turns, ..self.state.clone() },
+                self.extras,
+                true,
+            )
         };
-        let (mut low, mut high) = (1, starts.len() - 1);
+        let mut high = self.state.turns().len().saturating_sub(1);
+        let mut low = high.min(self.state.dropped_turns + 1);
         let target = (from_turn(high)?.ids.len() + capacity).saturating_sub(reply_length) / 2;
         while low < high {
             let middle = (low + high) / 2;

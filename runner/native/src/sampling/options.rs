@@ -1,4 +1,4 @@
-//! What a user asks of a reply. Mirrors `Options` in runner/session/reply.py.
+//! What a user asks of a reply. Mirrors `Options` in runner/sampling/options.py.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-use crate::engines::sampler::Sampling;
+use super::distribution::Sampling;
 use crate::text::chat::Generation;
 use crate::text::messages::check_tools;
 use crate::text::tokenizer::check_template_args;
@@ -79,7 +79,7 @@ impl Options {
         check_template_args(&self.template_args)
     }
 
-    pub(super) fn is_constrained(&self) -> bool {
+    pub(crate) fn is_constrained(&self) -> bool {
         self.constraints() > 0
     }
 
@@ -91,7 +91,7 @@ impl Options {
     }
 
     /// Checked, and with the settings of the model's generation_config.json.
-    pub(super) fn resolved(&self, model: &Generation) -> Result<Self> {
+    pub(crate) fn resolved(&self, model: &Generation) -> Result<Self> {
         let defaults: Self = parse_options(&Value::from(model.sampling.clone()).to_string())?;
         let mut options = Self {
             max_new_tokens: self.max_new_tokens.or(defaults.max_new_tokens),
@@ -110,13 +110,12 @@ impl Options {
         Ok(options)
     }
 
-    pub(super) fn sampling(&self) -> Sampling {
+    pub(crate) fn sampling(&self) -> Sampling {
         Sampling {
             temperature: self.temperature.unwrap_or(0.0),
             top_k: self.top_k.unwrap_or(0),
             top_p: self.top_p.unwrap_or(1.0),
             min_p: self.min_p.unwrap_or(0.0),
-            repetition_penalty: self.repetition_penalty.unwrap_or(1.0),
             seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(0)),
         }
     }

@@ -1,0 +1,276 @@
+//! A sequence in an engine's cache: knows which ids the cache holds, and plans each call that adds to them.
+//!
+//! Mirrors runner/engines/sequence.py.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::cache::Cache;
+use super::logits::OnRow;
+use super::shared::SharedEngine;
+use super::stats::Stats;
+use super::step::Step;
+use crate::Result;
+use crate::files::adapter::Adapter;
+use crate::files::saved::LazyTensor;
+use crate::images::store::StoredImage;
+
+/// A wider graph is a prefill graph, which costs more than drafts win back.
+const MAX_DRAFT_WIDTH: usize = 32;
+
+pub fn common_prefix<T: PartialEq>(first: &[T], second: &[T]) -> usize {
+    let length = first.len().min(second.len());
+    if first[..length] == second[..length] {
+        return length; // the usual case, at the speed of memcmp
+    }
+    first.iter().zip(second).take_while(|(a, b)| a == b).count()
+}
+
+pub fn encode_tile(engine: &SharedEngine, tile: &[u8], stats: &mut Stats) -> Result<Vec<f32>> {
+    let (started, format) = (Instant::now(), engine.plan.images.as_ref().expect("a model that sees"));
+    let encoded = engine.lock().encode_tile(format.patch_rows(tile))?;
+    stats.encoded_tiles += 1;
+    stats.image_seconds += started.elapsed().as_secs_f64();
+    stats.ddr_bytes = stats.ddr_bytes.saturating_add(encoded.ddr_bytes);
+    Ok(encoded.rows)
+}
+
+/// Whatever fails, `ids` never lists an entry that the cache doesn't hold.
+pub struct CachedSequence {
+    pub ids: Vec<u32>,
+    pub engine: Arc<SharedEngine>,
+    /// A call costs a pass over the weights whatever its width, so prefill takes the widest graph.
+    pub chunk: usize,
+    /// None if it can't verify drafts.
+    pub draft_width: Option<usize>,
+    /// Its calls count as a draft model's.
+    pub is_draft: bool,
+    widths: BTreeSet<usize>,
+    contexts: BTreeSet<usize>,
+    cache: Cache,
+    long_positions: bool,
+    slots: usize,
+    /// The images of `ids`, in order.
+    images: Vec<Arc<StoredImage>>,
+    /// The accepted branch of a tree lies scattered until the next step gathers it.
+    moves: Vec<(usize, usize)>,
+}
+
+impl CachedSequence {
+    pub fn new(engine: &Arc<SharedEngine>, adapter: Option<&Adapter>) -> Result<Self> {
+        let plan = &engine.plan;
+        let widths: BTreeSet<_> = plan.steps.iter().map(|step| step.width as usize).collect();
+        Ok(Self {
+            ids: Vec::new(),
+            engine: engine.clone(),
+            chunk: widths.last().copied().unwrap_or(1),
+            // A state can't forget its latest tokens, as it would have to with rejected drafts.
+            draft_width: widths.range(2..=MAX_DRAFT_WIDTH).next().copied().filter(|_| plan.states.is_empty()),
+            is_draft: false,
+            widths,
+            contexts: plan.steps.iter().map(|step| step.context as usize).collect(),
+            cache: engine.lock().open_cache(adapter)?,
+            long_positions: false,
+            slots: 0,
+            images: Vec::new(),
+            moves: Vec::new(),
+        })
+    }
+
+    fn context_for(&self, length: usize) -> usize {
+        self.contexts.range(length..).next().copied().expect("a context that holds it")
+    }
+
+    fn switch(&self) -> Option<usize> {
+        self.engine.plan.long_positions_after.map(|length| length as usize)
+    }
+
+    /// The tokens that can follow `length` before a larger context or another position table takes over.
+    pub fn room_after(&self, length: usize) -> usize {
+        self.context_for(length).min(self.switch().filter(|&switch| length <= switch).unwrap_or(usize::MAX))
+            - length
+    }
+
+    /// Gets ready to feed `ids`: keeps the entries that a fresh prefill of them would give as well.
+    pub fn rewind(&mut self, ids: &[u32], at_most: usize) {
+        let long = self.switch().is_some_and(|switch| ids.len() > switch);
+        self.truncate(if long == self.long_positions {
+            common_prefix(&self.ids, ids).min(at_most)
+        } else {
+            0
+        });
+        self.long_positions = long;
+        if self
+            .moves
+            .first()
+            .is_some_and(|&(_, to)| [to, ids.len()].iter().any(|&n| self.context_for(n) != self.slots))
+        {
+            self.forget_scattered(); // a new layout carries over only what is in place
+        }
+    }
+
+    /// All images have the same ids, so the cache is cut where these first differ from the last ones.
+    pub fn set_images(&mut self, images: &[Arc<StoredImage>]) {
+        let same = images.iter().zip(&self.images).take_while(|(new, old)| new.key == old.key).count();
+        if let Some(format) = &self.engine.plan.images
+            && same < images.len().max(self.images.len())
+        {
+            let rows = images[..same].iter().map(|image| format.image_rows(&image.grid)).sum();
+            let differs = (0..self.ids.len()).filter(|&at| self.ids[at] == format.token).nth(rows);
+            differs.inspect(|&at| self.truncate(at));
+        }
+        self.images = images.to_vec();
+    }
+
+    /// The k-th image token of the sequence takes the k-th row of its images. Any further ones are just tokens.
+    fn embeddings(&mut self, tokens: &[u32], stats: &mut Stats) -> Result<Option<Vec<f32>>> {
+        let (engine, format) = (&*self.engine, self.engine.plan.images.as_ref());
+        let Some(format) = format.filter(|format| !self.images.is_empty() && tokens.contains(&format.token))
+        else {
+            return Ok(None);
+        };
+        let (mut embeddings, size) = (engine.lock().embed(tokens), engine.plan.hidden_size as usize);
+        let marked = embeddings.chunks_mut(size).zip(tokens).filter(|(_, id)| **id == format.token);
+        let (mut marked, mut fed) =
+            (marked.peekable(), self.ids.iter().filter(|&&id| id == format.token).count());
+        for image in &self.images {
+            let count = format.image_rows(&image.grid);
+            if fed < count && marked.peek().is_some() {
+                let copy = |rows: &[f32]| {
+                    rows.chunks(size)
+                        .skip(fed)
+                        .zip(&mut marked)
+                        .for_each(|(row, (target, _))| target.copy_from_slice(row))
+                };
+                image.with_embeddings(|tile| encode_tile(engine, tile, stats), copy)?;
+            }
+            fed = fed.saturating_sub(count);
+        }
+        Ok(Some(embeddings))
+    }
+
+    fn forget_scattered(&mut self) {
+        if let Some(&(_, to)) = self.moves.first() {
+            self.truncate(to);
+        }
+    }
+
+    pub fn truncate(&mut self, length: usize) {
+        let length = self.cache.resumable(length.min(self.ids.len()));
+        self.ids.truncate(length);
+        self.moves.retain(|&(_, to)| to < length);
+    }
+
+    /// Runs the ids that the cache lacks, and hands over the logits of the last `read` with their positions.
+    /// False if `cancelled` ended it between two calls.
+    pub fn prefill(
+        &mut self,
+        ids: &[u32],
+        read: usize,
+        cancelled: &dyn Fn() -> bool,
+        stats: &mut Stats,
+        on_row: OnRow,
+    ) -> Result<bool> {
+        let first_read = ids.len() - read;
+        self.rewind(ids, first_read);
+        for start in (self.ids.len()..ids.len()).step_by(self.chunk) {
+            let tokens = &ids[start..ids.len().min(start + self.chunk)];
+            let rows = (first_read.saturating_sub(start)..tokens.len()).collect();
+            self.run(tokens, rows, None, stats, &mut |row, logits| on_row(start + row, logits))?;
+            if self.ids.len() < ids.len() && cancelled() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// One call, on the cheapest graph. A chain joins the cache; of a tree, what `accept` then names.
+    pub fn run(
+        &mut self,
+        tokens: &[u32],
+        rows: Vec<usize>,
+        parents: Option<&[Option<usize>]>,
+        stats: &mut Stats,
+        on_row: OnRow,
+    ) -> Result<()> {
+        let slots = self.context_for(self.ids.len() + tokens.len());
+        let chain = || (0..tokens.len()).map(|row| row.checked_sub(1)).collect();
+        let step = Step {
+            width: *self.widths.range(tokens.len()..).next().expect("a graph as wide as the tokens"),
+            view: self.engine.kv_updater.view(self.ids.len(), slots),
+            tokens: tokens.to_vec(),
+            parents: parents.map_or_else(chain, <[_]>::to_vec),
+            rows,
+            moves: self.moves.clone(),
+            long_positions: self.long_positions,
+            embeddings: self.embeddings(tokens, stats)?,
+        };
+        let (mut engine, started) = (self.engine.lock(), Instant::now());
+        let ddr_bytes = engine.run(&mut self.cache, &step, on_row);
+        drop(engine);
+        stats.spend(started.elapsed().as_secs_f64(), ddr_bytes.inspect_err(|_| self.forget_scattered())?);
+        match self.is_draft {
+            true => stats.draft_calls += 1,
+            false => stats.count(&step),
+        }
+        (self.slots, self.moves) = (slots, Vec::new());
+        if parents.is_none() {
+            self.ids.extend(tokens);
+        }
+        Ok(())
+    }
+
+    /// Keeps one branch of the tree of `tokens` that ran last.
+    pub fn accept(&mut self, tokens: &[u32], rows: &[usize]) {
+        let base = self.ids.len();
+        let misplaced = rows.iter().enumerate().filter(|(depth, row)| depth != *row);
+        self.moves = misplaced.map(|(depth, row)| (base + row, base + depth)).collect();
+        self.ids.extend(rows.iter().map(|&row| tokens[row]));
+    }
+
+    /// All that the cache holds for `ids`, after running those that aren't in their place.
+    pub fn read(&mut self, ids: &[u32]) -> Result<Vec<LazyTensor<'_>>> {
+        self.forget_scattered();
+        self.prefill(ids, 0, &|| false, &mut Stats::default(), &mut |_, _| Ok(()))?;
+        if self.slots == 0 {
+            self.clear_for(0)?; // no step has laid it out
+        }
+        let (plan, cache, length) = (&self.engine.plan, &self.cache, ids.len());
+        let caches = (0..).zip(&plan.caches);
+        let caches =
+            caches.map(|(lane, it)| vec![it.heads as usize, cache.held(lane, length), it.size as usize]);
+        let shapes =
+            caches.chain(plan.states.iter().map(|state| state.shape.map(|size| size as usize).into()));
+        let tensor = |(number, (name, shape))| {
+            let encoding = self.engine.lock().kept_encoding(number);
+            LazyTensor::new(name, shape, move || {
+                let codes = cache.read(number, length);
+                let mut real = vec![0.0; codes.len() / encoding.code_size()];
+                encoding.decode(&codes, &mut real);
+                real
+            })
+        };
+        Ok(plan.kept().zip(shapes).enumerate().map(tensor).collect())
+    }
+
+    /// `entries` gives the values of a cache or a state, by its name.
+    pub fn write(&mut self, ids: &[u32], entries: impl Fn(&str) -> Vec<f32>) -> Result<()> {
+        self.clear_for(ids.len())?;
+        for (number, name) in self.engine.plan.kept().enumerate() {
+            let (real, encoding) = (entries(name), self.engine.lock().kept_encoding(number));
+            let mut codes = vec![0; real.len() * encoding.code_size()];
+            encoding.encode(&real, &mut codes);
+            self.cache.write(number, ids.len(), &codes);
+        }
+        self.ids = ids.to_vec();
+        Ok(())
+    }
+
+    fn clear_for(&mut self, length: usize) -> Result<()> {
+        self.truncate(0);
+        self.slots = self.context_for(length);
+        self.long_positions = self.switch().is_some_and(|switch| length > switch);
+        self.engine.lock().reset(&mut self.cache, &self.engine.kv_updater.view(length, self.slots))
+    }
+}

@@ -1,0 +1,35 @@
+//! An engine that several sessions take turns on: the model's own, or its draft model's.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::backend::Loader;
+use super::host::Engine;
+use super::step::KvUpdater;
+use crate::Result;
+use crate::files::description::Plan;
+use crate::files::pack::{Machine, Pack};
+
+pub struct SharedEngine {
+    pub plan: Plan,
+    pub kv_updater: KvUpdater,
+    engine: Mutex<Engine>,
+}
+
+impl SharedEngine {
+    /// Checks every file, but loads no graph yet.
+    pub fn open(pack: &Pack, machine: &Machine, kv_updater: KvUpdater, loader: Loader) -> Result<Arc<Self>> {
+        let engine = Engine::new(pack.description(machine)?, loader);
+        let engine = engine.map_err(|cause| pack.contradiction(&cause.message))?;
+        Ok(Arc::new(Self { plan: engine.plan().clone(), kv_updater, engine: Mutex::new(engine) }))
+    }
+
+    /// A panic leaves only scratch buffers half written, which each call fills anew.
+    pub fn lock(&self) -> MutexGuard<'_, Engine> {
+        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The longest context.
+    pub fn capacity(&self) -> usize {
+        self.plan.steps.iter().map(|step| step.context as usize).max().unwrap_or(0)
+    }
+}

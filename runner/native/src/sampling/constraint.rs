@@ -1,0 +1,117 @@
+//! The sampler's link that forbids tokens: a grammar on the answer, and a budget on the reasoning before it.
+
+use super::grammar::Grammar;
+use super::sampler::Link;
+use crate::Result;
+use crate::text::chat::ReasoningFormat;
+use crate::text::reasoning::{Phase, Splitter};
+use crate::text::tokenizer::Tokenizer;
+
+/// A grammar holds the answer, so it waits while the model reasons. With neither, it forbids nothing.
+pub struct Constraint<'a> {
+    /// The grammar allows nothing more.
+    pub finished: bool,
+    tokenizer: &'a Tokenizer,
+    form: &'a ReasoningFormat,
+    grammar: Option<Grammar<'a>>,
+    splitter: Option<Splitter<'a>>,
+    budget: Option<usize>,
+    /// Tokens inside the block of reasoning.
+    reasoned: usize,
+    /// The rest of a tag.
+    forced: &'a [u32],
+}
+
+impl<'a> Constraint<'a> {
+    pub fn new(
+        tokenizer: &'a Tokenizer,
+        grammar: Option<Grammar<'a>>,
+        budget: Option<usize>,
+        phase: Phase,
+    ) -> Self {
+        let form = &tokenizer.chat.conventions.reasoning;
+        let splits = (grammar.is_some() || budget.is_some()) && phase != Phase::Answer;
+        let splitter = splits.then(|| Splitter::new(form, phase, true));
+        let mut link =
+            Self { finished: false, tokenizer, form, grammar, splitter, budget, reasoned: 0, forced: &[] };
+        link.force_closing_if_due();
+        link
+    }
+
+    /// The grammar, while it holds the next tokens, so that their drafts can follow it.
+    pub fn active_grammar(&self) -> Option<&Grammar<'a>> {
+        self.grammar.as_ref().filter(|_| !self.is_reasoning() && self.forced.is_empty())
+    }
+
+    fn is_reasoning(&self) -> bool {
+        self.splitter.as_ref().is_some_and(Splitter::is_inside)
+    }
+
+    /// The first token of the opening tag, while the block may still open.
+    fn opening(&self) -> Option<u32> {
+        self.splitter.as_ref().filter(|splitter| splitter.phase == Phase::Start)?;
+        self.form.opening_ids.first().copied()
+    }
+
+    fn force_closing_if_due(&mut self) {
+        if self.is_reasoning() && self.budget == Some(self.reasoned) {
+            self.forced = &self.form.closing_ids;
+        }
+    }
+}
+
+impl Link for Constraint<'_> {
+    fn apply(&mut self, scores: &mut [f32], _: &[u32]) -> Result<()> {
+        let (reasoning, kept) = (self.is_reasoning(), self.forced.first().copied().or(self.opening()));
+        let kept = kept.and_then(|id| Some((id as usize, *scores.get(id as usize)?)));
+        match &mut self.grammar {
+            _ if !self.forced.is_empty() => scores.fill(f32::NEG_INFINITY),
+            None => {}
+            // A reply that ended here would have no answer.
+            Some(_) if reasoning => {
+                let ends = self.tokenizer.chat.stop_ids.range(..scores.len() as u32);
+                ends.for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
+            }
+            Some(grammar) => forbid(scores, &grammar.allowed()?),
+        }
+        kept.inspect(|&(id, score)| scores[id] = score);
+        Ok(())
+    }
+
+    fn accept(&mut self, token: u32) -> Result<()> {
+        let (reasoning, begins_tag) = (self.is_reasoning(), self.opening() == Some(token));
+        self.reasoned += usize::from(reasoning);
+        if let [_, rest @ ..] = self.forced {
+            self.forced = rest;
+        } else if let Some(grammar) = self.grammar.as_mut().filter(|_| !reasoning) {
+            // A token that only begins the tag, such as <, is the answer's if the grammar allows it.
+            if !begins_tag || (self.form.opening_ids.len() > 1 && allows(&grammar.allowed()?, token)) {
+                grammar.advance(token)?;
+                (self.splitter, self.finished) = (None, grammar.finished());
+            } else {
+                self.forced = &self.form.opening_ids[1..];
+            }
+        }
+        if let Some(splitter) = &mut self.splitter {
+            splitter
+                .push(&self.tokenizer.decode(&[token], &self.tokenizer.chat.conventions.reasoning_marks)?);
+            self.force_closing_if_due();
+        }
+        Ok(())
+    }
+}
+
+fn allows(mask: &[u8], id: u32) -> bool {
+    mask.get(id as usize / 8).is_some_and(|bits| bits >> (id % 8) & 1 == 1)
+}
+
+fn forbid(scores: &mut [f32], allowed: &[u8]) {
+    for (eight, &bits) in scores.chunks_mut(8).zip(allowed.iter().chain(std::iter::repeat(&0))) {
+        match bits {
+            0 => eight.fill(f32::NEG_INFINITY),
+            0xFF => {}
+            _ => (eight.iter_mut().enumerate().filter(|(bit, _)| bits >> bit & 1 == 0))
+                .for_each(|(_, score)| *score = f32::NEG_INFINITY),
+        }
+    }
+}
