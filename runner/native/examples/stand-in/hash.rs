@@ -4,8 +4,8 @@
 //! difference from the Python reference shows.
 
 use std::ptr::NonNull;
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use qnn_llama::engines::backend::{Backend, Failure, Loader, Region, SharedMemory};
 use qnn_llama::files::description::{Graph, Port, Role};

@@ -20,7 +20,7 @@ use crate::files::tensors::TensorFile;
 use crate::{Result, ensure, error};
 
 pub struct Engine {
-    description: Description,
+    pub(super) description: Description,
     pub(super) wiring: Arc<Wiring>,
     pub(super) embedding: Embedding,
     tables: TensorFile,
@@ -30,8 +30,8 @@ pub struct Engine {
     adapters: HashMap<String, Weak<Vec<Buffer>>>,
     shared: Option<Arc<dyn SharedMemory>>,
     /// None after a failure or a restart of the NPU, until the next call loads it again.
-    backend: Option<Box<dyn Backend>>,
-    loader: Loader,
+    pub(super) backend: Option<Box<dyn Backend>>,
+    pub(super) loader: Loader,
 }
 
 impl Engine {

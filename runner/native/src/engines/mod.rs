@@ -6,6 +6,7 @@ mod encoder;
 mod host;
 mod lane;
 pub mod logits;
+mod probe;
 pub mod sequence;
 pub mod shared;
 mod states;

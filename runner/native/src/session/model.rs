@@ -166,6 +166,11 @@ impl Model {
             .map(drop)
     }
 
+    /// From the codes of a graph's inputs, one after the other, to those of its outputs.
+    pub fn run_graph(&self, stage: &str, graph: &str, inputs: &[u8]) -> Result<Vec<u8>> {
+        self.0.engine.lock().run_graph(stage, graph, inputs)
+    }
+
     pub fn info(&self) -> ModelInfo {
         let (model, manifest) = (&self.0, &self.0.pack.manifest);
         ModelInfo {
