@@ -6,10 +6,11 @@ import pytest
 
 from qnn_llama.bundle.chips import find_chip
 from qnn_llama.checkpoint.config.architecture import read_architecture
+from qnn_llama.model.decoder import model_states
 from qnn_llama.model.layout import Layout, step_shapes
 from qnn_llama.pipeline import sizing
 from qnn_llama.quantizers.recipes.methods import choose_methods
-from qnn_llama.quantizers.recipes.recipe import cache_bytes, resolve
+from qnn_llama.quantizers.recipes.recipe import cache_bytes, matrix_shapes, resolve
 from qnn_llama.quantizers.recipes.recipe_file import find_scheme
 
 
@@ -116,3 +117,15 @@ def test_gemma_3s_windows_take_a_third_of_the_memory_of_whole_caches():
     layout = Layout.whole(config, step_shapes((4096,), 128))
     rings, whole = cache_bytes(layout.plan(config), "uint16", 4096), 26 * 2 * 256 * 4096 * 2
     assert rings <= whole / 3
+
+
+def test_the_sizes_that_the_manual_gives():
+    def config(name):
+        return read_architecture(MODELS[name][0], name).config
+
+    def snapshot_bytes(name):
+        return sum(2 * math.prod(state.shape) for state in model_states(config(name)))
+
+    assert snapshot_bytes("Qwen3.5-0.8B") == pytest.approx(10e6, rel=0.02)
+    assert snapshot_bytes("LFM2-350M") == pytest.approx(41e3, rel=0.02)
+    assert math.prod(matrix_shapes(config("gemma-4-E2B"))["embedding"]) == pytest.approx(2.8e9, rel=0.02)
