@@ -17,7 +17,7 @@ from qnn_llama.model.encoder import encoder_graph
 from qnn_llama.model.ports import HIDDEN_OUT
 from qnn_llama.model.pytorch.interpreter import FloatWeights, Interpreter, Values
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers.calibration.synthetic_images import drawings
+from qnn_llama.quantizers.calibration.synthetic_images import synthetic_images
 from qnn_llama.quantizers.rounding.encoder import rotated_block
 from qnn_llama.quantizers.transforms.rotation import Rotation
 from qnn_llama.runner.engines.base import Engine
@@ -36,7 +36,7 @@ class EncoderCheck:
         self._bundle, self._checkpoint, self._progress = bundle, checkpoint, progress
         self._encoder, self._config = checkpoint.encoder, checkpoint.encoder.config
         format = self._config.format
-        self._tile = cut_tiles(drawings(format.side)[1], format)[1][-1]
+        self._tile = cut_tiles(synthetic_images(format.side)[1], format)[1][-1]
         self._patches = torch.from_numpy(patch_rows(self._tile, format))
         self._sim_error = 0.0
 

@@ -13,7 +13,7 @@ from qnn_llama.data.documents import held_out
 from qnn_llama.model.plan import Call
 from qnn_llama.model.ports import Port
 from qnn_llama.model.steps import Floats, Step
-from qnn_llama.quantizers.calibration.synthetic_images import drawings
+from qnn_llama.quantizers.calibration.synthetic_images import synthetic_images
 from qnn_llama.runner.engines.compiled import input_codes
 from qnn_llama.runner.engines.host import Backend, Feed
 from qnn_llama.runner.engines.policies import SmartMask
@@ -68,7 +68,7 @@ def sim_calls(bundle: Bundle) -> Iterator[Recording]:
             yield from (made for call, made in recorder.calls.items() if call not in seen)  # heads repeat
             seen |= recorder.calls.keys()
         if format := bundle.plan.images:
-            engine.encode_tile(patch_rows(np.asarray(drawings(format.side)[1]), format))
+            engine.encode_tile(patch_rows(np.asarray(synthetic_images(format.side)[1]), format))
             yield from (recorder.calls[call] for call in bundle.plan.encoder)
 
 
