@@ -1,15 +1,16 @@
 """Finds how a model marks turns, reasoning and tool calls, from its template and vocabulary, never its name."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from qnn_llama.errors import UsageError
 from qnn_llama.text.spec import CallFormat, Conventions, ReasoningFormat
 from qnn_llama.text.template import RunawayTemplate
 from qnn_llama.text.tool_calls import read_calls
+from qnn_llama.text.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from qnn_llama.text.tokenizer import Tokenizer
+Render = Callable[[list[Any], bool, Any], str]  # takes messages, add_generation_prompt and tools
 
 # The first pair also serves a model that shows none, since a fine-tune can learn to write it as plain text.
 REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
@@ -34,57 +35,57 @@ _CALL = {"id": "a" * 9, "type": "function", "function": {"name": _NAME, "argumen
 _SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "a"} for role in ("system", "user", "assistant"))
 
 
-def find_conventions(tokenizer: "Tokenizer") -> Conventions:
-    frame = _try(tokenizer, [_SYSTEM, _USER, _ASSISTANT, _USER]) + _try(tokenizer, [_USER, _ASSISTANT, _USER])
-    marks = {i for text, i in tokenizer.added_ids.items() if text in frame and re.search(r"[^\w\s]", text)}
+def find_conventions(vocabulary: Vocabulary, render: Render) -> Conventions:
+    frame = _try(render, [_SYSTEM, _USER, _ASSISTANT, _USER]) + _try(render, [_USER, _ASSISTANT, _USER])
+    marks = {i for text, i in vocabulary.added_ids.items() if text in frame and re.search(r"[^\w\s]", text)}
     result = {"role": "tool", "content": "a", "name": _NAME, "tool_call_id": _CALL["id"]}
     called = _try(
-        tokenizer, [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, result], _TOOLS
+        render, [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, result], _TOOLS
     )
-    in_variable = _NAME in _try(tokenizer, [_USER], _TOOLS)
-    in_system = _NAME in _try(tokenizer, [_SYSTEM | {"tools": _NAME}, _USER])
-    reasoning, calls = _reasoning(tokenizer), _call_format(tokenizer, called)
+    in_variable = _NAME in _try(render, [_USER], _TOOLS)
+    in_system = _NAME in _try(render, [_SYSTEM | {"tools": _NAME}, _USER])
+    reasoning, calls = _reasoning(vocabulary), _call_format(vocabulary, called)
     # JSON shows its own start and end, so the special tokens around it stay out of a reply's text.
     call_marks = [] if calls.syntax.startswith("json") else [calls.opening, calls.closing, calls.quote]
     return Conventions(
-        turn_marks=tuple(sorted(tokenizer.stop_ids | marks)),
+        turn_marks=tuple(sorted(vocabulary.stop_ids | marks)),
         reasoning=reasoning,
-        reasoning_marks=tuple(sorted(tokenizer.special_tokens_in([reasoning.opening, reasoning.closing]))),
+        reasoning_marks=tuple(sorted(vocabulary.special_tokens_in([reasoning.opening, reasoning.closing]))),
         tools_in="variable" if in_variable else "system" if in_system else None,
         calls=calls,
         call_marks=tuple(
-            sorted(tokenizer.special_tokens_in(call_marks + ["[CALL_ID]"] * (calls.syntax == "named")))
+            sorted(vocabulary.special_tokens_in(call_marks + ["[CALL_ID]"] * (calls.syntax == "named")))
         ),
-        writes_calls=tokenizer.template_mentions("tool_calls"),
+        writes_calls=vocabulary.template_mentions("tool_calls"),
     )
 
 
-def _try(tokenizer: "Tokenizer", messages: list[Any], tools: Any = None) -> str:
+def _try(render: Render, messages: list[Any], tools: Any = None) -> str:
     """The text of a made-up conversation, or nothing if the template refuses it."""
     try:
-        return tokenizer.render(messages, True, tools)
+        return render(messages, True, tools)
     except RunawayTemplate:
         raise
     except UsageError:
         return ""
 
 
-def _first_known(tokenizer: "Tokenizer", texts: list[str]) -> str | None:
+def _first_known(vocabulary: Vocabulary, texts: list[str]) -> str | None:
     """The template comes first, because a vocabulary may hold tokens that the model never learned."""
-    in_vocabulary = (text for text in texts if text in tokenizer.added_ids)
-    return next(filter(tokenizer.template_mentions, texts), None) or next(in_vocabulary, None)
+    in_vocabulary = (text for text in texts if text in vocabulary.added_ids)
+    return next(filter(vocabulary.template_mentions, texts), None) or next(in_vocabulary, None)
 
 
-def _reasoning(tokenizer: "Tokenizer") -> ReasoningFormat:
-    known = _first_known(tokenizer, [tag for pair in REASONING_TAGS for tag in pair])
+def _reasoning(vocabulary: Vocabulary) -> ReasoningFormat:
+    known = _first_known(vocabulary, [tag for pair in REASONING_TAGS for tag in pair])
     opening, closing = next((pair for pair in REASONING_TAGS if known in pair), REASONING_TAGS[0])
-    first, last = (tuple(tokenizer.encode_continuation(tag, special=True)) for tag in (opening, closing))
+    first, last = (tuple(vocabulary.encode_continuation(tag, special=True)) for tag in (opening, closing))
     return ReasoningFormat(opening, closing, first, last, expected=known is not None)
 
 
-def _call_format(tokenizer: "Tokenizer", called: str) -> CallFormat:
+def _call_format(vocabulary: Vocabulary, called: str) -> CallFormat:
     """`called` is a conversation with a call, in the template. If it shows the call, that settles the syntax."""
-    known = _first_known(tokenizer, list(CALL_FORMATS))
+    known = _first_known(vocabulary, list(CALL_FORMATS))
     likeliest = CALL_FORMATS[known] if known else CallFormat()
     for each in (likeliest, *CALL_FORMATS.values(), CallFormat("python")):
         if any(call.arguments == {"place": _VALUE} for call in read_calls(called, _TOOLS, each)):

@@ -111,12 +111,9 @@ class Tokenizer(Vocabulary):
         sources = filter(None, (self.spec.chat_template, self.spec.tool_template))
         return any(variable in template.variables_of(source) for source in sources)
 
-    def template_mentions(self, text: str) -> bool:
-        return any(text in (source or "") for source in (self.spec.chat_template, self.spec.tool_template))
-
     @cached_property
     def conventions(self) -> Conventions:
-        return self.spec.conventions or find_conventions(self)
+        return self.spec.conventions or find_conventions(self, self.render)
 
     @property
     def chat(self) -> Chat:

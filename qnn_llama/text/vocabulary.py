@@ -34,6 +34,9 @@ class Vocabulary:
         kept = [token for token in ids if token in shown or token not in self.hidden]
         return str(self._backend.decode(kept, skip_special_tokens=False))
 
+    def template_mentions(self, text: str) -> bool:
+        return any(text in (source or "") for source in (self.spec.chat_template, self.spec.tool_template))
+
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for in the middle of a text. It may be part of a character."""
         if token in self._added:
