@@ -33,7 +33,7 @@ def class_path():
     files = {
         f"src/{path.name}": path.read_bytes() for path in (*TESTS.rglob("*.kt"), *SAMPLE.glob("src/**/*.kt"))
     }
-    for page in (ROOT / "README.md", ROOT / "docs/android.md"):
+    for page in (ROOT / "README.md", ROOT / "docs/android.md", ROOT / "docs/walkthrough.md"):
         files[f"src/{page.stem}.kt"] = examples(page).encode()
     files["pom.xml"], files["library.xml"] = (
         (TESTS / "pom.xml").read_bytes(),
