@@ -85,8 +85,8 @@ class _SideBySide:
         weights = self._resident.get(stage) or QuickWeights(
             {name: self._checkpoint.tensor(name).to(self._device) for name in names}
         )
-        weights_so_far = sum(map(config.layer_weights, range(stage.stop)))
-        if is_head or factor(torch.empty(0)).itemsize * weights_so_far <= _RESIDENT_BYTES:
+        width = factor(torch.empty(0)).itemsize
+        if is_head or width * sum(map(config.layer_weights, range(stage.stop))) <= _RESIDENT_BYTES:
             self._resident[stage] = weights
         return weights
 

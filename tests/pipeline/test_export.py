@@ -4,14 +4,16 @@ import signal
 import subprocess
 import sys
 from collections import namedtuple
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from filelock import FileLock
 
 import qnn_llama
-from qnn_llama.bundle import Bundle
+from qnn_llama.bundle import ENCODINGS, ENCODINGS_FILE, Bundle
 from qnn_llama.bundle.chips import find_chip
+from qnn_llama.bundle.manifest import file_records, read_manifest, write_manifest
 from qnn_llama.pipeline.origins import open_origin
 from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
 from qnn_llama.pipeline.staging import staging_folder
@@ -176,6 +178,15 @@ def test_a_bundle_compiles_again_with_its_own_sizes_but_cant_change_scheme(bundl
     assert (again.layout, again.manifest.quality) == (Bundle(bundle).layout, Bundle(bundle).manifest.quality)
     with pytest.raises(qnn_llama.UsageError, match="already quantized to 16a8w"):
         qnn_llama.export(bundle, soc="SM8550", ptq="16a4w", output=tmp_path / "other")
+
+
+def test_compiling_again_keeps_the_fingerprint_of_a_bundle_with_unused_encodings(earlier, tmp_path):
+    edit_json(earlier / ENCODINGS_FILE, unused={"dtype": "uint16", "scale": 0.5, "zero_point": 0})
+    encodings = ENCODINGS.validate_json((earlier / ENCODINGS_FILE).read_bytes())
+    (earlier / ENCODINGS_FILE).write_bytes(ENCODINGS.dump_json(encodings, indent=1))
+    write_manifest(earlier, replace(read_manifest(earlier), files=file_records(earlier)))
+    again = Bundle(qnn_llama.export(earlier, output=tmp_path / "again", **SMALL))
+    assert again.fingerprint == Bundle(earlier).fingerprint and again.manifest.quality
 
 
 def test_an_export_interrupted_at_every_stage_resumes_to_the_same_weights(

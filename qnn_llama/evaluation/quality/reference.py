@@ -24,10 +24,11 @@ def source_checkpoint(bundle: Bundle, given: str | Path | None = None) -> Checkp
             f"This needs the checkpoint that the bundle was made from; name it with --checkpoint. {error}"
         ) from error
     same_multipliers = not source.multipliers or source.multipliers == checkpoint.multipliers
-    if (checkpoint.fingerprint, checkpoint.config) != (
-        source.fingerprint,
-        bundle.config,
-    ) or not same_multipliers:
+    if not (
+        same_multipliers
+        and checkpoint.fingerprint == source.fingerprint
+        and checkpoint.config == bundle.config
+    ):
         raise CheckpointError(
             f"{checkpoint.name} doesn't hold the model that {bundle.path.name} was exported from. "
             "Name that with --checkpoint, or export again."
