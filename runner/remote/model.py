@@ -19,10 +19,16 @@ class RemoteModel(Model):
     """`adapters` has the checksum of each that is on the device. `load_seconds` leaves out pushing."""
 
     def __init__(self, pack: Pack, adapters: Mapping[str, str], connection: Connection) -> None:
-        owner = SimpleNamespace(
-            plan=pack.plan, fingerprint=pack.manifest.fingerprint, adapters=adapters, settings=""
+        # As much of an engine as checking a turn and saving images read.
+        facts = SimpleNamespace(
+            plan=pack.plan,
+            fingerprint=pack.manifest.fingerprint,
+            adapters=adapters,
+            settings="",
+            timed_on_device=False,
+            open_cache=lambda adapter: None,
         )
-        self._connection, self._owner = connection, cast(Engine, owner)
+        self._connection, self._engine = connection, cast(Engine, facts)
         super().__init__(
             engine_name="adb",
             plan=pack.plan,
@@ -49,7 +55,7 @@ class RemoteModel(Model):
         return RemoteSession(
             self,
             self._connection,
-            self._owner,
+            self._engine,
             system=system,
             adapter=adapter,
             template_args=template_args,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,8 @@ from qnn_llama.errors import CacheLost, UsageError
 from qnn_llama.files import replacing, user_path
 from qnn_llama.model.steps import Floats
 from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.engines.policies import POLICIES
+from qnn_llama.runner.engines.sequence import CachedSequence
 from qnn_llama.runner.remote.agent import Agent, Request
 from qnn_llama.runner.remote.connection import Connection
 from qnn_llama.runner.remote.images import DeviceImages
@@ -27,6 +28,8 @@ from qnn_llama.runner.session.conversation import Conversation
 from qnn_llama.runner.session.interface import File, Model, Session
 from qnn_llama.runner.session.reply import Piece, Reply, Stream
 from qnn_llama.runner.session.state import State
+from qnn_llama.runner.session.turn import Speculation, Turn
+from qnn_llama.runner.speculation.drafts import Drafter
 from qnn_llama.text.messages import Message, Tools, checked_messages, image_keys, text_of
 from qnn_llama.text.tokenizer import TemplateArgs
 
@@ -35,7 +38,7 @@ _REPLY, _PIECE, _LOGPROBS = TypeAdapter(Reply), TypeAdapter(Piece), TypeAdapter(
 
 
 class RemoteSession(Session):
-    """`owner` is as DeviceImages takes it. `options` are the rest of those of qnn_llama_session_open."""
+    """`engine` describes the device's, and runs nothing. `options` are the rest of those of qnn_llama_session_open."""
 
     _agent: Agent
     _close_on_device: Callable[[], Request | None]  # also called when this object is dropped
@@ -44,7 +47,7 @@ class RemoteSession(Session):
         self,
         model: Model,
         connection: Connection,
-        owner: Engine,
+        engine: Engine,
         *,
         system: str | None,
         adapter: str | None,
@@ -52,8 +55,8 @@ class RemoteSession(Session):
         options: dict[str, Any],
     ) -> None:
         super().__init__(system, adapter, template_args)
-        self._model, self._connection = model, connection
-        self._images = DeviceImages(owner, self._send_image)
+        self._model, self._connection, self._engine = model, connection, engine
+        self._images = DeviceImages(engine, self._send_image)
         self._options = options | {"system": system, "adapter": adapter}
         self._system = self._state.system  # what reset goes back to
         self._unfinished: list[Request] = []  # the runtime takes one call of a session at a time
@@ -115,7 +118,7 @@ class RemoteSession(Session):
             raise UsageError(f"There is no file {file}. Give the path of a saved session.")
         with self._changing(replaces=True):
             self._upload(file)
-            self._images.read(file)
+            self._images.add_saved(file)
 
     def copy_from(self, other: Session) -> None:
         if not (isinstance(other, RemoteSession) and other._model is self._model):
@@ -128,7 +131,7 @@ class RemoteSession(Session):
                 if other._agent is not self._agent:  # it was lost between the two, with the other's handle
                     raise other._agent.lost()
                 self._start("copy_from", other=other._handle).answer()
-                self._images.copy_from(other._images)
+                self._images.add_from(other._images)
 
     def _begin(self) -> None:
         super()._begin()
@@ -148,30 +151,49 @@ class RemoteSession(Session):
         continues: bool,
         options: dict[str, Any],
     ) -> Stream:
-        options = _checked(options) | {"tools": tools, "template_args": template_args}
-        options["continue_final_message"] = continues
         self._prepare()
         earlier, new = self._state.messages, checked_messages(self._images.attach(messages))
         self._images.keep_only(earlier + new)
-        prompt: dict[str, Any] = {"message": text_of(new[0])} if appends else {"messages": new}
-        options["images"] = image_keys(new) if appends else None
-        self._check(prompt, options)
         state = self._state.with_messages(earlier + new if appends else new)
-        shown = Conversation(self._model.tokenizer, self._images, state, tools, template_args, continues)
-        return self._pieces(prompt, options, shown.with_answer)
+        whole = Conversation(self._model.tokenizer, self._images, state, tools, template_args, continues)
+        options = self._checked(whole, options) | {
+            "tools": tools,
+            "template_args": template_args,
+            "continue_final_message": continues,
+            "images": image_keys(new) if appends else None,
+        }
+        return self._pieces({"message": text_of(new[0])} if appends else {"messages": new}, options, whole)
 
     def _complete(self, prompt: str | Iterable[int], options: dict[str, Any]) -> Stream:
-        start = {"text": prompt} if isinstance(prompt, str) else {"ids": self._model.checked_ids(prompt)}
         self._prepare()
-        self._check(start, options := _checked(options))
-        return self._pieces(start, options, None)
+        options = self._checked(ids := self._model.prompt_ids(prompt), options)
+        return self._pieces({"text": prompt} if isinstance(prompt, str) else {"ids": ids}, options, None)
 
-    def _check(self, prompt: dict[str, Any], options: dict[str, Any]) -> None:
-        """A mistake raises when a stream is asked for, but no graph runs until the stream is read."""
-        self._start("check", prompt=prompt, options=options).answer()
+    def _checked(self, prompt: Conversation | list[int], options: dict[str, Any]) -> dict[str, Any]:
+        """The options as plain values, to which the runtime adds the model's own settings.
+
+        A mistake must raise when a stream is asked for, and the runtime only starts when it is read. So a turn is
+        set up here too, and never run.
+        """
+        sequence = CachedSequence(self._engine, POLICIES["smart_mask"])
+        speculation, slides = (
+            Speculation(Drafter(frozenset(), None), None),
+            self._options["overflow"] == "slide",
+        )
+        Turn(
+            self._model,
+            sequence,
+            prompt,
+            options,
+            speculation=speculation,
+            slides=slides,
+            cancelled=lambda: True,
+        )
+        plain = Options.parse(options).model_dump(exclude_unset=True)
+        return plain | ({"seed": plain["seed"] % 2**64} if "seed" in plain else {})
 
     def _pieces(
-        self, prompt: dict[str, Any], options: dict[str, Any], with_answer: Callable[[str, str], State] | None
+        self, prompt: dict[str, Any], options: dict[str, Any], conversation: Conversation | None
     ) -> Stream:
         before, text, reasoning = self._state, "", ""
         try:
@@ -184,7 +206,7 @@ class RemoteSession(Session):
             while (message := request.receive())[0] == "piece":
                 piece = _PIECE.validate_python(message[1])
                 text, reasoning = text + piece.text, reasoning + piece.reasoning
-                self._state = with_answer(text, reasoning) if with_answer else before
+                self._state = conversation.with_answer(text, reasoning) if conversation else before
                 yield piece
                 _wait_for(self._cancels)  # or a cancel could lose the race with the next token
                 request.respond()
@@ -242,12 +264,7 @@ class RemoteSession(Session):
         try:
             self._open(agent, model)
             self._device_is_wrong = True
-            if self._images.embeddings:
-                with TemporaryDirectory() as folder:
-                    self._images.write(file := Path(folder, "images"), self.adapter)
-                    self._upload(file)
-            for image in self._images.pixels.values():
-                self._send_image(image)
+            self._images.send_again(self._upload, self.adapter)
         except BaseException:
             self._close_on_device()
             self._agent = lost  # so that the next call starts over
@@ -270,11 +287,8 @@ class RemoteSession(Session):
     def _fetch_state(self) -> None:
         self._state, self._device_is_wrong = State(**self._start("state").answer()), False
 
-    def _send_image(self, image: Image) -> str:
-        request = self._start(
-            "add_image", image.tobytes(), width=image.width, height=image.height, channels=3
-        )
-        return str(request.answer()["id"])
+    def _send_image(self, image: Image) -> None:
+        self._start("add_image", image.tobytes(), width=image.width, height=image.height, channels=3).answer()
 
     def _upload(self, file: Path) -> None:
         with file.open("rb") as source:
@@ -291,9 +305,3 @@ def _wait_for(requests: list[Request]) -> None:
     while requests:
         requests[0].wait()
         del requests[0]
-
-
-def _checked(options: dict[str, Any]) -> dict[str, Any]:
-    """As plain values. The runtime adds the model's own settings."""
-    checked = Options.parse(options).model_dump(exclude_unset=True)
-    return checked | ({"seed": checked["seed"] % 2**64} if "seed" in checked else {})

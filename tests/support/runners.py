@@ -144,10 +144,10 @@ class Native(Runner):
         """The client finds many mistakes itself. An app has no client, so the runtime must refuse them too."""
         try:
             result = super()._generate(session, prompt, options, raw, cancel_after)
-        except UsageError:
+        except (UsageError, ContextOverflow) as refusal:
             if "images" not in options:
                 form = [["messages", "message"], ["ids", "text"]][raw][isinstance(prompt, str)]
-                with pytest.raises(UsageError):
+                with pytest.raises(type(refusal)):
                     self._request("generate", session, prompt={form: prompt}, options=options)
             raise
         return result | {"reply": result["reply"] | {"engine": "npu"}}

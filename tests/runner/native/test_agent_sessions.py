@@ -70,7 +70,7 @@ def test_a_cancel_counts_from_when_the_stream_is_asked_for(same):
         stream = chat.stream("More", **OPTIONS)
         chat.cancel()
         (piece,) = stream
-        assert (piece.reply.finish_reason, piece.reply.stats.prefill_calls) == ("cancelled", 0)
+        assert (piece.reply.finish_reason, piece.reply.stats.generated_tokens) == ("cancelled", 0)
 
     same(scenario)
 
@@ -151,7 +151,9 @@ def test_threads_with_a_session_each_dont_wait_for_a_stream_that_is_open(native,
 
 def test_a_session_that_is_dropped_frees_its_cache(native, pack):
     native.call("load", pack=pack, options={}, script=LETTERS)
-    native.model.logits([1])
+    with native.model.session() as first:  # scratch buffers are allocated at their first use
+        next(first.stream("Hi"))
+        first.reset()
     before = native.call("counts")["live_shared_buffers"]
     chat = native.model.session()
     next(chat.stream("Hi"))

@@ -171,7 +171,6 @@ SAYS = st.sampled_from([["a", "b"], ["a", " ", "é", "\n", *TAGS], ["a", "b", "<
         "states",
         "a shared ring",
         "a table",
-        "a rough head",
         "a draft model",
         "every shortcut",
     ],

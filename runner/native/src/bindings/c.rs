@@ -10,7 +10,7 @@ use std::{ptr, slice};
 use serde_json::{Value, json};
 
 use super::handles::Handle;
-use super::requests::{Event, Generation, OptionsJson, RUNTIME, Request, caught};
+use super::requests::{Event, OptionsJson, RUNTIME, Request, caught};
 use crate::{Canceller, Prompt, Result, ensure, error};
 
 #[derive(Clone, Copy)]
@@ -140,7 +140,7 @@ unsafe fn generate(
     unsafe {
         give(reply, || {
             let (session, prompt, options) = (opened(session)?.handle, prompt()?, options_json(options)?);
-            RUNTIME.answer(Request::Generate(Generation { session, prompt, options }), &listener)
+            RUNTIME.answer(Request::Generate { session, prompt, options }, &listener)
         })
     }
 }

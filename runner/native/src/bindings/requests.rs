@@ -13,10 +13,10 @@ use super::handles::{Handle, Handles};
 use super::{packs, transfer};
 use crate::engines::backend::Loader;
 use crate::files::pack::Machine;
-use crate::files::state::Message;
+use crate::files::state::{Message, State};
 use crate::images::Pixels;
 use crate::sampling::options::parse_options;
-use crate::{Canceller, LoadOptions, Model, Piece, Prompt, Result, error, npu};
+use crate::{Canceller, LoadOptions, Model, Options, Piece, Prompt, Result, error, npu};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
@@ -26,15 +26,20 @@ pub enum Request {
     Load { folders: Vec<PathBuf>, options: OptionsJson },
     Info(Handle),
     Tokenize { model: Handle, text: String },
+    Logits { model: Handle, ids: Vec<u32>, adapter: Option<String> },
+    RunGraph { model: Handle, stage: String, graph: String },
     OpenSession { model: Handle, options: OptionsJson },
     AddImage { session: Handle, width: usize, height: usize, #[serde(default = "rgba")] channels: usize },
     /// Announces a `Generate`, so that a `Cancel` ends that reply even if it hasn't started.
     Begin(Handle),
-    Generate(Generation),
+    Generate { session: Handle, #[serde(with = "PromptJson")] prompt: Prompt, options: OptionsJson },
     Cancel(Handle),
     Feed { session: Handle, ids: Vec<u32> },
+    Score { session: Handle, ids: Vec<u32>, top: usize },
     State(Handle),
+    SetState { session: Handle, state: State },
     SetMessages { session: Handle, messages: Vec<Message> },
+    CopyFrom { session: Handle, other: Handle },
     Undo(Handle),
     Reset(Handle),
     Save { session: Handle, path: PathBuf },
@@ -57,15 +62,6 @@ impl Request {
         serde_json::from_slice(json)
             .map_err(|cause| error!(Usage, "The arguments can't be read: {cause}. Correct them."))
     }
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Generation {
-    pub session: Handle,
-    #[serde(with = "PromptJson")]
-    pub prompt: Prompt,
-    pub options: OptionsJson,
 }
 
 #[derive(Deserialize)]
@@ -139,7 +135,8 @@ impl Runtime {
     fn carry_out(&self, request: Request, listener: Listener) -> Result<Value> {
         let handles = &self.handles;
         let output = |bytes: &[u8]| listener(Event::Output(bytes)).map(drop);
-        let output_floats = |row: &[f32]| output(&Vec::from_iter(row.iter().flat_map(|x| x.to_le_bytes())));
+        let mut output_floats =
+            |row: &[f32]| output(&Vec::from_iter(row.iter().flat_map(|x| x.to_le_bytes())));
         match request {
             Request::FindPack { folders, soc } => {
                 return packs::find(&folders, self.machine(soc))?.describe();
@@ -148,6 +145,12 @@ impl Runtime {
             Request::Info(model) => return Ok(json!(handles.model(model)?.info())),
             Request::Tokenize { model, text } => {
                 return Ok(json!({"tokens": handles.model(model)?.tokenizer().encode(&text, false)?}));
+            }
+            Request::Logits { model, ids, adapter } => {
+                handles.model(model)?.logits(&ids, adapter.as_deref(), &mut output_floats)?
+            }
+            Request::RunGraph { model, stage, graph } => {
+                output(&handles.model(model)?.run_graph(&stage, &graph, &listener(Event::Input)?)?)?
             }
             Request::OpenSession { model, options } => {
                 let session = handles.model(model)?.session(options.parse()?)?;
@@ -159,10 +162,19 @@ impl Runtime {
                 return Ok(json!({"id": handles.session(session)?.lock()?.add_image(picture)?}));
             }
             Request::Begin(session) => *handles.session(session)?.announced() = Some(Canceller::default()),
-            Request::Generate(generation) => return self.generate(generation, listener),
+            Request::Generate { session, prompt, options } => {
+                return self.generate(session, prompt, &options.parse()?, listener);
+            }
             Request::Cancel(session) => handles.session(session).iter().for_each(|open| open.cancel()),
             Request::Feed { session, ids } => output_floats(&handles.session(session)?.lock()?.feed(&ids)?)?,
+            Request::Score { session, ids, top } => {
+                return Ok(json!({"logprobs": handles.session(session)?.lock()?.score(&ids, top)?}));
+            }
             Request::State(session) => return Ok(json!(handles.session(session)?.lock()?.state())),
+            Request::SetState { session, state } => handles.session(session)?.lock()?.set_state(state)?,
+            Request::CopyFrom { session, other } => {
+                handles.session(session)?.lock()?.copy_from(&mut *handles.session(other)?.lock()?)?
+            }
             Request::SetMessages { session, messages } => {
                 handles.session(session)?.lock()?.set_messages(messages)?
             }
@@ -198,10 +210,12 @@ impl Runtime {
 
     fn generate(
         &self,
-        Generation { session, prompt, options }: Generation,
+        session: Handle,
+        prompt: Prompt,
+        options: &Options,
         listener: Listener,
     ) -> Result<Value> {
-        let (open, options) = (self.handles.session(session)?, options.parse()?);
+        let open = self.handles.session(session)?;
         let mut on_piece = |piece: &Piece| {
             if listener(Event::Piece(piece)).is_err() {
                 open.cancel();
@@ -209,8 +223,8 @@ impl Runtime {
         };
         let (mut session, announced) = (open.lock()?, open.announced().clone());
         let reply = match announced {
-            Some(canceller) => session.generate_until(&canceller, prompt, &options, &mut on_piece),
-            None => session.generate(prompt, &options, &mut on_piece),
+            Some(canceller) => session.generate_until(&canceller, prompt, options, &mut on_piece),
+            None => session.generate(prompt, options, &mut on_piece),
         };
         *open.announced() = None;
         Ok(json!(reply?))
