@@ -193,8 +193,7 @@ the checkpoint's generation_config.json:
     - {chat: Hi, options: {seed: 1}, error: Usage}
     - {complete: x, options: {seed: 1, max_new_tokens: 99, logit_bias: {"64": 0}}, expect: {finish_reason: stop_string}}
 
-a rough head, and options that reach beyond its shortlist:
-  model: a rough head
+the links of the sampler chain, under speculation:
   says: [a, b, c]
   commands:
     - {chat: a, options: {max_new_tokens: 12}, expect: {speculated: true}}

@@ -75,14 +75,17 @@ def test_a_cancel_counts_from_when_the_stream_is_asked_for(same):
     same(scenario)
 
 
-def test_template_arguments_can_change_in_mid_conversation(same):
-    def scenario(chat):
+def test_template_arguments_can_change_in_mid_conversation(both, pack):
+    both.call("load", pack=pack, options={}, script=LETTERS)
+    tokens = []
+    for runner in (both.reference, both.native):
+        chat = runner.model.session(template_args={"greeting": "Hey"})
+        chat.chat("First", choice=["a"])
         chat.template_args = {}
-        chat.chat("Hi", **OPTIONS)
+        chat.chat("Hi", choice=["b"])
         chat.undo()
-        return chat.tokens
-
-    same(scenario)
+        tokens.append(chat.tokens)
+    assert tokens[0] == tokens[1] != []
 
 
 def test_reset_goes_back_to_the_latest_system_prompt_that_there_was(same):
