@@ -38,8 +38,9 @@ else:
     assert bundle.plan.shortlist and bundle.draft.plan.shortlist
     write_pack(bundle, Path("pack"), [bundle.chip], "Be brief.", True, Progress())
     write_pack(bundle, Path("device_pack"), [bundle.chip], None, False, Progress())
-    for folder, engine in (("bundle", "sim"), ("bundle", "htp"), ("pack", "npu")):
-        record(folder, engine)
-        record(folder, engine, adapter="tuned")
-    with qnn_llama.load("pack/draft") as model:
-        np.save("draft", model.logits(range(20)))
+    record("bundle", "sim", adapter="tuned")
+    record("bundle", "htp", adapter="tuned")
+    record("bundle", "htp")
+    with qnn_llama.load("pack") as model, qnn_llama.load("pack/draft") as draft:
+        reply = model.session().chat("Hi", top_k=0).tokens
+        np.savez("pack", logits=model.logits(range(8)), draft=draft.logits(range(8)), reply=reply)

@@ -108,10 +108,9 @@ def test_a_bundle_of_format_1_runs_as_it_is(first, engine):
 
 
 @compiles
-@pytest.mark.parametrize("adapter", [None, "tuned"])
 @pytest.mark.parametrize("engine", ["sim", "htp"])
-def test_a_bundle_of_format_2_runs_as_it_is(second, engine, adapter):
-    assert_as_recorded(second, second / "bundle", engine, adapter)
+def test_a_bundle_of_format_2_and_its_adapter_run_as_they_are(second, engine):
+    assert_as_recorded(second, second / "bundle", engine, "tuned")
 
 
 @compiles
@@ -171,14 +170,15 @@ def test_an_upgraded_pack_gives_the_same_logits_and_replies(second, tmp_path, na
     (pack / "link").symlink_to("notes.txt")
     before = contents(pack)
     assert command("upgrade", pack) == 0
-    for adapter in (None, "tuned"):
-        assert_as_recorded(second, pack, "npu", adapter)
-    assert native_reply(pack) == np.load(second / "npu.npz")["reply"].tolist()
+    assert_as_recorded(second, pack, "npu", "tuned", recorded="htp")
+    assert native_reply(pack) == np.load(second / "htp.npz")["reply"].tolist()
+    old = np.load(second / "pack.npz")
     with qnn_llama.load(pack) as model, qnn_llama.load(pack / "draft") as draft:
         reply = model.session().chat("Hi")  # with the pack's system prompt, and its max_new_tokens of 5.0
-        assert (len(reply.tokens), reply.stats.prefill_tokens) == (5, len("Hi#\n#assistant\n"))
-        # The old pack looked its soft cap up in a table from sim, and the NPU's tanh rounds differently.
-        np.testing.assert_allclose(draft.logits(range(20)), np.load(second / "draft.npy"), rtol=0, atol=2e-3)
+        assert (reply.tokens, reply.stats.prefill_tokens) == (old["reply"].tolist(), len("Hi#\n#assistant\n"))
+        # The old pack scored on the CPU, which rounded a few logits to the next of their 65,536 levels.
+        np.testing.assert_allclose(model.logits(range(8)), old["logits"], rtol=0, atol=1.4e-3)
+        np.testing.assert_allclose(draft.logits(range(8)), old["draft"], rtol=0, atol=5e-3)  # and its tanh
 
     after = contents(pack)
     assert (

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+import qnn_llama
 from qnn_llama.text.generation_config import read_generation
+from support.native import pack_for_emulator
 from support.stand_in import HashModel, small_config
 from support.tiny import CHATML, byte_tokenizer
 from support.tokenizers import ours
@@ -108,6 +110,23 @@ def test_another_chip_is_refused_with_both_names(native, pack):
 def test_a_pack_may_come_in_parts(native, pack, tmp_path):
     (pack / "layers_0_2.bin").rename(tmp_path / "layers_0_2.bin")
     assert native.call("load", pack=pack, options={"more_folders": [tmp_path]}, script={})["context"] == 96
+
+
+@pytest.mark.htp
+def test_shards_in_different_folders_load_as_one_model_on_the_emulator(native, runtime, checkpoint, tmp_path):
+    sizes = {"context": 64, "prefill": 8, "shards": 2}
+    bundle = qnn_llama.export(checkpoint, soc="SM8650", output=tmp_path / "bundle", **sizes)
+    pack, part = pack_for_emulator(bundle, tmp_path / "pack"), tmp_path / "pièce 2"
+    (part / "SM8650").mkdir(parents=True)
+    with qnn_llama.load(pack) as model:
+        expected = model.session().chat("Hi", **OPTIONS).tokens
+    edit(
+        pack, lambda manifest: [w.update(graphs=[]) for w in manifest["binaries"][1]["wrappers"]]
+    )  # not alone
+    (pack / "SM8650/layers_1_2.bin").rename(part / "SM8650/layers_1_2.bin")
+    native.call("load", pack=pack, options={"more_folders": [part], "library_folder": runtime / "lib"})
+    native.call("open", session=0, options={})
+    assert native.call("generate", session=0, prompt="Hi", options=OPTIONS)["reply"]["tokens"] == expected
 
 
 def chat(native, pack, updater="smart_mask", **script):

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::files::description::{Binary, Description, Graph, GraphName, Port, Role, Sequence, Update};
-use crate::files::encoding::{DataType, Encoding};
+use crate::files::encoding::Encoding;
 use crate::files::image_format::ImageFormat;
 use crate::files::tensors::{Dtype, TensorFile};
 use crate::{Result, ensure, error};
@@ -66,8 +66,6 @@ pub struct Wiring {
 impl Wiring {
     pub fn new(description: &Description, tables: &TensorFile) -> Result<Self> {
         let plan = &description.plan;
-        ensure!(plan.heads.is_empty() != plan.rough_heads.is_empty(), Pack, "it has no head, or two");
-        let heads = if plan.heads.is_empty() { &plan.rough_heads } else { &plan.heads };
         let sizes = (plan
             .caches
             .iter()
@@ -76,7 +74,7 @@ impl Wiring {
         .chain(plan.states.iter().flat_map(|state| state.shape))
         .chain(plan.embedding_size)
         .chain(plan.steps.iter().flat_map(|step| [step.width, step.context]))
-        .chain(heads.iter().map(|head| head.width))
+        .chain(plan.heads.iter().map(|head| head.width))
         .chain([plan.vocabulary, plan.hidden_size]);
         for size in sizes {
             ensure!((1..=MAX_SIZE).contains(&size), Pack, "a size is 0 or over {MAX_SIZE}");
@@ -92,8 +90,8 @@ impl Wiring {
             Pack,
             "a ring has no window"
         );
-        ensure!(heads.iter().all(|head| head.context == 0), Pack, "a head has a context");
-        ensure!(!plan.steps.is_empty(), Pack, "it has no layers");
+        ensure!(plan.heads.iter().all(|head| head.context == 0), Pack, "a head has a context");
+        ensure!(!plan.steps.is_empty() && !plan.heads.is_empty(), Pack, "it lacks its layers or its head");
         let mut builder = Builder {
             description,
             tables,
@@ -102,7 +100,7 @@ impl Wiring {
             encodings: vec![None; plan.kept().count()],
         };
         let steps = plan.steps.iter().map(|step| builder.route(step)).collect::<Result<_>>()?;
-        let mut heads: Vec<_> = heads.iter().map(|head| builder.route(head)).collect::<Result<_>>()?;
+        let mut heads: Vec<_> = plan.heads.iter().map(|head| builder.route(head)).collect::<Result<_>>()?;
         heads.sort_by_key(|head| head.width);
         let encoder = plan.images.as_ref().map(|format| builder.encoder(format)).transpose()?;
         let kept_encodings = builder.encodings.into_iter().flatten().collect();
@@ -235,7 +233,6 @@ impl<'a> Builder<'a> {
             }
             Role::Position if input && !head => width * self.table_columns(source, route.context)?,
             Role::Logits if !input && head => port.count().next_multiple_of(width),
-            Role::Query if !input && head => width * plan.hidden_size as usize,
             Role::Adapter if input => port.count(),
             Role::Cache if !head => {
                 let number = self.kept_number(port)?;
@@ -315,19 +312,8 @@ impl<'a> Builder<'a> {
             ensure!(route.kept.iter().all(Option::is_some), Pack, "a step leaves out a cache or a state");
             return Ok(());
         }
-        let (logits, queries): (Vec<_>, Vec<_>) = outputs.partition(|port| port.role == Role::Logits);
-        let alike = logits
-            .iter()
-            .all(|port| port.encoding == logits[0].encoding && port.encoding.dtype == DataType::Uint16);
-        let listed = (1..=plan.vocabulary as usize).contains(&plan.shortlist);
-        let is_rough = !plan.rough_heads.is_empty();
-        ensure!(
-            is_rough != queries.is_empty() && (!is_rough || (alike && listed)),
-            Pack,
-            "its rough head is incomplete"
-        );
         let mut next = 0;
-        for port in logits {
+        for port in outputs {
             ensure!(port.first_id.map(|id| id as usize) == Some(next), Pack, "the head's logits have a gap");
             next += port.count() / route.width;
         }

@@ -26,20 +26,12 @@ pub struct Plan {
     pub embedding_size: Option<u32>,
     pub long_positions_after: Option<u32>,
     pub caches: Vec<CacheShape>,
-    #[serde(default)]
     pub states: Vec<StateShape>,
     pub steps: Vec<Sequence>,
     pub heads: Vec<Sequence>,
-    /// In place of the heads: their logits only tell which ids the CPU should score.
-    #[serde(default)]
-    pub rough_heads: Vec<Sequence>,
-    /// How many ids it scores.
-    #[serde(default)]
-    pub shortlist: usize,
     /// None for a model that reads only text.
     pub images: Option<ImageFormat>,
     /// The calls from a tile's pixels to its embeddings.
-    #[serde(default)]
     pub encoder: Vec<GraphName>,
 }
 
@@ -145,7 +137,6 @@ pub struct Binary {
     pub shared_weights: bool,
     pub graphs: Vec<Graph>,
     /// Those that start with one of its graphs.
-    #[serde(default)]
     pub wrappers: Vec<Wrapper>,
 }
 
@@ -202,8 +193,6 @@ pub enum Role {
     /// 1 for a token's row, and 0 for padding.
     Valid,
     Pixels,
-    /// What the head's matrix would multiply.
-    Query,
 }
 
 /// An input or output of a graph.

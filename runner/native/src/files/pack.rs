@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::description::{Binary, Description, Plan};
 use super::tensors::Checksum;
@@ -30,8 +31,9 @@ pub struct Machine {
 pub struct Manifest {
     pub name: String,
     pub fingerprint: String,
-    #[cfg(feature = "sessions")]
-    pub chat: crate::text::chat::Chat,
+    /// `Pack::parse` gives these two their types, which are the text module's.
+    pub chat: Value,
+    pub checks: Value,
     pub system: Option<String>,
     pub chips: BTreeMap<String, Chip>,
     pub draft: Option<Draft>,
@@ -206,6 +208,10 @@ impl Pack {
         })
     }
 
+    pub fn parse<'a, T: Deserialize<'a>>(&self, part: &'a Value) -> Result<T> {
+        T::deserialize(part).map_err(|cause| unknown(&self.folders[0].join(MANIFEST), cause))
+    }
+
     /// For a manifest that is whole, but describes no model that could run.
     pub fn contradiction(&self, cause: &str) -> Error {
         damaged(&self.folders[0], cause)
@@ -239,9 +245,12 @@ fn parse_manifest(path: &Path, text: &[u8], checksum: Result<Vec<u8>>) -> Result
     if checksum?.trim_ascii() != Checksum::new(text).finish().as_bytes() {
         return Err(damaged(path, "its checksum doesn't match"));
     }
-    serde_json::from_slice(text).map_err(|cause| {
-        error!(Pack, "{shown} has what this runtime doesn't know: {cause}. Build it with the qnn-llama that made the pack.")
-    })
+    serde_json::from_slice(text).map_err(|cause| unknown(path, cause))
+}
+
+fn unknown(path: &Path, cause: serde_json::Error) -> Error {
+    let remedy = "Build it with the qnn-llama that made the pack.";
+    error!(Pack, "{} has what this runtime doesn't know: {cause}. {remedy}", path.display())
 }
 
 fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {

@@ -11,6 +11,8 @@ use ort_sys::{
 
 use crate::{Result, ensure, error};
 
+/// No Snapdragon is an x86.
+pub const EMULATED: bool = cfg!(target_arch = "x86_64");
 const RUNTIME: &str = "libonnxruntime.so";
 const PLUGIN: &str = "libonnxruntime_providers_qnn.so";
 const BACKEND: &str = "libQnnHtp.so";
@@ -116,7 +118,7 @@ impl Library {
             let (mut devices, mut count) = (ptr::null(), 0);
             ort!(api, GetEpDevices(environment, &mut devices, &mut count))?;
             // The plugin offers the emulator as a CPU device.
-            let wanted = match super::EMULATED {
+            let wanted = match EMULATED {
                 true => OrtHardwareDeviceType::OrtHardwareDeviceType_CPU,
                 false => OrtHardwareDeviceType::OrtHardwareDeviceType_NPU,
             };

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use library::{Library, c_string, ort};
+use library::{EMULATED, Library, c_string, ort};
 use ort_sys::{
     ONNXTensorElementDataType as Element, OrtAllocator, OrtAllocatorType, OrtApi, OrtDeviceMemoryType,
     OrtMemType, OrtMemoryInfo, OrtMemoryInfoDeviceType, OrtSession, OrtValue,
@@ -21,9 +21,6 @@ use crate::files::description::Binary;
 use crate::files::encoding::DataType;
 use crate::files::pack::Machine;
 use crate::{Result, ensure, error};
-
-/// No Snapdragon is an x86.
-pub const EMULATED: bool = cfg!(target_arch = "x86_64");
 
 /// The plugin pools a binary's graphs by name, for the whole process, until each is opened. So one model loads
 /// at a time, and opens all the graphs of a binary before those of the next.

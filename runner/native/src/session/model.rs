@@ -19,6 +19,7 @@ use crate::files::pack::{Machine, Pack};
 use crate::files::saved::{Owner, SavedSession};
 use crate::files::state::State;
 use crate::sampling::grammar::Grammars;
+use crate::text::checks::TextCheck;
 use crate::text::jinja::wall_clock;
 use crate::text::tokenizer::Tokenizer;
 use crate::{Result, ensure, error, npu};
@@ -237,10 +238,13 @@ fn read_tokenizer(pack: &Pack) -> Result<Tokenizer> {
     let unzipped = std::fs::File::open(path)
         .and_then(|file| flate2::read::GzDecoder::new(file).take(MAX_TOKENIZER_BYTES).read_to_end(&mut json));
     unzipped.map_err(|cause| pack.contradiction(&format!("{FILE} can't be read ({cause})")))?;
-    Tokenizer::new(&json, &pack.manifest.chat).map_err(|cause| {
+    let tokenizer = Tokenizer::new(&json, &pack.parse(&pack.manifest.chat)?).map_err(|cause| {
         error!(
             Pack,
             "This runtime can't read the pack's tokenizer or chat template: {cause}. Export with another."
         )
-    })
+    })?;
+    let checks: Vec<TextCheck> = pack.parse(&pack.manifest.checks)?;
+    checks.iter().try_for_each(|check| check.verify(&tokenizer))?;
+    Ok(tokenizer)
 }

@@ -1,6 +1,7 @@
 //! Between text and token ids. Mirrors qnn_llama/text/.
 
 pub mod chat;
+pub mod checks;
 pub mod jinja;
 pub mod messages;
 mod python_calls;
