@@ -90,6 +90,9 @@ class _SideBySide:
             self._resident[stage] = weights
         return weights
 
+    def close(self) -> None:
+        self._resident.clear()
+
 
 def continue_prompts(
     checkpoint: Checkpoint,
