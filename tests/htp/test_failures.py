@@ -17,7 +17,7 @@ from qnn_llama.cli import main
 from qnn_llama.htp import libraries
 from qnn_llama.htp.compiler import CompileJob, compile_binary
 from qnn_llama.htp.emulator import Emulator
-from qnn_llama.htp.program import program_path
+from qnn_llama.htp.program import program_path, write_program
 from qnn_llama.htp.twin import emulator_twin
 from qnn_llama.htp.worker import Worker, WorkerFailed
 from qnn_llama.model.quantized import Encoding
@@ -44,9 +44,11 @@ def test_the_emulator_dying_in_mid_turn_leaves_the_session_usable(bundle):
 
 
 @pytest.mark.htp
-def test_a_binary_that_the_emulator_cant_load_is_an_error_with_its_reason(bundle):
+def test_a_binary_that_the_emulator_cant_load_is_an_error_with_its_reason(bundle, tmp_path):
     opened = Bundle(bundle)
-    head, emulator = opened.manifest.binaries[-1], Emulator(opened.path)
+    head, emulator = opened.manifest.binaries[-1], Emulator(tmp_path)
+    (tmp_path / "binaries").mkdir()
+    write_program(head, opened.path, program_path(tmp_path, head), Worker(), shared_buffer=False)
     with closing(emulator), pytest.raises(qnn_llama.EngineError, match=r"(?i)shared"):
         emulator.execute(head, head.graphs[0], [np.zeros((1, 1, 1, 64), np.uint16)])
 

@@ -23,7 +23,6 @@ from qnn_llama.htp.twin import programs_for
 from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.sequence import common_prefix
 from qnn_llama.runner.session.model import HostModel
-from qnn_llama.targets.app.wrappers import write_wrappers
 from qnn_llama.targets.engines import open_engine
 from qnn_llama.text.checks import text_checks
 from qnn_llama.text.template import as_datetime, wall_clock
@@ -88,6 +87,8 @@ def write_pack(
 
 def finish_pack(folder: Path, manifest: PackManifest) -> PackManifest:
     """Writes the manifest, with all that a runtime needn't work out: the wrappers and the checks of its text."""
+    from qnn_llama.targets.app.wrappers import write_wrappers  # running a pack needn't import onnx
+
     binaries: list[Binary] = []
     for soc in manifest.chips:
         binaries += write_wrappers(folder, manifest.plan, [b for b in manifest.binaries if b.soc == soc])
