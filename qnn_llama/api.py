@@ -162,7 +162,7 @@ def load(
         spec = pack.tokenizer
         packed_engine, drafting = _open_engines(pack, pack.draft, npu_engine)
         return HostModel(
-            packed_engine, spec, kv_updater, time.perf_counter() - started, pack.opening, drafting
+            packed_engine, spec, kv_updater, time.perf_counter() - started, pack.system_session, drafting
         )
     if engine == "float" and not is_bundle(user_path(path)):
         check_torch("The float engine")

@@ -5,7 +5,7 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -37,6 +37,19 @@ def check_swappable(output: Path, error: type[Exception]) -> None:
         raise error(
             f"The output replaces its folder whole, and {output} is a mount point or holds the working folder. "
             f"Choose a folder inside it, such as -o {output / 'model'}."
+        )
+
+
+def check_replaceable(output: Path, is_pack: bool, is_ours: Callable[[str], bool]) -> None:
+    """Only a pack of the same kind is replaced, and only if `is_ours` holds for the name of each file in it."""
+    if output.exists() and not (output.is_dir() and (is_pack or not any(output.iterdir()))):
+        raise UsageError(f"{output} exists and isn't such a pack, so it is left alone. Choose another -o.")
+    check_swappable(output, UsageError)
+    names = (path.relative_to(output).as_posix() for path in sorted(output.rglob("*")) if not path.is_dir())
+    if theirs := [name for name in names if not is_ours(name)]:
+        raise UsageError(
+            f"{output} holds a pack with files that were added or edited since: {', '.join(theirs[:8])}. "
+            "Move them away, or choose another folder with -o."
         )
 
 

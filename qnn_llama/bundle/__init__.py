@@ -125,10 +125,10 @@ class Bundle(CheckedFolder):
 
     @cached_property
     def embedding(self) -> Matrix:
-        """The table stays off the NPU: a step needs only its own tokens' rows."""
-        table = self.weights(EMBEDDING_FILE)[EMBEDDING]
-        assert isinstance(table, Matrix)
-        return table
+        """It stays off the NPU: a step needs only its own tokens' rows."""
+        matrix = self.weights(EMBEDDING_FILE)[EMBEDDING]
+        assert isinstance(matrix, Matrix)
+        return matrix
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         return self.embedding.rows(np.asarray(tokens, np.intp)).real()

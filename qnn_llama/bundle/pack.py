@@ -145,13 +145,13 @@ class Pack(CheckedFolder):
         return None if self.manifest.draft is None else Pack(self.file(f"{DRAFT_FOLDER}/{MANIFEST}").parent)
 
     @property
-    def opening(self) -> Path | None:
+    def system_session(self) -> Path | None:
         """The saved session that holds the system prompt, if one was computed ahead."""
         return None if self.manifest.system is None else self.file(SYSTEM_FILE)
 
 
 class MappedEmbedding:
-    """Reads only the rows that are asked for, so the table takes no memory of the process's own."""
+    """Reads only the rows that are asked for, so the embedding takes no memory of the process's own."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._files = [safe_open(path, "numpy") for path in files]
@@ -164,8 +164,7 @@ class MappedEmbedding:
     def _row(self, token: int) -> Floats:
         number = int(self._starts.searchsorted(token, side="right")) - 1
         file, row = self._files[number], token - int(self._starts[number])
-        table = weights_of({name: file.get_slice(name)[row : row + 1] for name in file.offset_keys()})[
-            EMBEDDING
-        ]
-        assert isinstance(table, Matrix)
-        return table.real()
+        arrays = {name: file.get_slice(name)[row : row + 1] for name in file.offset_keys()}
+        matrix = weights_of(arrays)[EMBEDDING]
+        assert isinstance(matrix, Matrix)
+        return matrix.real()

@@ -1,4 +1,4 @@
-"""How a photo becomes tiles of pixels, and what the image encoder that reads them is made of."""
+"""How an image becomes tiles of pixels, and what the image encoder that reads them is made of."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

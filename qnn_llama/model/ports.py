@@ -25,9 +25,7 @@ AS_CODES = frozenset({"cache", "entries", "state", "adapter"})
 class Port:
     name: str
     role: Role
-    source: str | None = (
-        None  # the name of the position table, cache, state or adapter tensor that it carries
-    )
+    source: str | None = None  # names the position table, cache, state or adapter tensor that it carries
     layer: int | None = None
     window: int | None = None  # a mask's sliding window
     axis: int | None = None  # the axis of a cache along which its tokens lie

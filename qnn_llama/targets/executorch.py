@@ -10,8 +10,7 @@ from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.chips import Chip
 from qnn_llama.bundle.pack import TABLES_FILE
 from qnn_llama.bundle.weights import save_arrays
-from qnn_llama.errors import UsageError
-from qnn_llama.files import check_swappable, replacing_folder, write_text
+from qnn_llama.files import check_replaceable, replacing_folder, write_text
 from qnn_llama.htp.program import write_program
 from qnn_llama.htp.twin import programs_for
 from qnn_llama.htp.worker import Worker
@@ -47,8 +46,4 @@ def write_programs(
 
 
 def _check_replaceable(output: Path) -> None:
-    files = [path.relative_to(output).as_posix() for path in output.rglob("*") if not path.is_dir()]
-    is_ours = not files or (INDEX_FILE in files and all(map(_OWN_FILES.fullmatch, files)))
-    if output.is_file() or not is_ours:
-        raise UsageError(f"{output} holds files of your own, so it is left alone. Choose another -o.")
-    check_swappable(output, UsageError)
+    check_replaceable(output, (output / INDEX_FILE).is_file(), lambda name: bool(_OWN_FILES.fullmatch(name)))

@@ -30,9 +30,7 @@ class Scope:
     adapter_rank: int = 0  # if not 0, every matrix of a layer takes a LoRA of this rank as two inputs
     rings: bool = False  # the caches of sliding-window layers have only the slots that their window needs
     isolated: bool = False  # every token is the first of a sequence of its own
-    damped_from: int | None = (
-        None  # from this layer's MLP on, a sequence's first token is carried scaled down
-    )
+    damped_from: int | None = None  # from this layer's MLP on, a sequence's first token is scaled down
     # Each head's cached and new entries, by cache, for later layers that share them.
     attended: dict[str, Sequence[Tensor]] = field(default_factory=dict)
 

@@ -78,8 +78,8 @@ def embed_samples(
         if inside.any():
             hidden[inside] = table_rows(block)[ids[inside] - block.start]
     if config.encoder and (rows := [s.image_rows for s in samples if s.image_rows is not None]):
-        pictured = torch.tensor([s.image_rows is not None for s in samples for _ in s.ids])
-        hidden[pictured & (ids == config.encoder.format.token)] = torch.cat(rows)
+        has_images = torch.tensor([s.image_rows is not None for s in samples for _ in s.ids])
+        hidden[has_images & (ids == config.encoder.format.token)] = torch.cat(rows)
     return [part[None, None].clone() for part in hidden.split([len(sample.ids) for sample in samples])]
 
 

@@ -32,14 +32,15 @@ def npu_engine(pack: Pack) -> HostEngine:
             pack.file(name)
     embed, tables = MappedEmbedding([pack.file(name) for name in pack.manifest.embedding]), pack.tables
     graphs = _Graphs(pack, binaries)
-    backend = CompiledBackend(binaries, graphs.execute, graphs.close)
-    data = (embed, tables, binaries, pack.adapters)
     return HostEngine(
-        "npu",
-        pack.plan,
-        pack.manifest.fingerprint,
-        backend,
-        *data,
+        name="npu",
+        plan=pack.plan,
+        fingerprint=pack.manifest.fingerprint,
+        backend=CompiledBackend(binaries, graphs.execute, graphs.close),
+        embed=embed,
+        tables=tables,
+        binaries=binaries,
+        adapter_files=pack.adapters,
         timed_on_device=not emulated,
     )
 

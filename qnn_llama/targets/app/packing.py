@@ -17,7 +17,7 @@ from qnn_llama.bundle.pack import Pack, PackedChip, PackManifest
 from qnn_llama.bundle.weights import EMBEDDING_FILE, save_arrays
 from qnn_llama.errors import ContextOverflow, UsageError
 from qnn_llama.evaluation.report.timing import estimated_seconds
-from qnn_llama.files import check_swappable, readable_size, replacing_folder
+from qnn_llama.files import check_replaceable, readable_size, replacing_folder
 from qnn_llama.htp.libraries import host_problem
 from qnn_llama.htp.twin import programs_for
 from qnn_llama.progress import Progress
@@ -49,12 +49,12 @@ def write_pack(
     for name in names:
         bundle.adapters.load(name)
     date = wall_clock()
-    opening = None if system is None else _system_ids(bundle, system, date)
+    system_ids = None if system is None else _system_ids(bundle, system, date)
     programs = [programs_for(each, emulator, progress) for each in bundles]
     with replacing_folder(output) as folder:
         binaries = tuple(_copy(binary, each.folder, folder) for each in programs for binary in each.binaries)
-        if table := bundle.optional_file(CONTINUATIONS_FILE):
-            shutil.copyfile(table, folder / CONTINUATIONS_FILE)
+        if continuations := bundle.optional_file(CONTINUATIONS_FILE):
+            shutil.copyfile(continuations, folder / CONTINUATIONS_FILE)
         if draft := bundle.draft:
             write_pack(draft, folder / DRAFT_FOLDER, chips, None, emulator, progress)
         embedding = _write_embedding(bundle, folder)
@@ -62,8 +62,8 @@ def write_pack(
         (folder / pack.TOKENIZER_FILE).write_bytes(
             gzip.compress(bundle.tokenizer.tokenizer_json.encode(), mtime=0)
         )
-        if system and opening:
-            _write_opening(bundles[0], system, opening, date, folder / pack.SYSTEM_FILE, progress)
+        if system and system_ids:
+            _write_system_session(bundles[0], system, system_ids, date, folder / pack.SYSTEM_FILE, progress)
         manifest = PackManifest(
             name=bundle.path.name,
             fingerprint=bundle.fingerprint,
@@ -124,10 +124,12 @@ def _write_embedding(bundle: Bundle, folder: Path) -> tuple[str, ...]:
     source, rows = bundle.file(EMBEDDING_FILE), bundle.plan.vocabulary
     count = source.stat().st_size * 51 // 50 // ASSET_PACK_BYTES + 1  # with room for headers and uneven rows
     names = tuple(f"embedding_{number}.safetensors" for number in range(count))
-    with safe_open(source, "numpy") as table:
+    with safe_open(source, "numpy") as embedding:
         for number, name in enumerate(names):
             part = slice(rows * number // count, rows * (number + 1) // count)
-            save_arrays(folder / name, {key: table.get_slice(key)[part] for key in table.offset_keys()})
+            save_arrays(
+                folder / name, {key: embedding.get_slice(key)[part] for key in embedding.offset_keys()}
+            )
     return names
 
 
@@ -152,7 +154,7 @@ def _system_ids(bundle: Bundle, system: str, date: int) -> list[int]:
     return ids
 
 
-def _write_opening(
+def _write_system_session(
     bundle: Bundle, system: str, ids: list[int], date: int, path: Path, progress: Progress
 ) -> None:
     """The emulator gives the very codes that a device would. sim's differ in a last bit here and there."""
@@ -164,24 +166,9 @@ def _write_opening(
 
 
 def _check_replaceable(output: Path, bundle: Bundle) -> None:
-    if not output.exists():
-        return
-    if not output.is_dir() or (any(output.iterdir()) and not pack.is_pack(output)):
-        raise UsageError(
-            f"{output} exists and isn't a pack for apps, so it is left alone. Choose another -o."
-        )
-    check_swappable(output, UsageError)
+    def is_ours(name: str) -> bool:
+        if name.startswith(f"{adapters.FOLDER}/"):  # one that only this pack has would be lost
+            return (bundle.path / name).is_file()
+        return bool(_OWN_FILES.fullmatch(name) or OBSOLETE_IN_PACK.fullmatch(name))
 
-    def is_ours(path: Path) -> bool:
-        name, copy = path.relative_to(output), bundle.path / path.relative_to(output)
-        if name.parts[0] == adapters.FOLDER:  # one that only this pack has would be lost
-            return copy.is_file()
-        return any(pattern.fullmatch(name.as_posix()) for pattern in (_OWN_FILES, OBSOLETE_IN_PACK))
-
-    if theirs := [
-        str(p.relative_to(output)) for p in sorted(output.rglob("*")) if not p.is_dir() and not is_ours(p)
-    ]:
-        raise UsageError(
-            f"{output} holds files that were added to the pack since: {', '.join(theirs[:8])}. "
-            "Move them away, or choose another folder with -o."
-        )
+    check_replaceable(output, pack.is_pack(output), is_ours)

@@ -8,8 +8,7 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
-from qnn_llama.errors import UsageError
-from qnn_llama.files import check_swappable, replacing_folder, sha256, write_text
+from qnn_llama.files import check_replaceable, replacing_folder, sha256, write_text
 
 RECORD_FILE = "qnn-llama-pack.json"
 
@@ -35,28 +34,15 @@ def is_current(output: Path, key: str) -> bool:
     )
 
 
-def check_replaceable(output: Path) -> None:
-    if not output.exists():
-        return
-    record = _record(output)
-    if not output.is_dir() or (record is None and any(output.iterdir())):
-        raise UsageError(f"{output} exists and isn't a pack, so it is left alone. Choose another with -o.")
-    check_swappable(output, UsageError)
-    if record and (theirs := [path.name for path in sorted(output.iterdir()) if not _is_ours(path, record)]):
-        raise UsageError(
-            f"{output} holds another pack, with files that were added or edited since: {', '.join(theirs)}. "
-            "Move them away, or choose another folder with -o."
-        )
-
-
 @contextmanager
 def writing(output: Path, key: str) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `output` only if the block finishes."""
+    _check_replaceable(output)
     with replacing_folder(output) as folder:
         yield folder
         record = _Record(1, key, {path.name: sha256(path) for path in sorted(folder.iterdir())})
         write_text(folder / RECORD_FILE, _RECORD.dump_json(record, indent=1).decode())
-        check_replaceable(output)  # compiling takes minutes, in which the folder may have changed
+        _check_replaceable(output)  # compiling takes minutes, in which the folder may have changed
 
 
 def _record(output: Path) -> _Record | None:
@@ -70,8 +56,14 @@ def _is_binary(name: str) -> bool:
     return name.endswith(".bin")
 
 
-def _is_ours(path: Path, record: _Record) -> bool:
-    """Nobody edits a binary, so one that differs is damaged, and no loss."""
-    if path.name not in record.files or not path.is_file():
-        return path.name == RECORD_FILE
-    return _is_binary(path.name) or sha256(path) == record.files[path.name]
+def _check_replaceable(output: Path) -> None:
+    record = _record(output)
+    written = record.files if record else {}
+
+    def is_ours(name: str) -> bool:
+        """Nobody edits a binary, so one that differs is damaged, and no loss."""
+        return name == RECORD_FILE or (
+            name in written and (_is_binary(name) or sha256(output / name) == written[name])
+        )
+
+    check_replaceable(output, record is not None, is_ours)

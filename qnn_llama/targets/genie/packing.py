@@ -17,7 +17,7 @@ from qnn_llama.model.steps import StepShape
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.recipes.recipe import npu_weight_bytes
 from qnn_llama.targets.genie import settings
-from qnn_llama.targets.genie.folder import check_replaceable, is_current, writing
+from qnn_llama.targets.genie.folder import is_current, writing
 from qnn_llama.targets.genie.graphs import Part, graph_name, part_graph, with_genies_own
 from qnn_llama.text.tokenizer import Tokenizer
 
@@ -90,12 +90,11 @@ class Pack:
         if is_current(output, key):
             progress.note(f"{output} holds this pack already.")
             return
-        check_replaceable(output)
         weights = npu_weight_bytes(self.bundle.config, self.bundle.manifest.quantization.matrices)
         if not self.emulator and (note := unshared_note(self.bundle.chip, len(self.shapes), weights)):
             progress.note(note)
-        advance = progress.stage("Compiling for Genie", len(self._parts))
         with writing(output, key) as folder:
+            advance = progress.stage("Compiling for Genie", len(self._parts))
             for name, text in texts.items():
                 write_text(folder / name, text)
             for job, name in zip(jobs, self.binaries, strict=True):

@@ -67,11 +67,11 @@ def dialog_config(
     config: ModelConfig, tokenizer: Tokenizer, context: int, binaries: list[str], chip: Chip, emulator: bool
 ) -> dict[str, Any]:
     # A chat template writes its own BOS, and Genie would put another before it.
-    opening = [] if tokenizer.has_template else tokenizer.encode("")
+    prefix = [] if tokenizer.has_template else tokenizer.encode("")
     limits = {
         "size": context,
         "n-vocab": vocabulary(config, tokenizer),
-        "bos-token": opening[0] if opening else _NO_TOKEN,
+        "bos-token": prefix[0] if prefix else _NO_TOKEN,
         "eos-token": list(tokenizer.spec.stop_ids) or _NO_TOKEN,
     }
     htp = {
