@@ -91,7 +91,12 @@ class FromCheckpoint:
             str(f) if f else None for f in (checkpoint.params_file, checkpoint.tokenizer_file)
         )
         return Source(
-            self.name, checkpoint.fingerprint, params, tokenizer, checkpoint.multipliers, self._image_size
+            name=self.name,
+            fingerprint=checkpoint.fingerprint,
+            params_file=params,
+            tokenizer_file=tokenizer,
+            multipliers=checkpoint.multipliers,
+            image_size=self._image_size,
         )
 
     def write_weights(self, staging: Staging, output: Path, progress: Progress) -> Weights:
