@@ -1,8 +1,10 @@
 """The whole runtime, through ONNX Runtime on Qualcomm's emulator, against the htp engine."""
 
 import json
+import signal
 import subprocess
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 import pytest
@@ -54,6 +56,19 @@ def test_qnn_chats_options_and_commands_combine(qnn_chat, emulator_pack, bundle,
         chat.restore(kept)
         contents = [message["content"] for message in chat.messages]
     assert contents == ["Brief.", "Is it?", first.strip(), "Two \nlines", retried]
+
+
+def test_ctrl_c_ends_qnn_chats_reply_and_then_the_program(runtime, emulator_pack):
+    command = [runtime / "bin/qnn-chat", emulator_pack, "--chat", "--regex", "a{200}", "--no-speculate"]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0) as process:
+        process.stdin.write(b"Hi\n")
+        assert process.stdout.read(1) == b"a"
+        process.send_signal(signal.SIGINT)
+        assert len(process.stdout.readline()) < 199
+        process.stdin.write(b"/undo\n")
+        assert any(b"Took back: Hi" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
 
 
 def test_qnn_chat_explains_mistakes(qnn_chat, emulator_pack, bundle, tmp_path):

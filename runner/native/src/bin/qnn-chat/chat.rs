@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::Mutex;
 
 use qnn_llama::session::FinishReason;
 use qnn_llama::text::messages::{content, has_role, message};
@@ -189,22 +189,23 @@ impl Chat {
     }
 }
 
-/// Ctrl-C ends the reply after the running call, which keeps the cache. A second one ends the program.
+/// Of the reply that is being generated.
+static REPLY: Mutex<Option<Canceller>> = Mutex::new(None);
+
+/// Ctrl-C ends a reply after the running call, which keeps the cache. Any other ends the program.
+pub fn handle_interrupts() -> Result<()> {
+    let on_interrupt = || match REPLY.lock().expect("no panic").take() {
+        Some(reply) => reply.cancel(),
+        // SAFETY: it runs no exit handlers, which would tear QNN down under the thread that is using it.
+        None => unsafe { libc::_exit(130) },
+    };
+    ctrlc::set_handler(on_interrupt).map_err(|cause| error!(Internal, "Ctrl-C can't be handled: {cause}."))
+}
+
 fn cancelled_by_interrupt<T>(canceller: &Canceller, generate: impl FnOnce() -> T) -> T {
-    static CURRENT: AtomicPtr<Canceller> = AtomicPtr::new(std::ptr::null_mut());
-    extern "C" fn cancel(_: libc::c_int) {
-        // SAFETY: the pointer is never freed, and both calls are safe in a signal handler.
-        unsafe {
-            (*CURRENT.load(Ordering::SeqCst)).cancel();
-            libc::signal(libc::SIGINT, libc::SIG_DFL);
-        }
-    }
-    // Leaked, since the handler may still be running on another thread when the reply ends.
-    CURRENT.store(Box::leak(Box::new(canceller.clone())), Ordering::SeqCst);
-    // SAFETY: see the handler.
-    let before = unsafe { libc::signal(libc::SIGINT, cancel as *const () as libc::sighandler_t) };
+    *REPLY.lock().expect("no panic") = Some(canceller.clone());
     let result = generate();
-    unsafe { libc::signal(libc::SIGINT, before) };
+    *REPLY.lock().expect("no panic") = None;
     result
 }
 

@@ -70,6 +70,7 @@ fn run(mut arguments: Arguments) -> Result<ExitCode> {
             file.display()
         );
     }
+    chat::handle_interrupts()?;
     let mut chat = Chat { session, arguments, output };
     match prompt {
         Some(prompt) if chat.ask(&prompt)? == FinishReason::Cancelled => return Ok(130.into()),
