@@ -1,9 +1,8 @@
-"""The engines that tests run on. Those of this machine pass the contract suite."""
+"""The engines that the contract suite runs on."""
 
 import pytest
 
-HOST_ENGINES = ["float", "sim", pytest.param("htp", marks=pytest.mark.htp)]
-ENGINES = [*HOST_ENGINES, pytest.param("adb", marks=[pytest.mark.htp, pytest.mark.adb])]
+ENGINES = ["float", "sim", pytest.param("htp", marks=pytest.mark.htp)]
 
 
 def open_model(name, request):

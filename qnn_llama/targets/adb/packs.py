@@ -9,9 +9,10 @@ from importlib.metadata import version
 from filelock import FileLock
 
 from qnn_llama.bundle import Bundle
+from qnn_llama.bundle.manifest import MANIFEST
 from qnn_llama.bundle.pack import FORMAT_VERSION, Pack
 from qnn_llama.errors import BundleError
-from qnn_llama.files import cache_folder
+from qnn_llama.files import cache_folder, sha256
 from qnn_llama.progress import Progress
 from qnn_llama.targets.app.packing import write_pack
 
@@ -22,11 +23,9 @@ KEPT_PACKS = 2  # enough to compare two models by turns
 def cached_pack(bundle: Bundle, emulator: bool, progress: Progress) -> Iterator[Pack]:
     """For the bundle's current chip. No other process deletes it inside the block. Its adapters may be out of date."""
     (home := cache_folder() / "packs").mkdir(parents=True, exist_ok=True)
-    files = [
-        (name, record, (bundle.path / name).stat().st_mtime_ns)
-        for name, record in bundle.manifest.files.items()
-    ]
-    identity = (version("qnn-llama"), FORMAT_VERSION, bundle.chip.name, emulator, bundle.manifest, files)
+    times = [(bundle.path / name).stat().st_mtime_ns for name in bundle.manifest.files]
+    release = (version("qnn-llama"), FORMAT_VERSION)
+    identity = (release, bundle.chip.name, emulator, sha256(bundle.path / MANIFEST), times)
     folder = home / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     with FileLock(home.with_suffix(".lock")):
         others = sorted(set(home.iterdir()) - {folder}, key=lambda path: path.stat().st_mtime, reverse=True)

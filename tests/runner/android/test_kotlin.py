@@ -98,15 +98,19 @@ def seeing_answers(model, folder):
 
 def relabel(folder, socs):
     """Makes a pack say that its binaries are for these chips, which saves compiling for them."""
-    manifest = pack.read_pack_manifest(folder)
+    manifest = pack.Pack(folder).manifest
     (own,) = manifest.chips
     for soc in socs:
         shutil.copytree(folder / own, folder / soc)
     shutil.rmtree(folder / own)
     for name in (pack.MANIFEST, pack.CHECKSUM):
         (folder / name).unlink()
+
+    def moved(item, soc, /, **changes):
+        return dataclasses.replace(item, file=item.file.replace(own, soc), **changes)
+
     binaries = [
-        dataclasses.replace(binary, soc=soc, file=binary.file.replace(own, soc))
+        moved(binary, soc, soc=soc, wrappers=tuple(moved(each, soc) for each in binary.wrappers))
         for soc in socs
         for binary in manifest.binaries
     ]

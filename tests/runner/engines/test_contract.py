@@ -9,14 +9,14 @@ import pytest
 from qnn_llama import EngineError
 from qnn_llama.model.steps import Step, StepShape
 from qnn_llama.runner.engines.policies import POLICIES
-from support.engines import HOST_ENGINES, open_model
+from support.engines import ENGINES, open_model
 from support.logits import some_ids, worst_error
 from support.tiny import reference_logits
 
 IDS = some_ids(100)
 
 
-@pytest.fixture(scope="module", params=HOST_ENGINES)
+@pytest.fixture(scope="module", params=ENGINES)
 def engine(request):
     with open_model(request.param, request) as model:
         assert model.engine.name == request.param

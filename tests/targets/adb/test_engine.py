@@ -11,6 +11,7 @@ from fastapi.testclient import TestClient
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
+from qnn_llama.bundle.chips import find_chip
 from qnn_llama.cli import main
 from qnn_llama.errors import CacheLost
 from qnn_llama.files import cache_folder
@@ -213,6 +214,20 @@ def test_eval_verify_and_bench_work_through_it(phone, bundle, command, tmp_path)
     assert adb.rows == htp.rows
     assert command("verify", bundle)["engine"] == "adb"
     assert command("bench", bundle, "--max-new-tokens", 2)["device"] is None
+
+
+def test_verify_runs_each_shard_of_the_phones_own_chip_alone(phone, checkpoint, tmp_path):
+    options = {"soc": "SM8650,SM8750", "context": 64, "prefill": 1, "shards": 2}
+    bundle = qnn_llama.export(checkpoint, output=tmp_path / "two", **options)
+    phone.set_properties({"ro.soc.model": "SM8750"})
+    verification = qnn_llama.verify(bundle, "adb")
+    assert verification.passed and verification.checks[-1].stage == "adb"
+    chips = [find_chip(soc) for soc in Bundle(bundle).socs]
+    qnn_llama.load(
+        write_pack(Bundle(bundle), tmp_path / "both", chips, None, True, Progress()).path, "adb"
+    ).close()
+    for name in ("two", "both"):
+        assert [path.name for path in phone.path(HOME / "models" / name).glob("SM*")] == ["SM8750"]
 
 
 def test_the_server_answers_through_it(phone, bundle):
