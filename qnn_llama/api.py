@@ -18,7 +18,7 @@ from qnn_llama.evaluation.report.report_file import check_report_path
 from qnn_llama.files import user_path
 from qnn_llama.model.layout import default_contexts, default_shapes
 from qnn_llama.progress import Progress
-from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.session.interface import Model
 from qnn_llama.runner.session.model import Drafting, HostModel
 from qnn_llama.runner.speculation.continuations import Continuations

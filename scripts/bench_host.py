@@ -18,7 +18,7 @@ from qnn_llama.model.plan import Call
 from qnn_llama.model.ports import LOGITS, Port
 from qnn_llama.model.positions import position_tables
 from qnn_llama.model.steps import Floats
-from qnn_llama.runner.engines.host import Feed, HostEngine
+from qnn_llama.runner.engines.host import Engine, Feed
 from qnn_llama.runner.engines.policies import POLICIES
 from qnn_llama.runner.session.interface import Model
 from qnn_llama.runner.session.model import HostModel
@@ -104,7 +104,7 @@ def main() -> None:
     plan, tables, spec = LAYOUT.plan(CONFIG), position_tables(CONFIG, 4096), made_up_tokenizer()
     for updater in POLICIES:
         graphs = NoGraphs()
-        with HostModel(HostEngine("none", plan, "", graphs, graphs.embed, tables), spec, updater) as model:
+        with HostModel(Engine("none", plan, "", graphs, graphs.embed, tables), spec, updater) as model:
             for speculate, (name, sampling) in itertools.product((False, True), SAMPLINGS.items()):
                 figures = measure(model, graphs, speculate=speculate, **sampling)
                 print(f"{updater:14} {'speculating' if speculate else 'plain':12} {name:27} {figures}")

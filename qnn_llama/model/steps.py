@@ -58,9 +58,3 @@ class Step:
     moves: tuple[tuple[int, int], ...] = ()
     long_rope: bool = False  # the sequence is longer than Plan.long_positions_after
     embeddings: Floats | None = None  # [len(tokens), columns], in place of the tokens' rows of the embedding
-
-
-@dataclass(frozen=True)
-class StepResult:
-    logits: Floats  # [len(Step.rows), vocab]
-    ddr_bytes: int = 0  # moved between the NPU and memory, by the compiler's figures; 0 if there are none

@@ -8,9 +8,8 @@ from qnn_llama.errors import UnsupportedHost, UsageError
 from qnn_llama.htp.emulator import Emulator
 from qnn_llama.htp.twin import emulator_twin
 from qnn_llama.progress import Progress
-from qnn_llama.runner.engines.base import Engine
 from qnn_llama.runner.engines.compiled import CompiledBackend
-from qnn_llama.runner.engines.host import bundle_engine
+from qnn_llama.runner.engines.host import Engine, bundle_engine
 
 ENGINES = ("float", "sim", "htp", "adb", "npu")
 

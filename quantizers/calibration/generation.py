@@ -19,7 +19,7 @@ from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.steps import Floats, Step, StepShape
 from qnn_llama.quantizers.products import QuickWeights, factor
 from qnn_llama.quantizers.recipes.recipe import cache_bytes
-from qnn_llama.runner.engines.host import Feed, HostEngine
+from qnn_llama.runner.engines.host import Engine, Feed
 from qnn_llama.runner.engines.policies import SmartMask
 from qnn_llama.runner.engines.pytorch import without_idle_slots
 from qnn_llama.runner.engines.sequence import common_prefix
@@ -140,8 +140,8 @@ class _Reader:
             """A position stands for the token that each text has there."""
             return backend.embed([text[positions[0]] for text in texts])
 
-        self.cache = HostEngine("float", backend.plan, "", backend, embed, tables).open_cache()
+        self.cache = Engine("float", backend.plan, "", backend, embed, tables).open_cache()
 
     def step(self, position: int, wants_logits: bool) -> torch.Tensor:
         step = Step(_SHAPE, SmartMask().view(position, LENGTH), (position,), rows=(0,) * wants_logits)
-        return torch.from_numpy(self.cache.run(step).logits)
+        return torch.from_numpy(self.cache.run(step))

@@ -1,4 +1,7 @@
-"""The engines that run on this machine. They follow a plan and the ports' roles, and know no model."""
+"""An engine applies steps to caches that it holds. It follows a plan and the ports' roles, and knows no model.
+
+tests/runner/engines/test_contract.py holds it to transformers on every backend.
+"""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -11,14 +14,13 @@ from numpy.typing import NDArray
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.adapters import AdapterCodes, Adapters
-from qnn_llama.bundle.manifest import Binary, moved_bytes
-from qnn_llama.errors import EngineError
+from qnn_llama.bundle.manifest import Binary
+from qnn_llama.errors import EngineError, UsageError
 from qnn_llama.model.plan import Call, Plan
 from qnn_llama.model.ports import Port
 from qnn_llama.model.positions import LONG, ancestry, attention_mask
 from qnn_llama.model.quantized import Encoding
-from qnn_llama.model.steps import CacheEntries, CacheView, Floats, Step, StepResult
-from qnn_llama.runner.engines.base import check_adapter, check_step
+from qnn_llama.model.steps import CacheEntries, CacheView, Floats, Step
 from qnn_llama.runner.engines.buffers import CacheBuffer
 from qnn_llama.runner.engines.states import Held, States
 
@@ -37,16 +39,16 @@ class Backend(Protocol):
 
 
 @dataclass
-class HostEngine:
+class Engine:
     name: str
     plan: Plan
-    fingerprint: str
+    fingerprint: str  # equal for engines whose caches are interchangeable: the same weights and encodings
     backend: Backend
-    embed: Callable[[Sequence[int]], Floats]  # [len(tokens), columns]
+    embed: Callable[[Sequence[int]], Floats]  # a fresh copy of the tokens' rows, [len(tokens), columns]
     tables: Mapping[str, Floats]
     binaries: Sequence[Binary] = ()  # whose traffic a step reports
     adapter_files: Adapters | None = None
-    settings: str = ""
+    settings: str = ""  # a hash of whatever else shapes the cache, and may be edited: a float engine's config
     timed_on_device: bool = False
 
     def __post_init__(self) -> None:
@@ -54,17 +56,23 @@ class HostEngine:
         self.adapters = self.adapter_files.checksums() if self.adapter_files else {}
         self._loaded: dict[str, AdapterCodes] = {}
 
-    def open_cache(self, adapter: str | None = None) -> "HostCache":
-        check_adapter(self, adapter)
+    def open_cache(self, adapter: str | None = None) -> "Cache":
+        """An empty cache, independent of all others. Several threads may each use their own."""
+        if adapter is not None and adapter not in self.adapters:
+            if self.name == "float":
+                raise UsageError("The float engine swaps no adapters. Load the adapter's own folder on it.")
+            remedy = f"Choose from {', '.join(self.adapters)}, or add" if self.adapters else "Add"
+            raise UsageError(f"The model has no adapter {adapter!r}. {remedy} it with `qnn-llama adapt`.")
         if adapter and self.adapter_files and adapter not in self._loaded:
             self._loaded[adapter] = self.adapter_files.load(adapter)
-        return HostCache(self, self._loaded[adapter] if adapter else {})
+        return Cache(self, self._loaded[adapter] if adapter else {})
 
     def close(self) -> None:
         with self.lock:
             self.backend.close()
 
     def encode_tile(self, patches: Floats) -> Floats:
+        """A tile's patch_rows to its embeddings [tile_tokens, hidden]."""
         with self.lock:
             for call in self.plan.encoder:
                 (patches,) = self.backend.run(call, partial(_only_input, patches)).values()
@@ -83,8 +91,8 @@ class HostEngine:
         return logits
 
 
-def bundle_engine(name: str, bundle: Bundle, backend: Backend) -> HostEngine:
-    return HostEngine(
+def bundle_engine(name: str, bundle: Bundle, backend: Backend) -> Engine:
+    return Engine(
         name=name,
         plan=bundle.plan,
         fingerprint=bundle.fingerprint,
@@ -96,15 +104,22 @@ def bundle_engine(name: str, bundle: Bundle, backend: Backend) -> HostEngine:
     )
 
 
-class HostCache:
-    def __init__(self, engine: HostEngine, adapter: AdapterCodes) -> None:
+class Cache:
+    """One conversation's keys, values and states."""
+
+    def __init__(self, engine: Engine, adapter: AdapterCodes) -> None:
         self._engine, self._adapter = engine, adapter
         self._states = States(engine.plan.states, engine.backend.cache_encodings)
         self.write(CacheView(0, 0, 0, 0), {})
 
-    def run(self, step: Step) -> StepResult:
-        engine, view = self._engine, step.view
-        check_step(engine.plan, step)
+    def run(self, step: Step) -> Floats:
+        """Logits [len(step.rows), vocab]. After an EngineError the moves are done, and the view's entries intact."""
+        engine, view, shape, count = self._engine, step.view, step.shape, len(step.tokens)
+        room = min(shape.width, view.slots - view.length)
+        if shape not in engine.plan.shapes or shape.context != view.slots or not 0 < count <= room:
+            raise EngineError(f"{count} tokens after {view.length} don't fit a {shape}.")
+        if engine.plan.states and (step.parents or step.moves):
+            raise EngineError("A model with states can't take drafts.")
         self._check_resumable(view.length)
         for source, target in step.moves if self._view.slots else ():
             for buffer in self._buffers.values():
@@ -115,21 +130,26 @@ class HostCache:
             hidden, outputs = self._run_layers(step)
             logits = engine.run_head(hidden[list(step.rows)])
         for name, buffer in self._buffers.items():
-            buffer.store(view.length, outputs[name], len(step.tokens))
-        self._states.advance(view.length, len(step.tokens), outputs)
-        return StepResult(logits, moved_bytes(engine.plan, engine.binaries, step))
+            buffer.store(view.length, outputs[name], count)
+        self._states.advance(view.length, count, outputs)
+        return logits
 
     def resumable(self, length: int) -> int:
+        """The greatest length, up to `length`, from which a step can go on. 0 always can.
+
+        It is less if a ring has overwritten entries that the step would need, or if the states have no snapshot there.
+        """
         length = self._states.resumable(length)
         return length if all(buffer.can_resume(length) for buffer in self._buffers.values()) else 0
 
     def read(self, length: int) -> CacheEntries:
+        """The entries before a resumable `length`, and the states at it. A ring gives only those that it holds."""
         self._check_resumable(length)
-        return {name: buffer.read(length) for name, buffer in self._buffers.items()} | self._states.read(
-            length
-        )
+        entries = {name: buffer.read(length) for name, buffer in self._buffers.items()}
+        return entries | self._states.read(length)
 
     def write(self, view: CacheView, entries: CacheEntries) -> None:
+        """Replace the contents with `entries`, which end at the view's length if there are no more than that."""
         self._lay_out(view, entries)
         self._states.write(view.length, entries)
 

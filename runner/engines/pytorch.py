@@ -19,7 +19,7 @@ from qnn_llama.model.pytorch.fixed_point import QuantizedWeights
 from qnn_llama.model.pytorch.interpreter import FloatWeights, Interpreter, Values, Weights
 from qnn_llama.model.quantized import Encoding, is_half
 from qnn_llama.model.steps import Floats, StepShape
-from qnn_llama.runner.engines.host import Feed, HostEngine, bundle_engine
+from qnn_llama.runner.engines.host import Engine, Feed, bundle_engine
 
 if TYPE_CHECKING:
     from qnn_llama.checkpoint import Checkpoint
@@ -88,13 +88,13 @@ def without_idle_slots(inputs: dict[Port, torch.Tensor]) -> Values:
     return values
 
 
-def float_engine(checkpoint: "Checkpoint", shapes: tuple[StepShape, ...]) -> HostEngine:
+def float_engine(checkpoint: "Checkpoint", shapes: tuple[StepShape, ...]) -> Engine:
     config, layout = checkpoint.config, Layout.whole(checkpoint.config, shapes)
     tensors = {name: checkpoint.tensor(name) for name in config.weight_shapes() if name != EMBEDDING}
     tensors |= checkpoint.encoder.tensors() if checkpoint.encoder else {}
     backend, plan = PyTorchBackend(config, layout, FloatWeights(tensors)), layout.plan(config)
     tables = position_tables(config, shapes[-1].context)
-    engine = HostEngine("float", plan, checkpoint.fingerprint, backend, _float_embedding(checkpoint), tables)
+    engine = Engine("float", plan, checkpoint.fingerprint, backend, _float_embedding(checkpoint), tables)
     engine.settings = settings_hash(config, checkpoint.multipliers)
     return engine
 
@@ -107,7 +107,7 @@ def _float_embedding(checkpoint: "Checkpoint") -> Callable[[Sequence[int]], Floa
     return lambda tokens: table[list(tokens)]
 
 
-def sim_engine(bundle: Bundle) -> HostEngine:
+def sim_engine(bundle: Bundle) -> Engine:
     files = (name for stage in bundle.layout.stages for name in stage_files(stage))
     named = (item for file in dict.fromkeys(files) for item in bundle.weights(file).items())
     weights = QuantizedWeights(named, is_half(bundle.encodings))

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from qnn_llama.bundle.manifest import calls_bytes
-from qnn_llama.errors import CacheLost, EngineError
+from qnn_llama.bundle.manifest import calls_bytes, moved_bytes
+from qnn_llama.errors import EngineError
 from qnn_llama.model.steps import CacheEntries, Floats, Step
-from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.engines.policies import CachePolicy
 from qnn_llama.runner.engines.stats import Stats
 from qnn_llama.runner.images.store import StoredImage
@@ -107,14 +107,14 @@ class CachedSequence:
         )
         started = perf_counter()
         try:
-            result = self._cache.run(step)
-        except BaseException as error:
-            if isinstance(error, EngineError) and not isinstance(error, CacheLost):
-                self._forget_scattered()
-            else:  # an interrupt can leave the buffers in any state
-                self._truncate(0)
+            logits = self._cache.run(step)
+        except EngineError:
+            self._forget_scattered()
             raise
-        self.stats.spend(perf_counter() - started, result.ddr_bytes)
+        except BaseException:  # an interrupt can leave the buffers in any state
+            self._truncate(0)
+            raise
+        self.stats.spend(perf_counter() - started, moved_bytes(self.engine.plan, self.engine.binaries, step))
         if self._is_draft:
             self.stats.draft_calls += 1
         else:
@@ -122,7 +122,7 @@ class CachedSequence:
         self._slots, self._moves = context, ()
         if parents is None:
             self.ids += tokens
-        return result.logits
+        return logits
 
     def accept(self, tokens: Sequence[int], rows: Sequence[int]) -> None:
         """Keep one branch of the tree of `tokens` that ran last."""

@@ -9,7 +9,7 @@ import numpy as np
 from PIL.Image import Image
 from safetensors import safe_open
 
-from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.images.store import ImageStore, StoredImage, image_source
 from qnn_llama.runner.images.tiles import read_image
 from qnn_llama.runner.session import saved

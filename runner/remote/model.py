@@ -8,7 +8,7 @@ import numpy as np
 
 from qnn_llama.bundle.pack import Pack
 from qnn_llama.model.steps import Floats
-from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.remote.connection import Connection
 from qnn_llama.runner.remote.session import RemoteSession
 from qnn_llama.runner.session.interface import Model

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from qnn_llama.errors import CacheLost, UsageError
 from qnn_llama.files import replacing, user_path
 from qnn_llama.model.steps import Floats
-from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.engines.policies import POLICIES
 from qnn_llama.runner.engines.sequence import CachedSequence
 from qnn_llama.runner.remote.agent import Agent, Request

@@ -9,7 +9,7 @@ import numpy as np
 
 from qnn_llama.errors import ContextOverflow, UsageError
 from qnn_llama.model.steps import Floats
-from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.engines.policies import POLICIES
 from qnn_llama.runner.engines.sequence import CachedSequence
 from qnn_llama.runner.session import saved

@@ -17,7 +17,7 @@ from qnn_llama.bundle.adapters import read_metadata, tensors_checksum
 from qnn_llama.errors import UsageError
 from qnn_llama.files import replacing
 from qnn_llama.model.steps import CacheEntries, Floats
-from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.session import older
 from qnn_llama.runner.session.state import State
 

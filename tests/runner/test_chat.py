@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 import qnn_llama
-from qnn_llama import CacheLost, ContextOverflow, EngineError, UsageError
+from qnn_llama import ContextOverflow, EngineError, UsageError
 from support import tiny
 from support.spy import END, UPDATERS, assert_exact, assert_greedy, random_ids, spied
 
@@ -140,7 +140,7 @@ def test_a_template_that_rewrites_history_rewinds_to_the_common_prefix(checkpoin
     assert_exact(session, reference)
 
 
-@pytest.mark.parametrize("error", [EngineError("broke"), CacheLost("broke")])
+@pytest.mark.parametrize("error", [EngineError("broke"), KeyboardInterrupt("broke")])
 @pytest.mark.parametrize("after", [1, 4])
 def test_a_retry_after_a_failure_equals_a_clean_run(model, error, after):
     session, clean = model.session(), model.session()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qnn_llama
-from qnn_llama import CacheLost, ContextOverflow, EngineError, UsageError
+from qnn_llama import ContextOverflow, EngineError, UsageError
 from qnn_llama.runner.session.model import HostModel
 from support import tiny
 from support.spy import UPDATERS, assert_close, assert_exact, assert_greedy, random_ids, spied
@@ -61,7 +61,7 @@ def test_token_by_token_uses_only_the_decode_graph(model):
     assert calls(model) == [(1, C, 1)] * 5
 
 
-@pytest.mark.parametrize("error", [EngineError("broke"), CacheLost("broke"), KeyboardInterrupt("broke")])
+@pytest.mark.parametrize("error", [EngineError("broke"), KeyboardInterrupt("broke")])
 def test_a_failure_in_the_second_chunk_surfaces_and_a_retry_is_clean(model, reference, error):
     session, first, second = model.session(), random_ids(5), random_ids(2 * P + 3, seed=1)
     session.feed(first)

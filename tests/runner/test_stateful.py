@@ -14,7 +14,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from qnn_llama import CacheLost, ContextOverflow, EngineError
+from qnn_llama import ContextOverflow, EngineError
 from support import tiny
 from support.families import FAMILIES
 from support.spy import UPDATERS, assert_close, assert_greedy, spied
@@ -93,7 +93,7 @@ class Sessions(RuleBasedStateMachine):
     def reset(self):
         self.session.reset()
 
-    @rule(kind=st.sampled_from([EngineError, CacheLost]), after=st.integers(0, 6))
+    @rule(kind=st.sampled_from([EngineError, KeyboardInterrupt]), after=st.integers(0, 6))
     def break_the_engine(self, kind, after):
         self.model.engine.fail(kind("broke"), after)
 

@@ -6,7 +6,6 @@ from unittest.mock import patch
 
 import numpy as np
 
-from qnn_llama import CacheLost
 from qnn_llama.api import load
 from qnn_llama.model.positions import ancestry
 from qnn_llama.runner.session.model import HostModel
@@ -52,7 +51,7 @@ class Spy:
             return self._script[max(0, min(position - self._script_start, len(self._script) - 1))]
 
         depths = ancestry(step).sum(axis=1)
-        for logits, row in zip(result.logits, step.rows, strict=True):
+        for logits, row in zip(result, step.rows, strict=True):
             position = step.view.length + depths[row]
             if not (
                 step.parents and row and step.tokens[row] != word(position - 1)
@@ -76,7 +75,7 @@ class SpyCache:
         if error := self._spy.due_failure():
             # The worst that the contract allows: junk after the view's entries, or no entries at all.
             self._cache.run(replace(step, tokens=(7,) * len(step.tokens)))
-            if isinstance(error, CacheLost | KeyboardInterrupt):
+            if isinstance(error, KeyboardInterrupt):
                 self._cache = self._open()
             raise error
         self._spy.steps.append(step)

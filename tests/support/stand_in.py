@@ -18,7 +18,7 @@ from qnn_llama.model.positions import position_tables
 from qnn_llama.model.quantized import Encoding, Matrix
 from qnn_llama.quantizers.calibration.continuations import Continued, save_continuations
 from qnn_llama.runner.engines.compiled import CompiledBackend
-from qnn_llama.runner.engines.host import HostEngine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.targets.app.packing import finish_pack
 from qnn_llama.text.tokenizer import Tokenizer
 
@@ -143,7 +143,7 @@ class HashModel:
     def host_engine(self):
         backend = CompiledBackend(self.binaries, hash_graph, None)
         data = (self.embed, self.tables, self.binaries, self.adapters)
-        return HostEngine("hash", self.plan, FINGERPRINT, backend, *data)
+        return Engine("hash", self.plan, FINGERPRINT, backend, *data)
 
     def embed(self, tokens):
         return self.table.rows(np.asarray(tokens)).real()

@@ -20,8 +20,7 @@ from qnn_llama.progress import Progress
 from qnn_llama.quantizers.calibration.synthetic_images import synthetic_images
 from qnn_llama.quantizers.rounding.encoder import rotated_block
 from qnn_llama.quantizers.transforms.rotation import Rotation
-from qnn_llama.runner.engines.base import Engine
-from qnn_llama.runner.engines.host import HostEngine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.images.tiles import cut_tiles, patch_rows
 
 # All are errors as shares of an embedding's length.
@@ -82,7 +81,7 @@ class EncoderCheck:
         detail += f"; block {index} alone is off by {own_errors[index]:.1%}"
         return Check("encoder sim", "failed", detail, f"encoder block {index}")
 
-    def against_sim(self, sim: HostEngine, engine: Engine) -> Check:
+    def against_sim(self, sim: Engine, engine: Engine) -> Check:
         stage, limit = f"encoder {engine.name}", _LEAST_ENGINE_LIMIT + 2 * self._sim_error
         advance = self._progress.stage(f"Comparing the image encoder on {engine.name} with sim", 1)
         expected = torch.from_numpy(sim.encode_tile(self._patches.numpy()))
@@ -99,7 +98,7 @@ class EncoderCheck:
         if error <= limit:
             return Check(stage, "passed", detail)
         calls = sim.plan.encoder
-        if len(calls) > 1 and isinstance(engine, HostEngine):
+        if len(calls) > 1 and isinstance(engine, Engine):
             calls = (
                 tuple(c for c in calls if not error_on(with_one_graph_from(sim, engine, c)) <= limit) or calls
             )

@@ -16,8 +16,7 @@ from qnn_llama.model.layout import Layout
 from qnn_llama.model.plan import Call
 from qnn_llama.model.steps import Floats, StepShape
 from qnn_llama.progress import Progress
-from qnn_llama.runner.engines.base import Engine
-from qnn_llama.runner.engines.host import HostEngine
+from qnn_llama.runner.engines.host import Engine
 
 Wrong = NDArray[np.bool_]  # for each cache and state, and then for each part of the head
 
@@ -30,7 +29,7 @@ _LEAST_LIMIT = 0.05
 
 
 class EngineCheck:
-    def __init__(self, sim: HostEngine, engine: Engine, layout: Layout, ids: Sequence[int]) -> None:
+    def __init__(self, sim: Engine, engine: Engine, layout: Layout, ids: Sequence[int]) -> None:
         self._sim, self._engine, self._layout, self._ids, self._plan = sim, engine, layout, ids, sim.plan
         # Both checks read these, and a call of the emulator can take minutes.
         self._short = cache(self._run_short)
@@ -133,7 +132,7 @@ class EngineCheck:
             layers = list(range(kept[-1].layer, self._layout.shards[-1].stop))  # the last may keep nothing
         shards = zip(self._layout.shards, plan.step(probe.step.shape).calls, strict=True)
         suspects = [call for shard, call in shards if any(layer in shard.span for layer in layers)] + heads
-        if len(suspects) > 1 and isinstance(engine := self._engine, HostEngine):
+        if len(suspects) > 1 and isinstance(engine := self._engine, Engine):
             alone = {call: probes.with_one_graph_from(self._sim, engine, call) for call in suspects}
             suspects = [call for call in suspects if check(alone[call]).any()] or suspects
         elif len(heads) == 1 and len(parts) > 1:  # a wrong hidden state would spoil every part

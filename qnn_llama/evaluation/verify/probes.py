@@ -13,8 +13,7 @@ from qnn_llama.model.plan import Call, Plan
 from qnn_llama.model.ports import KvCache, Port, State
 from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.steps import CacheEntries, Floats, Step, StepShape
-from qnn_llama.runner.engines.base import Engine
-from qnn_llama.runner.engines.host import Backend, Feed, HostEngine
+from qnn_llama.runner.engines.host import Backend, Engine, Feed
 from qnn_llama.runner.engines.policies import ShiftPointer, SmartMask
 
 _FEWEST_CACHED = 12
@@ -39,12 +38,12 @@ class Probe:
         view, count = self.step.view, len(self.step.tokens)
         with closing(engine.open_cache(self.adapter)) as cache:
             cache.write(view, self.past)
-            result = cache.run(self.step)
+            logits = cache.run(self.step)
             entries = cache.read(view.length + count)
         for name in (each.name for each in engine.plan.caches):
             own = entries[name][:, -count:]  # a ring may hold fewer than that
             entries[name] = np.pad(own, ((0, 0), (count - own.shape[1], 0), (0, 0)))
-        return Outputs(result.logits, entries)
+        return Outputs(logits, entries)
 
     def __str__(self) -> str:
         view = self.step.view
@@ -119,7 +118,7 @@ def differences(
     return np.array([np.abs(b - a).max() / max(a.std(), 1e-20) for a, b in pairs])
 
 
-def with_one_graph_from(sim: HostEngine, engine: HostEngine, call: Call) -> HostEngine:
+def with_one_graph_from(sim: Engine, engine: Engine, call: Call) -> Engine:
     """`sim`, except that `engine` runs this graph."""
     return replace(sim, backend=_Swapped(sim.backend, engine.backend, call, sim.backend.cache_encodings))
 

@@ -24,7 +24,7 @@ from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.recipes.recipe import Recipe
 from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
-from qnn_llama.runner.engines.base import Engine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.engines.pytorch import sim_engine
 from qnn_llama.text.tokenizer import Tokenizer
 

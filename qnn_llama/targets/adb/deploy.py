@@ -16,7 +16,7 @@ from qnn_llama.bundle.pack import CHECKSUM, MANIFEST, Pack
 from qnn_llama.errors import UsageError
 from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.compiled import CompiledBackend
-from qnn_llama.runner.engines.host import HostEngine, bundle_engine
+from qnn_llama.runner.engines.host import Engine, bundle_engine
 from qnn_llama.runner.engines.policies import POLICIES
 from qnn_llama.runner.remote.agent import Agent
 from qnn_llama.runner.remote.connection import Connection
@@ -42,7 +42,7 @@ def adb_model(source: Bundle | Pack, kv_updater: str, serial: str | None, progre
     return RemoteModel(deployment.pack, source.adapters.checksums(), connection)
 
 
-def adb_engine(bundle: Bundle, serial: str | None, progress: Progress) -> HostEngine:
+def adb_engine(bundle: Bundle, serial: str | None, progress: Progress) -> Engine:
     """For verify: the caches lie on this machine, and the device runs one graph at a time."""
     deployment = Deployment(bundle, serial, progress)
     connection, binaries = deployment.connect("smart_mask"), deployment.pack.binaries(deployment.chip.name)

@@ -16,14 +16,14 @@ from qnn_llama.bundle.manifest import Binary, CompiledGraph
 from qnn_llama.bundle.pack import MappedEmbedding, Pack
 from qnn_llama.errors import EngineError, UnsupportedHost, UsageError
 from qnn_llama.runner.engines.compiled import Codes, CompiledBackend
-from qnn_llama.runner.engines.host import HostEngine
+from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.remote.qnn_errors import explain_log
 
 # ONNX Runtime pools a binary's graphs by name for the whole process, until each has been opened.
 _LOADING = threading.Lock()
 
 
-def npu_engine(pack: Pack) -> HostEngine:
+def npu_engine(pack: Pack) -> Engine:
     """Everything is checked before ONNX Runtime loads, because it crashes on some wrong binaries."""
     emulated = platform.machine().lower() in ("x86_64", "amd64")
     binaries = pack.binaries(_choose_chip(pack, emulated))
@@ -32,7 +32,7 @@ def npu_engine(pack: Pack) -> HostEngine:
             pack.file(name)
     embed, tables = MappedEmbedding([pack.file(name) for name in pack.manifest.embedding]), pack.tables
     graphs = _Graphs(pack, binaries)
-    return HostEngine(
+    return Engine(
         name="npu",
         plan=pack.plan,
         fingerprint=pack.manifest.fingerprint,
