@@ -47,7 +47,7 @@ class Sessions(RuleBasedStateMachine):
 
     def attempt(self, action):
         before = self.state()
-        with suppress(ContextOverflow, EngineError):
+        with suppress(ContextOverflow, EngineError, KeyboardInterrupt):
             return action()
         assert self.state() == before
         return None
@@ -72,10 +72,10 @@ class Sessions(RuleBasedStateMachine):
         if reply := self.attempt(talk):
             *asked, answer = self.session.messages
             assert (asked[0]["content"], asked[-1]["content"], answer["content"]) == ("sys", text, reply.text)
-            prompt = self.model.tokenizer.encode_chat(asked)
-            assert (
-                self.session.tokens == prompt + reply.tokens[: None if reply.finish_reason == "stop" else -1]
-            )
+            windows = (asked[:1] + asked[start:] for start in range(1, len(asked), 2))
+            prompts = map(self.model.tokenizer.encode_chat, windows)
+            fed = reply.tokens[: None if reply.finish_reason == "stop" else -1]
+            (prompt,) = [each for each in prompts if self.session.tokens == each + fed]
             if not reply.dropped_tokens:  # a slide may come in the middle of a reply
                 assert_greedy(self.reference, prompt, reply.tokens)
 
