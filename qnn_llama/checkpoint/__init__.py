@@ -68,16 +68,13 @@ def open_checkpoint(
     path = locate(str(model))
     raw = read_raw(path, params)
     weights = lay_out(raw.architecture, raw.weights, str(raw.settings_file))
-    config = raw.architecture.config
-    spec = read_tokenizer(tokenizer, raw.folders, raw.settings, config.vocab_size, raw.chats)
-    name = str(path if user_path(model).exists() else model)
+    spec = read_tokenizer(tokenizer, raw.folders, raw.settings, raw.architecture.config.vocab_size, raw.chats)
     encoder, notes = _open_encoder(raw, spec, image_size)
-    config = replace(config, encoder=encoder.config if encoder else None)
     return Checkpoint(
-        name=name,
+        name=str(path if user_path(model).exists() else model),
         params_file=params,
         tokenizer_file=tokenizer,
-        config=config,
+        config=replace(raw.architecture.config, encoder=encoder.config if encoder else None),
         tokenizer=spec,
         _weights=weights,
         _raw=raw,
@@ -100,9 +97,8 @@ def _open_encoder(
             raise UsageError(
                 f"--image-size is for a model that sees images here, and {reason}. Leave it out."
             ) from None
-        return None, (
-            f"Only the text model of this {raw.settings['model_type']} checkpoint is taken: {reason}.",
-        )
+        note = f"Only the text model of this {raw.settings['model_type']} checkpoint is taken: {reason}."
+        return None, (note,)
     # Gemma scales its embedding, and Granite whatever enters its first layer.
     scale = 1.0 if own.family.scaled_embedding else own.embedding_scale
     return EncoderWeights(config, raw.encoders, pixels, scale), ()

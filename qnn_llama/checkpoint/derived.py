@@ -1,29 +1,18 @@
 """Weights that the decoder has, and that a checkpoint holds in another form or only implies."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from operator import methodcaller
 
 import torch
 
 from qnn_llama.checkpoint.config.architecture import Architecture
-from qnn_llama.checkpoint.weights import LazyTensor
+from qnn_llama.checkpoint.weights import Computed, LazyTensor
 from qnn_llama.errors import CheckpointError
 from qnn_llama.model.config import EMBEDDING
 
 STORED_EMBEDDING = "embed_tokens.weight"
 Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class _Computed:
-    label: str
-    shape: Shape
-    rows: Callable[[int, int], torch.Tensor]
-
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        return self.rows(start, stop)
 
 
 def check_shape(tensor: LazyTensor, expected: Shape, where: str) -> None:
@@ -42,14 +31,12 @@ class Derivation:
         unused = architecture.family.unused
         self.stored = {name: tensor for name, tensor in weights.items() if not name.startswith(unused)}
         self.derived: dict[str, LazyTensor] = {}
+        by_mixer = {"attention": self._attention, "convolution": self._taps, "delta": self._delta}
         for index, layer in enumerate(self._config.layers):
-            {"attention": self._attention, "convolution": self._taps, "delta": self._delta}[layer.mixer](
-                index
-            )
+            by_mixer[layer.mixer](index)
             if self._config.layer_scales:
-                self.derived[f"layers.{index}.scale.weight"] = self._take(
-                    f"layers.{index}.layer_scalar", (1,)
-                )
+                scalar = self._take(f"layers.{index}.layer_scalar", (1,))
+                self.derived[f"layers.{index}.scale.weight"] = scalar
         if self._config.per_layer_size:
             self._per_layer_embedding()
 
@@ -65,26 +52,24 @@ class Derivation:
     def _add(
         self, name: str, source: LazyTensor, shape: Shape, change: Callable[[torch.Tensor], torch.Tensor]
     ) -> None:
-        self.derived[name] = _Computed(
+        self.derived[name] = Computed(
             source.label, shape, lambda a, b: change(_whole(source)).reshape(shape)[a:b].clone()
         )
 
     def _add_constant(self, name: str, size: int, value: float) -> None:
-        self.derived[name] = _Computed(name, (size,), lambda start, stop: torch.full((stop - start,), value))
+        self.derived[name] = Computed(name, (size,), lambda start, stop: torch.full((stop - start,), value))
 
     def _attention(self, index: int) -> None:
         config, at, shapes = self._config.at(index), f"layers.{index}", self._config.layer_shapes(index)
-        if (
-            config.layers[index].shares is not None
-        ):  # published checkpoints have these, and nothing reads them
+        if config.layers[index].shares is not None:
+            # Published checkpoints have these, and nothing reads them.
             spare = (f"{at}.self_attn.k_", f"{at}.self_attn.v_")
             self.stored = {name: tensor for name, tensor in self.stored.items() if not name.startswith(spare)}
         elif config.value_norm:
             self._add_constant(f"{at}.v_norm.weight", config.head_dim, 1.0)
         for part in ("weight", "bias") if config.attention_gate else ():
-            if shape := shapes.get(
-                f"{at}.q_proj.{part}"
-            ):  # each head has its query's rows, and then its gate's
+            if shape := shapes.get(f"{at}.q_proj.{part}"):
+                # Each head has its query's rows, and then its gate's.
                 both = self._take(f"{at}.self_attn.q_proj.{part}", (2 * shape[0], *shape[1:]))
                 self._add(f"{at}.q_proj.{part}", both, shape, lambda t: t.view(config.num_heads, 2, -1)[:, 0])
                 self._add(f"{at}.g_proj.{part}", both, shape, lambda t: t.view(config.num_heads, 2, -1)[:, 1])
@@ -101,9 +86,8 @@ class Derivation:
         assert sizes
         at, heads = f"layers.{index}", (sizes.value_heads,)
         self._taps(index)
-        self._add(
-            f"{at}.decay.weight", self._take(f"{at}.linear_attn.A_log", heads), heads, lambda t: -t.exp()
-        )
+        log_decay = self._take(f"{at}.linear_attn.A_log", heads)
+        self._add(f"{at}.decay.weight", log_decay, heads, lambda t: -t.exp())
         self.derived[f"{at}.a_proj.bias"] = self._take(f"{at}.linear_attn.dt_bias", heads)
         # An RMS norm with this weight gives vectors of length 1.
         self._add_constant(f"{at}.l2.weight", sizes.key_size, sizes.key_size**-0.5)
@@ -126,11 +110,10 @@ class Derivation:
             projected = (own @ matrix.T).unflatten(1, (-1, size))
             mixed = torch.rms_norm(projected, (size,), gain, config.norm_eps).flatten(1)
             mixed.add_(per_layer.read(start, stop), alpha=size**0.5)
-            return torch.cat(
-                [own, mixed.mul_(0.5**0.5 / scale)], 1
-            )  # folding multiplies all of it by the scale
+            mixed *= 0.5**0.5 / scale  # folding multiplies all of it by the scale
+            return torch.cat([own, mixed], 1)
 
-        self.derived[EMBEDDING] = _Computed(per_layer.label, (config.vocab_size, config.embedding_size), rows)
+        self.derived[EMBEDDING] = Computed(per_layer.label, (config.vocab_size, config.embedding_size), rows)
 
 
 def _whole(tensor: LazyTensor) -> torch.Tensor:

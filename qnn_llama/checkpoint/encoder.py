@@ -27,11 +27,9 @@ class EncoderWeights:
         """By the names that model/encoder.py gives its matrices, without their block."""
         if index == 0:
             return self._stem()
-        return (
-            self._layer(f"encoder.layers.{index - 1}")
-            if index <= self.config.num_layers
-            else self._connector()
-        )
+        if index <= self.config.num_layers:
+            return self._layer(f"encoder.layers.{index - 1}")
+        return self._connector()
 
     def tensors(self) -> dict[str, torch.Tensor]:
         blocks = (named_weights(index, self.block(index)) for index in range(self.config.blocks))
@@ -78,9 +76,8 @@ class EncoderWeights:
     def _after_norm(self, norm: str, affine: Affine) -> Affine:
         """The matrix may read several normalized patches, side by side."""
         (matrix, bias), size = affine, self.config.hidden_size
-        gain, shift = (
-            self._read(f"{norm}.{part}", size).repeat(matrix.shape[1] // size) for part in ("weight", "bias")
-        )
+        patches = matrix.shape[1] // size
+        gain, shift = (self._read(f"{norm}.{part}", size).repeat(patches) for part in ("weight", "bias"))
         return matrix * gain, bias + matrix @ shift
 
     def _affine(self, module: str, outputs: int, inputs: int) -> Affine:

@@ -66,10 +66,8 @@ def lay_out(architecture: Architecture, weights: Mapping[str, LazyTensor], where
     folded = {}
     for name, shape in shapes.items():
         module = name.split(".")[-2]
-        offset, scale = (
-            float(architecture.family.norms_from_one and module.endswith("_norm")),
-            _scale(architecture, module),
-        )
+        offset = float(architecture.family.norms_from_one and module.endswith("_norm"))
+        scale = _scale(architecture, module)
         if source := sources.get(name):
             folded[name] = Folded(weights[source], rows[source], shape, offset, scale)
             rows[source] += shape[0]

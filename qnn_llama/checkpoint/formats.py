@@ -29,9 +29,7 @@ class RawCheckpoint:
 
 def read_raw(path: Path, params: Path | None) -> RawCheckpoint:
     files = weight_files(path)
-    if files[0].stem == "adapter_model":
-        return _adapted(files[0], params)
-    return _whole(files, params)
+    return _adapted(files[0], params) if files[0].stem == "adapter_model" else _whole(files, params)
 
 
 def _whole(files: list[Path], params: Path | None) -> RawCheckpoint:
@@ -86,9 +84,8 @@ def _adapted(file: Path, params: Path | None) -> RawCheckpoint:
     name = settings["base_model_name_or_path"]
     try:
         beside = name and (folder / name).exists() and not Path(name).exists()
-        base = _whole(
-            weight_files(folder / name if beside else locate(name, settings.get("revision"))), params
-        )
+        path = folder / name if beside else locate(name, settings.get("revision"))
+        base = _whole(weight_files(path), params)
     except CheckpointError as error:
         raise CheckpointError(
             f"Can't open the base_model_name_or_path of {folder / ADAPTER_CONFIG}. {error}"

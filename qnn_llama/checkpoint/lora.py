@@ -33,20 +33,14 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class _Merged:
+    label: str
+    shape: tuple[int, ...]
     base: LazyTensor
     a: LazyTensor  # [rank, in]
     b: LazyTensor  # [out, rank]
     scale: float
     transposed: bool  # an embedding is stored [in, out]
     magnitude: LazyTensor | None  # DoRA's length for each output channel
-
-    @property
-    def label(self) -> str:
-        return f"{self.base.label}, merged with {self.b.label},"
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         rows = self._sum(start, stop)
@@ -72,17 +66,11 @@ class _Merged:
 class _TrainedTokens:
     """An embedding in which `trainable_token_indices` replaces some rows. Despite its name, the delta is the row."""
 
+    label: str
+    shape: tuple[int, ...]
     base: LazyTensor
     ids: tuple[int, ...]
     trained: LazyTensor  # [len(ids), hidden]
-
-    @property
-    def label(self) -> str:
-        return f"{self.base.label}, merged with {self.trained.label},"
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         rows, ids = self.base.read(start, stop), torch.tensor(self.ids, dtype=torch.long)
@@ -177,7 +165,8 @@ def _with_tokens(module: str, base: LazyTensor | None, trained: LazyTensor, sett
             f"{trained.label} doesn't fit the base model and the adapter's trainable_token_indices. "
             "If tokens were added, save the adapter with save_embedding_layers=True."
         )
-    return _TrainedTokens(base, tuple(ids), trained)
+    label = f"{base.label}, merged with {trained.label},"
+    return _TrainedTokens(label, base.shape, base, tuple(ids), trained)
 
 
 def _merged(
@@ -206,7 +195,8 @@ def _merged(
         )
     if (magnitude := parts.get("magnitude_vector")) and magnitude.shape != shape[:1]:
         raise CheckpointError(f"{magnitude.label} doesn't fit the base model. Check base_model_name_or_path.")
-    return _Merged(base, a, b, scale, transposed, magnitude)
+    label = f"{base.label}, merged with {b.label},"
+    return _Merged(label, base.shape, base, a, b, scale, transposed, magnitude)
 
 
 def _setting(settings: Settings, patterns: str, default: str, module: str) -> Any:

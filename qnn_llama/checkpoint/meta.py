@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from qnn_llama.checkpoint.config.settings import Settings, refuse_settings
 from qnn_llama.checkpoint.folding import STORED_EMBEDDING, STORED_HEAD
-from qnn_llama.checkpoint.weights import LazyTensor, list_weights
+from qnn_llama.checkpoint.weights import Computed, LazyTensor, list_weights
 from qnn_llama.errors import CheckpointError
 
 META_EMBEDDING = "tok_embeddings.weight"
@@ -48,52 +47,29 @@ _BOOKKEEPING = {"dropout", "max_batch_size"}
 _ROPE_FACTORS = {2048: 32.0, 3072: 32.0}
 
 
-@dataclass(frozen=True)
-class _Joined:
+def _joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     """A matrix that model parallelism cut into equal parts, one in each file."""
+    rows, columns = parts[0].shape
 
-    parts: tuple[LazyTensor, ...]
-    axis: int
+    def read(start: int, stop: int) -> torch.Tensor:
+        if axis == 1:
+            return torch.cat([part.read(start, stop) for part in parts], dim=1)
+        spans = [[min(max(row - i * rows, 0), rows) for row in (start, stop)] for i in range(len(parts))]
+        return torch.cat([part.read(*span) for part, span in zip(parts, spans, strict=True)])
 
-    @property
-    def label(self) -> str:
-        return f"{self.parts[0].label} and the files after it"
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = list(self.parts[0].shape)
-        shape[self.axis] *= len(self.parts)
-        return tuple(shape)
-
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        if self.axis == 1:
-            return torch.cat([part.read(start, stop) for part in self.parts], dim=1)
-        rows = self.parts[0].shape[0]
-        spans = [[min(max(row - i * rows, 0), rows) for row in (start, stop)] for i in range(len(self.parts))]
-        return torch.cat([part.read(*span) for part, span in zip(self.parts, spans, strict=True)])
+    shape = (rows, columns * len(parts)) if axis == 1 else (rows * len(parts), columns)
+    return Computed(f"{parts[0].label} and the files after it", shape, read)
 
 
-@dataclass(frozen=True)
-class _Halved:
+def _halved(stored: LazyTensor, head_dim: int) -> LazyTensor:
     """Meta's RoPE turns neighbouring channels together; transformers' pairs the two halves of a head."""
 
-    stored: LazyTensor
-    head_dim: int
-
-    @property
-    def label(self) -> str:
-        return self.stored.label
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape
-
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        first, last = start - start % self.head_dim, stop + -stop % self.head_dim
-        pairs = self.stored.read(first, last).unflatten(
-            0, ((last - first) // self.head_dim, self.head_dim // 2, 2)
-        )
+    def read(start: int, stop: int) -> torch.Tensor:
+        first, last = start - start % head_dim, stop + -stop % head_dim
+        pairs = stored.read(first, last).unflatten(0, ((last - first) // head_dim, head_dim // 2, 2))
         return pairs.transpose(1, 2).flatten(0, 2)[start - first : stop - first]
+
+    return Computed(stored.label, stored.shape, read)
 
 
 def list_parallel_weights(files: Sequence[Path]) -> dict[str, LazyTensor]:
@@ -108,8 +84,7 @@ def list_parallel_weights(files: Sequence[Path]) -> dict[str, LazyTensor]:
         # Llama 2 cuts its embedding by channel, and Llama 3 by token.
         by_channel = name == META_EMBEDDING and weight.shape[1:] != shapes[0].get("norm.weight")
         axis = int(by_channel or name.endswith((".wo.weight", ".w2.weight")))
-        parts = tuple(shard[name] for shard in shards)
-        weights[name] = _Joined(parts, axis) if len(weight.shape) == 2 else weight
+        weights[name] = _joined([shard[name] for shard in shards], axis) if len(weight.shape) == 2 else weight
     return weights
 
 
@@ -122,7 +97,7 @@ def rename(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 def reorder_rope_rows(weights: Mapping[str, LazyTensor], head_dim: int) -> dict[str, LazyTensor]:
     turned = ("q_proj.weight", "k_proj.weight")
-    return {name: _Halved(w, head_dim) if name.endswith(turned) else w for name, w in weights.items()}
+    return {name: _halved(w, head_dim) if name.endswith(turned) else w for name, w in weights.items()}
 
 
 def translate_params(params: Settings, weights: Mapping[str, LazyTensor], where: str) -> Settings:
@@ -131,9 +106,7 @@ def translate_params(params: Settings, weights: Mapping[str, LazyTensor], where:
     for key in ("dim", "n_layers", "n_heads"):
         if not isinstance(params.get(key), int):
             raise CheckpointError(f"{where} needs a whole number for {key}. Use the model's own params.json.")
-    given = {
-        _SETTINGS[key]: value for key, value in params.items() if key in _SETTINGS and value not in (None, -1)
-    }
+    given = {theirs: params[key] for key, theirs in _SETTINGS.items() if params.get(key) not in (None, -1)}
     sized = {"vocab_size": STORED_EMBEDDING, "intermediate_size": "layers.0.mlp.gate_proj.weight"}
     settings: Settings = {key: weights[name].shape[0] for key, name in sized.items() if name in weights}
     settings |= {

@@ -50,16 +50,15 @@ def read_tokenizer(
     given: Path | None, folders: Sequence[Path], settings: Settings, vocab_size: int, chats: bool
 ) -> TokenizerSpec | None:
     """Each file comes from the first folder that has it. Only a model that `chats` gets a default format."""
-    if given:
-        folders = [given if given.is_dir() else given.parent, *folders]
-    file = (
-        given if given and not given.is_dir() else _find(folders[:1] if given else folders, *VOCABULARY_FILES)
-    )
+    if given is None:
+        file = _find(folders, *VOCABULARY_FILES)
+    elif given.is_dir():
+        file, folders = _find([given], *VOCABULARY_FILES), [given, *folders]
+    else:
+        file, folders = given, [given.parent, *folders]
+    if given and not file:
+        raise CheckpointError(f"{given} has no {' or '.join(VOCABULARY_FILES)}. Give the tokenizer's file.")
     if not file:
-        if given:
-            raise CheckpointError(
-                f"{given} has no {' or '.join(VOCABULARY_FILES)}. Give the tokenizer's file."
-            )
         return None
     options = _options(folders)
     tokenizer, implied = read_vocabulary(file, options, settings.get("model_type"))
@@ -70,10 +69,8 @@ def read_tokenizer(
     options_file = _find(folders, "tokenizer_config.json") or file
     # transformers removes spaces before punctuation only if the vocabulary isn't BPE.
     unsupported = _UNSUPPORTED + ("clean_up_tokenization_spaces",) * (not isinstance(tokenizer.model, BPE))
-    if (
-        settings.get("model_type") in _MISTRAL_TYPES
-        and str(settings.get("transformers_version", 4))[0] == "4"
-    ):
+    saved_by = str(settings.get("transformers_version", 4))
+    if settings.get("model_type") in _MISTRAL_TYPES and saved_by.startswith("4"):
         unsupported += ("fix_mistral_regex",)
     refuse_settings(options, filter(options.get, unsupported), str(options_file), _REMOVE_THEM)
     with reading(options_file):
@@ -110,9 +107,8 @@ def _side_file(folders: Sequence[Path], name: str) -> Settings:
 
 def _options(folders: Sequence[Path]) -> Settings:
     """special_tokens_map.json overrides a tokenizer_config.json that is too old to list its added tokens."""
-    config, names = (
-        _side_file(folders, f"{name}.json") for name in ("tokenizer_config", "special_tokens_map")
-    )
+    config = _side_file(folders, "tokenizer_config.json")
+    names = _side_file(folders, "special_tokens_map.json")
     options = names | config if "added_tokens_decoder" in config else config | names
     extra = options.get("extra_special_tokens")
     return options | extra if isinstance(extra, dict) else options
@@ -206,11 +202,9 @@ def _read_template(file: Path) -> str:
 
 def _default_template(added: set[str]) -> str | None:
     name = next((name for name, tokens in _FORMATS.items() if tokens <= added), None)
-    return (
-        Path(__file__).with_name(name).read_text(encoding="utf-8")
-        if name and not added & _OWN_TURNS
-        else None
-    )
+    if not name or added & _OWN_TURNS:
+        return None
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def _end_of_turn(template: str | None, special: dict[str, str], added: set[str]) -> str | None:

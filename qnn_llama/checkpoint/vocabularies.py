@@ -102,9 +102,8 @@ def _vocab_and_merges(file: Path, options: Settings, family: str) -> tuple[Token
 def _tiktoken(data: bytes) -> tuple[Tokenizer, dict[str, str]]:
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    ranks = {
-        base64.b64decode(token): int(rank) for token, rank in map(bytes.split, data.strip().splitlines())
-    }
+    lines = map(bytes.split, data.strip().splitlines())
+    ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
     converter = TikTokenConverter(extra_special_tokens=[f"<|{name}|>" for name in _LLAMA3_SPECIAL])
     # tiktoken's own loader caches by path, and would return the old contents of a replaced file.
     converter.load_tiktoken_bpe = lambda _: ranks

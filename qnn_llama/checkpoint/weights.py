@@ -3,7 +3,7 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -31,8 +31,18 @@ class LazyTensor(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        """A float32 copy of these rows."""
+    @property
+    def read(self) -> Callable[[int, int], torch.Tensor]:
+        """A float32 copy of the rows from a start to a stop."""
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A tensor whose rows are made from those of others."""
+
+    label: str
+    shape: tuple[int, ...]
+    read: Callable[[int, int], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -60,10 +70,9 @@ class _Pickled(Stored):
     def read(self, start: int, stop: int) -> torch.Tensor:
         storage = self.outline.untyped_storage()
         first = cast(int, storage._checkpoint_offset)
+        end = first + storage.nbytes()
         with reading(self.file):
-            data = torch.from_file(
-                str(self.file), shared=False, size=first + storage.nbytes(), dtype=torch.uint8
-            )
+            data = torch.from_file(str(self.file), shared=False, size=end, dtype=torch.uint8)
             values = data[first:].view(self.outline.dtype)[self.outline.storage_offset() :]
             return _copy(values.as_strided(self.shape, self.outline.stride())[start:stop])
 

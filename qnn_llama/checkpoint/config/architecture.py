@@ -123,12 +123,9 @@ def _with_defaults(settings: Settings, where: str) -> Settings:
         raise ValueError(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
     with _quietly():
         config = config_class(**copy.deepcopy({key: settings[key] for key in settings.keys() & known}))
-    complete = vars(config) | {"model_type": config.model_type, "per_layer": {}}
-    if config.is_heterogeneous:
-        complete["per_layer"] = {
-            int(index): own for index, own in config.to_dict()["per_layer_config"].items()
-        }
-    complete = dict.fromkeys(fields) | complete
+    per_layer = config.to_dict()["per_layer_config"] if config.is_heterogeneous else {}
+    complete = dict.fromkeys(fields) | vars(config) | {"model_type": config.model_type}
+    complete["per_layer"] = {int(index): own for index, own in per_layer.items()}
     return complete | family.translate(complete)
 
 

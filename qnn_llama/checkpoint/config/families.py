@@ -52,10 +52,8 @@ def _gemma_4(settings: Settings) -> Settings:
         raise NotImplementedError("attention both ways (use_bidirectional_attention)")
     count, own = settings["num_hidden_layers"], settings["per_layer"]
     shared = range(count - settings["num_kv_shared_layers"], count) if settings["use_double_wide_mlp"] else ()
-    wide = {
-        index: own.get(index, {}) | {"intermediate_size": 2 * settings["intermediate_size"]}
-        for index in shared
-    }
+    doubled = {"intermediate_size": 2 * settings["intermediate_size"]}
+    wide = {index: own.get(index, {}) | doubled for index in shared}
     size = settings["hidden_size_per_layer_input"] and positive(settings, "hidden_size_per_layer_input")
     return {"attention_multiplier": 1.0, "per_layer": own | wide, "features": {"per_layer_size": size or 0}}
 
@@ -65,16 +63,14 @@ def _lfm2(settings: Settings) -> Settings:
     if settings["block_auto_adjust_ff_dim"]:
         inner = int(2 * inner / 3)
         if multiplier is not None:
-            inner = (
-                -(-int(multiplier * inner) // settings["block_multiple_of"]) * settings["block_multiple_of"]
-            )
+            multiple = settings["block_multiple_of"]
+            inner = -(-int(multiplier * inner) // multiple) * multiple
     biased = ("b_proj", "c_proj", "x_proj", "conv", "out_proj") if settings["conv_bias"] else ()
-    features = {"conv_taps": _taps(settings, "conv_L_cache"), "biased": biased}
     return {
         "intermediate_size": inner,
         "rms_norm_eps": settings["norm_eps"],
         "hidden_act": "silu",
-        "features": features,
+        "features": {"conv_taps": _taps(settings, "conv_L_cache"), "biased": biased},
     }
 
 
@@ -84,9 +80,8 @@ def _qwen3_5(settings: Settings) -> Settings:
     if sizes.value_heads % sizes.key_heads:
         raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
     biased = ("a_proj", *((*QKV, "g_proj", "o_proj") if settings["attention_bias"] else ()))
-    return {
-        "features": {"delta": sizes, "conv_taps": _taps(settings, "linear_conv_kernel_dim"), "biased": biased}
-    }
+    taps = _taps(settings, "linear_conv_kernel_dim")
+    return {"features": {"delta": sizes, "conv_taps": taps, "biased": biased}}
 
 
 def _taps(settings: Settings, key: str) -> int:
@@ -120,18 +115,14 @@ FAMILIES = {
     "qwen3_vl_text": Family({"qk_norm": True}, legacy=("tie_word_embeddings",), rope_extras=_IMAGE_ROPE),
     "qwen3_5_text": Family(
         {"qk_norm": True, "attention_gate": True},
-        {
-            f"{ours}_proj": f"linear_attn.in_proj_{theirs}"
-            for ours, theirs in zip("xzab", ("qkv", *"zab"), strict=True)
-        }
+        {"x_proj": "linear_attn.in_proj_qkv"}
+        | {f"{name}_proj": f"linear_attn.in_proj_{name}" for name in "zab"}
         | {"conv": "linear_attn.conv1d", "out_rms": "linear_attn.norm", "out_proj": "linear_attn.out_proj"},
         partial_rope=True,
         norms_from_one=True,
         legacy=(
-            "full_attention_interval",
-            "mamba_ssm_dtype",
-            "mtp_num_hidden_layers",
-            "mtp_use_dedicated_embeddings",
+            *("full_attention_interval", "mamba_ssm_dtype"),
+            *("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
         ),
         assumed={"attn_output_gate": True, "output_gate_type": "swish", "mlp_only_layers": []},
         rope_extras=_IMAGE_ROPE,
@@ -142,30 +133,15 @@ FAMILIES = {
     "lfm2": Family(
         {"qk_norm": True},
         {"attn_norm": "operator_norm", "mlp_norm": "ffn_norm", "final_norm": "embedding_norm"}
-        | {
-            "q_norm": "self_attn.q_layernorm",
-            "k_norm": "self_attn.k_layernorm",
-            "o_proj": "self_attn.out_proj",
-        }
+        | {"q_norm": "self_attn.q_layernorm", "k_norm": "self_attn.k_layernorm"}
+        | {"o_proj": "self_attn.out_proj"}
         | {"gate_proj": "feed_forward.w1", "up_proj": "feed_forward.w3", "down_proj": "feed_forward.w2"}
         | dict.fromkeys(("b_proj", "c_proj", "x_proj"), "conv.in_proj")
         | {"conv": "conv.conv", "out_proj": "conv.out_proj"},
         legacy=(
-            *(
-                "tie_embedding",
-                "block_ff_dim",
-                "block_dim",
-                "block_norm_eps",
-                "conv_dim",
-                "conv_dim_out",
-                "num_heads",
-            ),
-            *(
-                "block_mlp_init_scale",
-                "block_out_init_scale",
-                "block_use_xavier_init",
-                "conv_use_xavier_init",
-            ),
+            *("tie_embedding", "num_heads", "conv_dim", "conv_dim_out", "conv_use_xavier_init"),
+            *("block_dim", "block_ff_dim", "block_norm_eps"),
+            *("block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init"),
         ),
         assumed={"block_use_swiglu": True, "use_pos_enc": True},
         mixers={"conv": "convolution"},

@@ -101,12 +101,8 @@ def _processor_settings(folders: tuple[Path, ...], kind: str) -> Any:
     """transformers' own image processor, for its defaults. Only its attributes are read."""
     import transformers
 
-    found = [
-        read_settings(folder / n)
-        for folder in folders
-        for n in PROCESSOR_FILES[::-1]
-        if (folder / n).exists()
-    ]
+    files = (folder / name for folder in folders for name in PROCESSOR_FILES[::-1])
+    found = [read_settings(file) for file in files if file.exists()]
     nested = (each.get("image_processor", each) for each in found)
     settings = next((each for each in nested if "image_processor_type" in each), None)
     if settings is None:
@@ -127,20 +123,15 @@ def _fit(processor: Any, side: int, edge: int | None) -> tuple[Any, int, Any]:
         if edge is not None and not side <= edge <= _MAX_EDGE:
             raise UsageError(f"--image-size can't be {edge}. Use {side} to {_MAX_EDGE}, or 0 for text only.")
         if tile["longest_edge"] == side and size.longest_edge:
-            return (
-                "tiles" if processor.do_image_splitting else "stretch",
-                edge or min(size.longest_edge, _MAX_EDGE),
-                None,
-            )
+            fit = "tiles" if processor.do_image_splitting else "stretch"
+            return fit, edge or min(size.longest_edge, _MAX_EDGE), None
     elif edge not in (None, side):
         raise UsageError(
             f"This model sees every image at {side} pixels. Leave --image-size out, or give 0 for text only."
         )
-    padding = (
-        tuple(int(255 * mean) for mean in _by_colour(processor.image_mean))
-        if processor.pads_to_square
-        else None
-    )
+    padding = None
+    if processor.pads_to_square:
+        padding = tuple(int(255 * mean) for mean in _by_colour(processor.image_mean))
     crop = (processor.crop_size.height, processor.crop_size.width) if processor.do_center_crop else None
     if (size.height, size.width) == (side, side) and crop in (None, (side, side)):
         return "stretch", 0, padding
@@ -159,13 +150,10 @@ def _tile_prompts(tokenizer_json: str, token: int, most: int) -> dict[str, tuple
         )
     texts = {"0x0": f"{fence}<global-img>{mark}{fence}"}
     for rows, columns in {grid for n in range(1, most + 1) for grid in ((n, most), (most, n))} - {(1, 1)}:
-        lines = (
-            "".join(f"{fence}<row_{r + 1}_col_{c + 1}>{mark}" for c in range(columns)) for r in range(rows)
-        )
-        texts[f"{rows}x{columns}"] = "\n".join([*lines, "", texts["0x0"]])
-    return {
-        grid: tuple(tokenizer.encode(texts[grid], add_special_tokens=False).ids) for grid in sorted(texts)
-    }
+        cells = [[f"{fence}<row_{r + 1}_col_{c + 1}>{mark}" for c in range(columns)] for r in range(rows)]
+        texts[f"{rows}x{columns}"] = "\n".join([*map("".join, cells), "", texts["0x0"]])
+    encoded = {grid: tokenizer.encode(texts[grid], add_special_tokens=False) for grid in sorted(texts)}
+    return {grid: tuple(each.ids) for grid, each in encoded.items()}
 
 
 def _by_colour(value: Any) -> tuple[float, ...]:

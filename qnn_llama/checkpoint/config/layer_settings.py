@@ -34,10 +34,8 @@ def read_layers(
         if others := own.keys() - _OWN_SIZES.values():
             raise ValueError(f"per_layer_config may set only sizes, and sets {', '.join(sorted(others))}")
         sizes = {ours: positive(own, theirs) for ours, theirs in _OWN_SIZES.items()}
-        parameters, size = (
-            settings["rope_parameters"].get(kind, settings["rope_parameters"]),
-            sizes["head_dim"] or head_dim,
-        )
+        parameters = settings["rope_parameters"].get(kind, settings["rope_parameters"])
+        size = sizes["head_dim"] or head_dim
         rope = read_rope(parameters, size, settings["max_position_embeddings"], family.rope_extras)
         if rope.dim != size and not family.partial_rope:
             raise ValueError(f"{settings['model_type']} models have no partial_rotary_factor")

@@ -57,9 +57,8 @@ def _checked(rope: Rope, head_dim: int) -> Rope:
     for name in ("theta", "factor", "attention_factor", "beta_fast", "beta_slow", "low_freq_factor"):
         if not 0 < getattr(rope, name) < math.inf:
             raise ValueError(f"RoPE's {name} must be a positive number, not {getattr(rope, name)}")
-    if rope.query_growth and not (
-        0 < rope.query_growth < math.inf and rope.original_max_position_embeddings > 0
-    ):
+    growth, trained = rope.query_growth, rope.original_max_position_embeddings
+    if growth and not (0 < growth < math.inf and trained > 0):
         raise ValueError(f"RoPE's llama_4_scaling_beta and {_TRAINED} must be positive numbers")
     if rope.high_freq_factor <= rope.low_freq_factor:
         raise ValueError("RoPE's high_freq_factor must be above its low_freq_factor")
