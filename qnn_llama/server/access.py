@@ -38,9 +38,7 @@ def authorize(headers: Mapping[str, str], api_key: str | None) -> None:
         if scheme.lower() != "bearer" or not secrets.compare_digest(token.encode(), api_key.encode()):
             raise ApiError(401, "Send the server's API key as a bearer token.", "invalid_api_key")
     # A web page can make its visitor's browser call loopback, but these two headers give it away.
-    elif not (
-        _is_loopback(f"//{headers.get('host')}") and _is_loopback(headers.get("origin", "//localhost"))
-    ):
+    elif not all(map(_is_loopback, (f"//{headers.get('host')}", headers.get("origin", "//localhost")))):
         raise ApiError(403, "Without --api-key, this server answers only requests for localhost.")
 
 

@@ -20,7 +20,7 @@ from qnn_llama.server.access import authorize
 from qnn_llama.server.caches import Caches, default_count
 from qnn_llama.server.errors import ApiError
 from qnn_llama.server.requests import ChatRequest, CompletionRequest, GenerationRequest
-from qnn_llama.server.responses import ChatResponse, CompletionResponse
+from qnn_llama.server.responses import AnyResponse, ChatResponse, CompletionResponse
 from qnn_llama.server.tasks import Event, Task, chat_task, completion_task
 from qnn_llama.server.worker import Job, Worker
 
@@ -40,7 +40,7 @@ class Settings:
 
 class Api:
     def __init__(self, model: Model, settings: Settings) -> None:
-        self._model, self._settings, self._tokenizer = model, settings, model.tokenizer
+        self._model, self._settings = model, settings
         self._names = list(dict.fromkeys([settings.name, *model.adapters]))
         self._created = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()
@@ -52,10 +52,8 @@ class Api:
     async def model(self, name: str) -> dict[str, Any]:
         self._check_name(name)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "qnn-llama"}
-        return card | {
-            "engine": self._model.engine_name,
-            "max_model_len": max(shape.context for shape in self._model.plan.shapes),
-        }
+        context = max(shape.context for shape in self._model.plan.shapes)
+        return card | {"engine": self._model.engine_name, "max_model_len": context}
 
     async def chat(self, http: Request) -> Response:
         limit = MAX_BODY_BYTES_WITH_IMAGES if self._model.plan.images else MAX_BODY_BYTES
@@ -66,38 +64,26 @@ class Api:
             request.tools = []
         name, adapter = self._choose(request)
         task = chat_task(self._model, request, adapter, self._settings.speculate)
-        response = ChatResponse(request, name, self._model.engine_name, self._tokenizer)
-        return await self._respond(http, request, response, task)
+        return await self._respond(http, ChatResponse(request, name, self._model), task)
 
     async def complete(self, http: Request) -> Response:
         request = CompletionRequest.parse(await _body(http, MAX_BODY_BYTES))
         name, adapter = self._choose(request)
         task = completion_task(self._model, request, adapter, self._settings.speculate)
-        response = CompletionResponse(request, name, self._model.engine_name, self._tokenizer)
-        return await self._respond(http, request, response, task)
+        return await self._respond(http, CompletionResponse(request, name, self._model), task)
 
     def _choose(self, request: GenerationRequest) -> tuple[str, str | None]:
         """The model's name and its adapter. Where there are adapters, a misspelt one mustn't get the base."""
-        adapters = self._model.adapters
-        if request.model and adapters:
-            self._check_name(request.model)
-        return (
-            (request.model, request.model)
-            if request.model and request.model in adapters
-            else (self._names[0], None)
-        )
+        if not (request.model and self._model.adapters):
+            return self._names[0], None
+        self._check_name(request.model)
+        return request.model, request.model if request.model in self._model.adapters else None
 
     def _check_name(self, name: str) -> None:
         if name not in self._names:
             raise ApiError(404, f"This server has only {', '.join(self._names)}.", "model_not_found", "model")
 
-    async def _respond(
-        self,
-        http: Request,
-        request: GenerationRequest,
-        response: ChatResponse | CompletionResponse,
-        task: Task,
-    ) -> Response:
+    async def _respond(self, http: Request, response: AnyResponse, task: Task) -> Response:
         job = Job(task)
         self.worker.submit(job)
         watcher = asyncio.create_task(self._abandon_on_disconnect(http, job))
@@ -106,11 +92,8 @@ class Api:
         events = job.events()
         # A prompt that doesn't fit fails here, while a stream can still get a status.
         opening = response.chunks(*await anext(events))
-        if request.stream:
-            usage = bool(request.stream_options and request.stream_options.include_usage)
-            return StreamingResponse(
-                _stream(opening, events, response, usage), media_type="text/event-stream"
-            )
+        if response.request.stream:
+            return StreamingResponse(_stream(opening, events, response), media_type="text/event-stream")
         async for event in events:
             response.chunks(*event)
         return JSONResponse(response.whole())
@@ -156,10 +139,7 @@ async def _body(http: Request, limit: int) -> bytes:
 
 
 async def _stream(
-    opening: list[dict[str, Any]],
-    events: AsyncIterator[Event],
-    response: ChatResponse | CompletionResponse,
-    usage: bool,
+    opening: list[dict[str, Any]], events: AsyncIterator[Event], response: AnyResponse
 ) -> AsyncIterator[str]:
     def line(data: dict[str, Any]) -> str:
         return f"data: {json.dumps(data)}\n\n"
@@ -173,7 +153,7 @@ async def _stream(
     except ApiError as error:
         yield line(error.body())
         return
-    if usage:
+    if (options := response.request.stream_options) and options.include_usage:
         yield line(response.usage_chunk())
     yield "data: [DONE]\n\n"
 

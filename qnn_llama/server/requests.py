@@ -30,9 +30,8 @@ class ResponseFormat(BaseModel):
                 raise ApiError(400, "response_format lacks its json_schema.", param="response_format")
             return {"type": "object"} if self.own_schema is None else self.own_schema
         # Some clients leave out the wrapper, with its name and its "schema" key.
-        schema = self.json_schema.get(
-            "schema", {k: v for k, v in self.json_schema.items() if k not in ("name", "strict")}
-        )
+        bare = {key: value for key, value in self.json_schema.items() if key not in ("name", "strict")}
+        schema = self.json_schema.get("schema", bare)
         if not isinstance(schema, dict):
             raise ApiError(400, "response_format's schema must be an object.", param="response_format")
         return schema
@@ -98,9 +97,8 @@ class GenerationRequest(BaseModel):
         given["model"] = given.get("model") if isinstance(given.get("model"), str) else None
         stop = given.get("stop", [])
         if isinstance(stop, str | list):
-            given["stop"] = [
-                text for text in ([stop] if isinstance(stop, str) else stop) if text not in ("", None)
-            ]
+            texts = [stop] if isinstance(stop, str) else stop
+            given["stop"] = [text for text in texts if text not in ("", None)]
         return given | ({"top_k": 0} if given.get("top_k") == -1 else {})
 
     @classmethod
@@ -125,16 +123,10 @@ class GenerationRequest(BaseModel):
             *(("choice", choice or None) for choice in (outputs.choice, self.guided_choice)),
         ]
         if len(given := [(name, value) for name, value in constraints if value is not None]) > 1:
-            raise ApiError(
-                400,
-                "Give only one of response_format, structured_outputs and the guided_ fields.",
-                param="response_format",
-            )
-        return (
-            self.model_dump(include=_OPTIONS, exclude_none=True)
-            | dict(given)
-            | {"max_new_tokens": self.max_tokens}
-        )
+            message = "Give only one of response_format, structured_outputs and the guided_ fields."
+            raise ApiError(400, message, param="response_format")
+        sampling = self.model_dump(include=_OPTIONS, exclude_none=True)
+        return sampling | dict(given) | {"max_new_tokens": self.max_tokens}
 
 
 class CompletionRequest(GenerationRequest):
@@ -148,9 +140,8 @@ class CompletionRequest(GenerationRequest):
     @field_validator("prompt", mode="before")
     @classmethod
     def _as_a_batch(cls, prompt: Any) -> Any:
-        return (
-            prompt if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int)) else [prompt]
-        )
+        is_batch = isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int))
+        return prompt if is_batch else [prompt]
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -253,9 +244,8 @@ class ChatRequest(GenerationRequest):
             if not calls:
                 raise ApiError(400, "No tool in tools matches tool_choice.", param="tool_choice")
             options["json_schema"] = {"anyOf": calls}
-        elif (
-            calls and "json_schema" in options
-        ):  # the format is for the final answer, which may need calls first
+        elif calls and "json_schema" in options:
+            # The format is for the final answer, which may need calls first.
             options["json_schema"] = {"anyOf": [{"$id": "urn:answer"} | options["json_schema"], *calls]}
         return options
 

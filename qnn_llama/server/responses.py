@@ -3,25 +3,26 @@
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from qnn_llama.runner.sampling.logprobs import Logprob, TokenLogprob
+from qnn_llama.runner.session.interface import Model
 from qnn_llama.runner.session.reply import Piece, Reply
 from qnn_llama.server.requests import ChatRequest, CompletionRequest, GenerationRequest
 from qnn_llama.server.tasks import Started
 from qnn_llama.text.tool_calls import before_any_call
-from qnn_llama.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
+Request = TypeVar("Request", bound=GenerationRequest)
 
 
-class Response:
+class Response(Generic[Request]):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, request: GenerationRequest, model: str, engine: str, vocabulary: Vocabulary) -> None:
-        identifier = f"{self.ID_PREFIX}-{secrets.token_hex(12)}"
-        self._header = {"id": identifier, "created": int(time.time()), "model": model, "engine": engine}
-        self._vocabulary, self._choices_per_prompt = vocabulary, request.n
+    def __init__(self, request: Request, name: str, model: Model) -> None:
+        identifier, now = f"{self.ID_PREFIX}-{secrets.token_hex(12)}", int(time.time())
+        self._header = {"id": identifier, "created": now, "model": name, "engine": model.engine_name}
+        self.request, self._vocabulary = request, model.tokenizer
         self._choices: dict[int, Json] = {}
         self._replies: list[Reply] = []
 
@@ -53,11 +54,9 @@ class Response:
 
     def _usage(self) -> Json:
         """A prompt counts once, however many replies it got."""
-        prompts = [reply.stats for reply in self._replies[:: self._choices_per_prompt]]
-        read, written = (
-            sum(s.prompt_tokens for s in prompts),
-            sum(len(reply.tokens) for reply in self._replies),
-        )
+        prompts = [reply.stats for reply in self._replies[:: self.request.n]]
+        read = sum(stats.prompt_tokens for stats in prompts)
+        written = sum(len(reply.tokens) for reply in self._replies)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
@@ -66,24 +65,20 @@ class Response:
         }
 
 
-class CompletionResponse(Response):
-    def __init__(self, request: CompletionRequest, model: str, engine: str, vocabulary: Vocabulary) -> None:
-        super().__init__(request, model, engine, vocabulary)
-        self._request, self._offset = request, 0
-
+class CompletionResponse(Response[CompletionRequest]):
     def _begin(self, started: Started) -> Iterator[Json]:
         self._offset = 0
-        if self._request.echo:
+        if self.request.echo:
             yield {"text": started.echo} | self._logprobs(started.scores, started.first_token)
 
     def _parts(self, piece: Piece) -> Iterator[Json]:
         # Clients that score a prompt ask for one more token and drop it, so it must be there if it is the end.
-        end = piece.reply.end_logprob if piece.reply and self._request.echo else None
+        end = piece.reply.end_logprob if piece.reply and self.request.echo else None
         part = {"text": piece.text} | self._logprobs([*piece.logprobs, end] if end else piece.logprobs)
         yield part | {"finish_reason": _finish_reason(piece.reply) if piece.reply else None}
 
     def _logprobs(self, scores: Sequence[Logprob], unscored: int | None = None) -> Json:
-        if self._request.logprobs is None:
+        if self.request.logprobs is None:
             return {}
         first = [] if unscored is None else [self._vocabulary.token_text(unscored)]
         tokens, offsets = first + [each.text for each in scores], []
@@ -102,31 +97,20 @@ class CompletionResponse(Response):
         }
 
 
-class ChatResponse(Response):
+class ChatResponse(Response[ChatRequest]):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, request: ChatRequest, model: str, engine: str, vocabulary: Vocabulary) -> None:
-        super().__init__(request, model, engine, vocabulary)
-        self._request, self._text, self._sent = request, "", 0
 
     def _begin(self, started: Started) -> Iterator[Json]:
         self._text, self._sent = "", 0
         yield {"delta": {"role": "assistant", "content": started.echo}}
 
     def _parts(self, piece: Piece) -> Iterator[Json]:
-        request, reply = self._request, piece.reply
+        request, reply = self.request, piece.reply
         self._text += piece.text
-        content = (
-            reply.content
-            if reply
-            else before_any_call(self._text)
-            if request.callable_tools()
-            else self._text
-        )
-        delta = {
-            "reasoning_content": piece.reasoning * request.include_reasoning,
-            "content": content[self._sent :],
-        }
+        streamed = before_any_call(self._text) if request.callable_tools() else self._text
+        content = reply.content if reply else streamed
+        reasoning = piece.reasoning if request.include_reasoning else ""
+        delta = {"reasoning_content": reasoning, "content": content[self._sent :]}
         self._sent = max(self._sent, len(content))
         if any(delta.values()) or (request.logprobs and (piece.logprobs or reply)):
             scores = [
@@ -151,6 +135,9 @@ class ChatResponse(Response):
     def _logprob(self, scored: TokenLogprob) -> Json:
         spelled = list(self._vocabulary.token_bytes(scored.token))
         return {"token": scored.text, "logprob": scored.logprob, "bytes": spelled}
+
+
+AnyResponse = ChatResponse | CompletionResponse
 
 
 def _add(total: Json, part: Json) -> None:

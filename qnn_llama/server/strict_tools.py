@@ -34,9 +34,8 @@ class StrictTools:
                 *_, last = answer(**dict.fromkeys(CONSTRAINTS) | {"json_schema": self._schema(name)})
                 assert last.reply
                 calls += last.reply.tool_calls
-                reply = (
-                    reply if last.reply.tool_calls else replace(reply, finish_reason=last.reply.finish_reason)
-                )
+                if not last.reply.tool_calls:
+                    reply = replace(reply, finish_reason=last.reply.finish_reason)
         return replace(piece, reply=replace(reply, tool_calls=calls))
 
     def _schema(self, name: str) -> dict[str, Any]:

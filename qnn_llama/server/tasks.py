@@ -1,7 +1,7 @@
 """What a request makes the engine's thread do: a reply for each of its prompts and choices, one after another."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -35,21 +35,17 @@ def chat_task(model: Model, request: ChatRequest, adapter: str | None, speculate
     messages = checked_messages([message.for_session() for message in request.messages])
     if model.system is not None and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": model.system})
-    tools = (
-        [tool.model_dump(exclude_none=True) for tool in request.tools] if request.callable_tools() else None
-    )
+    offered = request.tools if request.callable_tools() else []
+    tools = [tool.model_dump(exclude_none=True) for tool in offered] or None
     if tools and not tokenizer.has_tools:
-        raise ApiError(
-            400,
-            "This model's chat template has no tools. Leave them out, or start the server with --ignore-tools.",
-            param="tools",
-        )
+        remedy = "Leave them out, or start the server with --ignore-tools."
+        raise ApiError(400, f"This model's chat template has no tools. {remedy}", param="tools")
     call: dict[str, Any] = {
         "tools": tools,
         "template_args": _template_args(model, request),
         "continue_final_message": request.continues,
     }
-    strict = StrictTools(model, request.tools if tools else [])
+    strict = StrictTools(model, offered)
     echo = messages[-1]["content"] if request.echo and request.continues else ""
 
     def run(caches: Caches) -> Iterator[Event]:
@@ -79,16 +75,10 @@ def completion_task(model: Model, request: CompletionRequest, adapter: str | Non
                 shown = tokenizer.hidden if request.skip_special_tokens is False else ()
                 started = Started(prompt if isinstance(prompt, str) else tokenizer.decode(ids, shown))
             if request.echo and request.logprobs is not None:
-                started = replace(
-                    started, first_token=ids[0], scores=tuple(session.score(ids, request.logprobs))
-                )
+                started = Started(started.echo, ids[0], tuple(session.score(ids, request.logprobs)))
+            empty = [Piece("", Reply("", [], "length", model.engine_name, Stats(prompt_tokens=len(ids))))]
             for index, options in enumerate(choices, number * request.n):
-                empty = Reply("", [], "length", model.engine_name, Stats(prompt_tokens=len(ids)))
-                stream = (
-                    iter([Piece("", empty)])
-                    if request.max_tokens == 0
-                    else session.stream_completion(ids, **options)
-                )
+                stream = empty if request.max_tokens == 0 else session.stream_completion(ids, **options)
                 yield index, started
                 yield from ((index, piece) for piece in stream)
 
@@ -108,9 +98,8 @@ def _template_args(model: Model, request: ChatRequest) -> dict[str, Any]:
     tokenizer, effort, arguments = model.tokenizer, request.reasoning_effort, dict[str, Any]()
     if request.documents:
         if not tokenizer.template_reads("documents"):
-            raise ApiError(
-                400, "This model's chat template has no documents. Leave them out.", param="documents"
-            )
+            message = "This model's chat template has no documents. Leave them out."
+            raise ApiError(400, message, param="documents")
         arguments["documents"] = request.documents
     if effort and tokenizer.template_reads("reasoning_effort"):
         arguments["reasoning_effort"] = effort

@@ -42,7 +42,6 @@ _LLAMA_CPP = {
 
 def refuse_unsupported(fields: Mapping[str, Any], more: Mapping[str, Any]) -> None:
     """`more` adds to the list, in its form."""
-    for name in generation_config.turned_on(
-        fields, {**_OPENAI, **_VLLM, **_TRANSFORMERS, **_LLAMA_CPP, **more}
-    ):
+    unsupported = {**_OPENAI, **_VLLM, **_TRANSFORMERS, **_LLAMA_CPP, **more}
+    for name in generation_config.turned_on(fields, unsupported):
         raise ApiError(400, f"{name} isn't supported. Leave it out.", "unsupported_parameter", name)
