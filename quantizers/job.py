@@ -62,32 +62,23 @@ class QuantizationJob:
     passages: Sequence[tuple[int, ...]]
     budget_bytes: int | None = None
     image_samples: Sequence[ImageSample] = ()
-    private: Sequence[
-        tuple[int, ...]
-    ] = ()  # the user's own among the passages, which the continuations must not quote
+    # The user's own among the passages, which the continuations must not quote.
+    private: Sequence[tuple[int, ...]] = ()
 
     @cached_property
     def key(self) -> str:
         """Equal for jobs that give the same weights and ranges. The chip, contexts and cache width don't count."""
-        recipe, checkpoint = self.recipe, self.checkpoint
+        recipe, checkpoint, methods = self.recipe, self.checkpoint, asdict(self.methods)
         activations = {region: dtype for region, dtype in recipe.activations.items() if region != "cache"}
-        settings = [
-            recipe.matrices,
-            activations,
-            recipe.widen_above_kl,
-            asdict(self.methods),
-            self.budget_bytes,
-        ]
+        settings = [recipe.matrices, activations, recipe.widen_above_kl, methods, self.budget_bytes]
         inputs: list[object] = [
             checkpoint.fingerprint,
             asdict(checkpoint.config),
             asdict(self.tokenizer.spec),
-            self.passages,
         ]
-        inputs += checkpoint.multipliers
-        inputs += [
-            (each.ids, hashlib.sha256(np.stack(each.tiles).data).hexdigest()) for each in self.image_samples
-        ]
+        inputs += [self.passages, *checkpoint.multipliers]
+        for each in self.image_samples:
+            inputs.append((each.ids, hashlib.sha256(np.stack(each.tiles).data).hexdigest()))
         inputs += [asdict(checkpoint.encoder.pixels)] if checkpoint.encoder else []
         return hashlib.sha256(json.dumps([_REVISION, settings, inputs]).encode()).hexdigest()
 
@@ -122,9 +113,7 @@ class _Run:
         if job.methods.output_curvature or job.budget_bytes or recipe.narrow:
             count = _MOMENT_SAMPLES if job.methods.output_curvature else _COST_SAMPLES
             some = samples[:: -(-len(samples) // count)]
-            costs = kept(
-                self.scratch / "costs.json", dict[str, float], lambda: self._sensitivity(model, some)
-            )
+            costs = kept(self.scratch / "costs.json", dict[str, float], lambda: self._costs(model, some))
         if job.budget_bytes:
             recipe = promote(config, recipe, costs, job.budget_bytes)
         with_images, encoder_ranges = self._encoder(model)
@@ -142,14 +131,12 @@ class _Run:
         job, config = self.job, self.job.checkpoint.config
         head, last = load_weights(self.folder / HEAD_FILE), len(decoder_files(config)) - 1
         outputs = load_streams(self.scratch / f"streams_{last}").quantized
-        public = [
-            (ids, hidden) for ids, hidden in zip(passages, outputs, strict=False) if ids not in job.private
-        ]
+        pairs = zip(passages, outputs, strict=False)
+        public = [(ids, hidden) for ids, hidden in pairs if ids not in job.private]
         with precision(quick=True):
             own = continuations.predictions(config, head, public, job.tokenizer.size)
-        continuations.save_continuations(
-            self.folder / CONTINUATIONS_FILE, own + continuations.replies(job.tokenizer)
-        )
+        replies = continuations.replies(job.tokenizer)
+        continuations.save_continuations(self.folder / CONTINUATIONS_FILE, own + replies)
 
     def _encoder(self, model: TransformedModel) -> tuple[list[Sample], dict[str, Range]]:
         """Writes the image encoder's weights. Returns the samples that have images, and the encoder's ranges."""
@@ -157,22 +144,17 @@ class _Run:
         ranges: dict[str, Range] = {}
         if encoder is None:
             return [], {}
-        format = encoder.config.format
-        tiles = [
-            torch.from_numpy(patch_rows(tile, format)) for each in job.image_samples for tile in each.tiles
-        ]
+        format, samples = encoder.config.format, job.image_samples
+        tiles = [torch.from_numpy(patch_rows(tile, format)) for each in samples for tile in each.tiles]
         advance = self.progress.stage("Quantizing the image encoder", encoder.config.blocks)
-        blocks = quantize_encoder(encoder, model.rotation, encoder_format(job.recipe), tiles, advance)
+        blocks = quantize_encoder(encoder, model.rotation, encoder_format(job.recipe), tiles)
         for index, (weights, seen) in enumerate(blocks):
             self._check_finite(seen)
             save_weights(self.folder / encoder_file(index), weights)
             ranges |= seen
-        rows = torch.cat(tiles, 2)[0, 0].split(
-            [len(each.tiles) * format.tile_tokens for each in job.image_samples]
-        )
-        return [
-            Sample(each.ids, image_rows=part) for each, part in zip(job.image_samples, rows, strict=True)
-        ], ranges
+            advance()
+        rows = torch.cat(tiles, 2)[0, 0].split([len(each.tiles) * format.tile_tokens for each in samples])
+        return [Sample(each.ids, image_rows=part) for each, part in zip(samples, rows, strict=True)], ranges
 
     def _generate(self) -> list[tuple[int, ...]]:
         job, batch = self.job, generation.batch_size(self.job.checkpoint)
@@ -185,26 +167,18 @@ class _Run:
         advance = self.progress.stage("Generating calibration text", batches * (generation.LENGTH - 1))
         vocabulary, texts = min(job.tokenizer.size, config.vocab_size), []
         for number, heat in zip(range(batches), cycle(generation.TEMPERATURES)):
-            texts += generation.continue_prompts(
-                job.checkpoint, prompts[number::batches], vocabulary, self.device, advance, heat
-            )
+            some = prompts[number::batches]
+            texts += generation.continue_prompts(job.checkpoint, some, vocabulary, self.device, advance, heat)
         return list(sequences.packed(config, job.tokenizer, texts))
 
     def _transform(self, samples: Sequence[Sample]) -> TransformedModel:
         job, path = self.job, self.folder / TRANSFORMS_FILE
         if not path.exists():
-            settings = measure_transforms(
-                job.checkpoint,
-                samples,
-                rotate=job.methods.rotation,
-                balance=job.methods.balancing,
-                recipe=job.recipe,
-                advance=self.progress.stage("Measuring outliers", len(job.checkpoint.config.layers)),
-            )
-            save_tensors(path, settings)
+            advance = self.progress.stage("Measuring outliers", len(job.checkpoint.config.layers))
+            save_tensors(path, measure_transforms(job.checkpoint, samples, job.methods, job.recipe, advance))
         return TransformedModel(job.checkpoint, load_settings(path))
 
-    def _sensitivity(self, model: TransformedModel, samples: Sequence[Sample]) -> dict[str, float]:
+    def _costs(self, model: TransformedModel, samples: Sequence[Sample]) -> dict[str, float]:
         job = self.job
         costs: dict[str, float] = {}
         advance = self.progress.stage("Measuring sensitivity", 2 * len(model.config.layers))

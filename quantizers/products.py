@@ -25,10 +25,8 @@ def precision(*, quick: bool) -> Iterator[None]:
 @cache
 def _quickest_type(device: torch.device) -> torch.dtype:
     """Without instructions for it, bfloat16 is the slower."""
-    native = device.type == "cpu" and any(
-        torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16")
-    )
-    return torch.bfloat16 if native else torch.float32
+    native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    return torch.bfloat16 if device.type == "cpu" and native else torch.float32
 
 
 def factor(x: torch.Tensor) -> torch.Tensor:
@@ -60,9 +58,8 @@ def divided(values: torch.Tensor, triangle: torch.Tensor, *, upper: bool) -> tor
         stripe = slice(start, start + starts.step)
         done = slice(start) if upper else slice(stripe.stop, None)
         rest = values[:, stripe] - solved[:, done] @ factor(triangle[done, stripe])
-        values[:, stripe] = torch.linalg.solve_triangular(
-            triangle[stripe, stripe], rest, upper=upper, left=False
-        )
+        corner = triangle[stripe, stripe]
+        values[:, stripe] = torch.linalg.solve_triangular(corner, rest, upper=upper, left=False)
         solved[:, stripe] = values[:, stripe]
     return values
 

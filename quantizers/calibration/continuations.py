@@ -51,9 +51,8 @@ def predictions(
     """Each passage comes with the last layer's output, [1, 1, T, E]. Ids from `vocabulary` on only pad the head."""
     matrix, norm = head[HEAD], torch.as_tensor(head[FINAL_NORM])
     assert isinstance(matrix, Matrix)
-    inputs = [
-        factor(torch.rms_norm(hidden[0, 0], norm.shape, norm, config.norm_eps)) for _, hidden in passages
-    ]
+    normed = (torch.rms_norm(hidden[0, 0], norm.shape, norm, config.norm_eps) for _, hidden in passages)
+    inputs = list(map(factor, normed))
     # The rows' mean shifts all logits alike, and would take up bfloat16's precision.
     mean = matrix.rows(slice(None, None, 16)).real().mean(0)
     best = [(torch.empty(len(rows), 0), torch.empty(len(rows), 0, dtype=torch.int64)) for rows in inputs]
@@ -72,17 +71,15 @@ def predictions(
 
 
 def save_continuations(path: Path, texts: Sequence[Continued]) -> None:
-    rows = [
-        _occurrences(text, length) for text in texts for length in range(min(LONGEST_KEY, len(text.ids)) + 1)
-    ]
+    lengths = range(LONGEST_KEY + 1)
+    rows = [_occurrences(text, length) for text in texts for length in lengths if length <= len(text.ids)]
     keys, tokens, chances = map(np.concatenate, zip(*rows, strict=True))
     ngrams, ngram_numbers = np.unique(keys, return_inverse=True)
     vocabulary = tokens.max() + 1
     pairs, pair_numbers = np.unique(ngram_numbers * vocabulary + tokens, return_inverse=True)
     (owners, followers), weights = np.divmod(pairs, vocabulary), np.bincount(pair_numbers, chances)
-    order = np.lexsort(
-        (-weights, owners)
-    )  # `owners` is sorted already, so this only ranks each n-gram's followers
+    # `owners` is sorted already, so this only ranks each n-gram's followers.
+    order = np.lexsort((-weights, owners))
     ranks = np.arange(len(owners)) - owners.searchsorted(owners)
     kept = order[(ranks < _MOST_KEPT) & (weights[order] >= _LIGHTEST)]
     arrays = {

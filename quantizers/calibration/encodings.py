@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import head_graph, layers_graph
 from qnn_llama.model.encoder import encoder_graph
-from qnn_llama.model.graph import Graph, Tensor
+from qnn_llama.model.graph import Graph
 from qnn_llama.model.layout import MAX_CONTEXT
 from qnn_llama.model.quantized import DataType, Encoding, Range
 from qnn_llama.model.rope import query_gains
@@ -46,18 +46,14 @@ def choose_encodings(
     damped_from: int | None = None,
 ) -> dict[str, Encoding]:
     ranges = damped_ranges(config, ranges, damped_from)
-    roomy = (
-        {name: _stretched(seen, _ADAPTER_HEADROOM) for name, seen in ranges.items()}
-        if adapter_rank
-        else ranges
-    )
-    layers, encodings = _layers(config, adapter_rank, damped_from), {}
-    for tensor in _tensors(config, adapter_rank, damped_from):
+    roomy = {name: _stretched(seen) for name, seen in ranges.items()} if adapter_rank else ranges
+    graphs, encodings = _graphs(config, adapter_rank, damped_from), {}
+    for tensor in (tensor for graph in graphs for tensor in graph.tensors()):
         if kind_of(tensor.quantity) not in _LORA:
             dtype = activations[tensor.region]
             seen = ranges if dtype == "uint8" or kind_of(tensor.quantity) == "embedding" else roomy
             encodings[tensor.encoding_name] = choose_encoding(config, seen, tensor.quantity, dtype)
-    return encodings | _lora_encodings(layers, encodings)
+    return encodings | _lora_encodings(graphs[0], encodings)
 
 
 def _lora_encodings(graph: Graph, known: Mapping[str, Encoding]) -> dict[str, Encoding]:
@@ -79,9 +75,11 @@ def _lora_encodings(graph: Graph, known: Mapping[str, Encoding]) -> dict[str, En
     return encodings
 
 
-def _stretched(seen: Range, factor: float) -> Range:
-    (first_low, first_high), (low, high) = seen.first, seen.later
-    return Range((factor * first_low, factor * first_high), (factor * low, factor * high))
+def _stretched(seen: Range) -> Range:
+    first, later = (
+        (_ADAPTER_HEADROOM * low, _ADAPTER_HEADROOM * high) for low, high in (seen.first, seen.later)
+    )
+    return Range(first, later)
 
 
 def widen_noisy_regions(config: ModelConfig, ranges: Mapping[str, Range], recipe: Recipe) -> Recipe:
@@ -89,32 +87,24 @@ def widen_noisy_regions(config: ModelConfig, ranges: Mapping[str, Range], recipe
     if recipe.widen_above_kl is None:
         return recipe
     costs: dict[str, float] = {}
-    for region, quantity in {(tensor.region, tensor.quantity) for tensor in _tensors(config)}:
+    for region, quantity in {(tensor.region, tensor.quantity) for tensor in _graphs(config)[0].tensors()}:
         if region.startswith("layers.") and recipe.activations[region] == "uint8" and quantity in ranges:
             variance = choose_encoding(config, ranges, quantity, "uint8").scale ** 2 / 12
             costs[region] = costs.get(region, 0) + variance * ranges[quantity].sensitivity
     return recipe.with_activations({r: "uint16" for r, cost in costs.items() if cost > recipe.widen_above_kl})
 
 
-def _layers(config: ModelConfig, adapter_rank: int, damped_from: int | None) -> Graph:
+def _graphs(config: ModelConfig, rank: int = 0, damped_from: int | None = None) -> list[Graph]:
+    """The layers, the head and any image encoder, as narrow as they can be and still have every quantity."""
     width = 4 if config.delta else 1  # a chunk of linear attention has quantities that one token lacks
-    return layers_graph(
-        "layers",
-        config,
-        range(len(config.layers)),
-        width,
-        slots=0,
-        adapter_rank=adapter_rank,
-        damped_from=damped_from,
-    )
-
-
-def _tensors(config: ModelConfig, adapter_rank: int = 0, damped_from: int | None = None) -> list[Tensor]:
-    graphs = [_layers(config, adapter_rank, damped_from), head_graph("head", config, range(1), width=1)]
-    graphs += (
-        [encoder_graph("encoder", config.encoder, range(config.encoder.blocks))] if config.encoder else []
-    )
-    return [tensor for graph in graphs for tensor in graph.tensors()]
+    layers = range(len(config.layers))
+    graphs = [
+        layers_graph("layers", config, layers, width, slots=0, adapter_rank=rank, damped_from=damped_from),
+        head_graph("head", config, range(1), width=1),
+    ]
+    if config.encoder:
+        graphs.append(encoder_graph("encoder", config.encoder, range(config.encoder.blocks)))
+    return graphs
 
 
 def choose_encoding(
@@ -136,9 +126,8 @@ def choose_encoding(
         case "pattern":  # of zeros, ones and the first token's gain, which it holds exactly
             return Encoding(dtype, 4 / codes, codes // 2)
         case "query_gain":  # up to a power of two, so that 1 is exact
-            largest = max(
-                query_gains(rope, [MAX_CONTEXT])[0, 0] for rope in config.ropes if rope.query_growth
-            )
+            growing = (rope for rope in config.ropes if rope.query_growth)
+            largest = max(query_gains(rope, [MAX_CONTEXT])[0, 0] for rope in growing)
             return Encoding(dtype, 2 ** math.floor(math.log2(largest) + 1) / codes, 0)
         case "masked_scores":
             low, high = _bounds(ranges[quantity.replace("masked_", "")])
@@ -156,7 +145,6 @@ def _bounds(seen: Range, dtype: DataType = "uint16") -> tuple[float, float]:
     first, later = (1.0, 1.0) if dtype == "uint8" else (_FIRST_HEADROOM, _LATER_HEADROOM)
     if dtype == "uint8" and seen.spread:
         later = min(1.0, max(0.5, _VALUE_SPREADS * seen.spread / max(map(abs, seen.later))))
-    return (
-        min(first * seen.first[0], later * seen.later[0]),
-        max(first * seen.first[1], later * seen.later[1]),
-    )
+    low = min(first * seen.first[0], later * seen.later[0])
+    high = max(first * seen.first[1], later * seen.later[1])
+    return low, high

@@ -69,9 +69,8 @@ class _SideBySide:
         stage, graph = self._graphs[call.stage]
         ports = [graph.ports[tensor.name] for tensor in graph.inputs]
         shared = without_idle_slots({port: torch.from_numpy(feed(port)).to(self._device) for port in ports})
-        own = {
-            p.name: shared.pop(p.name).unflatten(0, (self._batch, -1)) for p in ports if p.role in AS_CODES
-        }
+        carried = (port.name for port in ports if port.role in AS_CODES)
+        own = {name: shared.pop(name).unflatten(0, (self._batch, -1)) for name in carried}
         for port in (port for port in ports if port.columns):
             own[port.name] = self._embedded[:, None, None, None, slice(*port.columns or ())].to(self._device)
         own[HIDDEN_IN.name] = shared.pop(HIDDEN_IN.name).view(self._batch, 1, 1, 1, -1)
@@ -80,11 +79,11 @@ class _SideBySide:
         return {graph.ports[name]: value.flatten(0, 1).cpu().numpy() for name, value in outputs.items()}
 
     def _weights(self, stage: Stage) -> QuickWeights:
+        if stage in self._resident:
+            return self._resident[stage]
         config, is_head = self._checkpoint.config, stage.kind == "head"
         names = (FINAL_NORM, HEAD) if is_head else config.layer_shapes(stage.start)
-        weights = self._resident.get(stage) or QuickWeights(
-            {name: self._checkpoint.tensor(name).to(self._device) for name in names}
-        )
+        weights = QuickWeights({name: self._checkpoint.tensor(name).to(self._device) for name in names})
         width = factor(torch.empty(0)).itemsize
         if is_head or width * sum(map(config.layer_weights, range(stage.stop))) <= _RESIDENT_BYTES:
             self._resident[stage] = weights
@@ -120,9 +119,8 @@ def continue_prompts(
         logits = reader.step(position, wants_logits=bool(due))
         if due:
             logits = logits.view(len(texts), -1)[due, :vocabulary]
-            for number, token in zip(
-                due, drawn_tokens(logits / temperature, generator).tolist(), strict=True
-            ):
+            drawn = drawn_tokens(logits / temperature, generator).tolist()
+            for number, token in zip(due, drawn, strict=True):
                 texts[number].append(token)
         release_freed_memory()
         advance()

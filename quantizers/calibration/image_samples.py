@@ -30,10 +30,7 @@ class ImageSample:
 def built_in_image_samples(tokenizer: Tokenizer, format: ImageFormat) -> list[ImageSample]:
     def conversation(question: str, answer: str) -> list[Message]:
         asked = [{"type": "image"}, {"type": "text", "text": question}]
-        return [
-            {"role": "user", "content": asked},
-            {"role": "assistant", "content": answer},
-        ]
+        return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
 
     pairs = zip(_EXCHANGES, synthetic_images(format.side), strict=True)
     return [image_sample(tokenizer, format, conversation(*exchange), [image]) for exchange, image in pairs]

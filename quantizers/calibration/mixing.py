@@ -89,15 +89,12 @@ def _row_sample(format: ImageFormat, tokenizer: Tokenizer, row: Conversation) ->
     images = [read_image(image_source(part)) for part in images_of(row)]
 
     def marked(content: Any) -> Any:
-        return (
-            content
-            if isinstance(content, str)
-            else [{"type": "image"} if is_image(p) else p for p in content]
-        )
+        if isinstance(content, str):
+            return content
+        return [{"type": "image"} if is_image(part) else part for part in content]
 
-    whole = image_sample(
-        tokenizer, format, [m | {"content": marked(m["content"])} for m in without_tools(row)[0]], images
-    )
+    messages = [message | {"content": marked(message["content"])} for message in without_tools(row)[0]]
+    whole = image_sample(tokenizer, format, messages, images)
     after_images = len(whole.ids) - whole.ids[::-1].index(format.token)
     return replace(whole, ids=whole.ids[: after_images + _TOKENS_AFTER_IMAGES])
 

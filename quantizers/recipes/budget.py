@@ -1,6 +1,7 @@
 """Spends a size budget on 8 bits for the 4-bit matrices that lose most by rounding."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of, matrix_bytes, matrix_shapes, npu_weight_bytes
@@ -18,5 +19,5 @@ def promote(
     for name in sorted(growth, key=lambda name: -rounding_costs[name] / growth[name]):
         if growth[name] <= room:
             room -= growth[name]
-            recipe = recipe.with_matrices({name: "int8"})
+            recipe = replace(recipe, matrices=recipe.matrices | {name: "int8"})
     return recipe

@@ -32,20 +32,15 @@ class Methods:
     def memory_bytes(self, config: ModelConfig) -> int:
         """At the peak, roughly: a layer's weights several times over, the activations, and the head."""
         streams = 4 * (1 + self.correction) * self.tokens * _carried_columns(config)
-        tuned = (
-            4 * self.tokens * config.embedding_size + 2 * layer_working_bytes(config) if self.tuning else 0
-        )
+        layer = layer_working_bytes(config)
+        tuned = 4 * self.tokens * config.embedding_size + 2 * layer if self.tuning else 0
         moments = 16 * _widest_input(config) ** 2 if self.gptq_bits else 0
-        head = config.vocab_size * max(
-            config.hidden_size * 8 * self.output_curvature, config.embedding_size * 2
-        )
-        return max(layer_working_bytes(config) + streams + max(moments, tuned), head + streams)
+        head_row = max(config.hidden_size * 8 * self.output_curvature, config.embedding_size * 2)
+        return streams + max(layer + max(moments, tuned), config.vocab_size * head_row)
 
     def scratch_bytes(self, config: ModelConfig) -> int:
-        shapes = (
-            shape for index in range(len(config.layers)) for shape in config.projection_shapes(index).values()
-        )
-        moments = sum(rows**2 for rows, _ in shapes if rows <= WIDEST_MOMENT)
+        layers = map(config.projection_shapes, range(len(config.layers)))
+        moments = sum(rows**2 for shapes in layers for rows, _ in shapes.values() if rows <= WIDEST_MOMENT)
         backward = len(config.layers) * min(self.tokens, 16384) * config.embedding_size + moments
         return 4 * (4 * self.tokens * config.embedding_size + self.output_curvature * backward)
 

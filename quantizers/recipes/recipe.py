@@ -37,12 +37,9 @@ class Recipe:
     @property
     def narrow(self) -> bool:
         """Whether any layer computes in 8 bits."""
-        return any(
-            dtype == "uint8" for region, dtype in self.activations.items() if region.startswith("layers.")
+        return "uint8" in (
+            dtype for region, dtype in self.activations.items() if region.startswith("layers.")
         )
-
-    def with_matrices(self, formats: Mapping[str, Format]) -> "Recipe":
-        return replace(self, matrices=self.matrices | dict(formats))
 
     def with_activations(self, types: Mapping[str, DataType]) -> "Recipe":
         return replace(self, activations=self.activations | dict(types))
@@ -78,7 +75,7 @@ def cache_bytes(plan: Plan, dtype: DataType, context: int, layers: Container[int
     """Of one conversation's caches, which have this type, and its states, in all layers or some."""
     width = 1 if dtype == "uint8" else 2
     sizes = [
-        (cache.layer, width * math.prod(cache.shape(cache.ring(context) or context))) for cache in plan.caches
+        (each.layer, width * math.prod(each.shape(each.ring(context) or context))) for each in plan.caches
     ]
     sizes += [(state.layer, 2 * math.prod(state.shape)) for state in plan.states]
     return sum(size for layer, size in sizes if layers is None or layer in layers)
@@ -88,22 +85,18 @@ def resolve(config: ModelConfig, recipes: Sequence[Rules]) -> Recipe:
     """The first of `recipes` is a scheme."""
     shapes, (scheme, *overrides) = matrix_shapes(config), recipes
     regions = [RESIDUAL, ATTENTION, CACHE, "head", *([STATE] if model_states(config) else [])]
-    regions += [
-        f"layers.{n}.{region}" for n in range(len(config.layers)) for region in layer_regions(config, n)
-    ]
+    for index in range(len(config.layers)):
+        regions += [f"layers.{index}.{region}" for region in layer_regions(config, index)]
     recipes = [scheme, _for_states(config, scheme), *overrides]
     matrices = _apply([rules.weights for rules in recipes], list(shapes), "matrix")
     activations = _apply([rules.activations for rules in recipes], regions, "region")
     thresholds = [rules.widen_above_kl for rules in recipes if rules.widen_above_kl is not None]
     fitted = {name: _fitted(format, shapes[name][1]) for name, format in matrices.items()}
-    changes = {
-        (shapes[name][1], matrices[name], format)
-        for name, format in fitted.items()
-        if format != matrices[name]
-    }
+    changes = sorted({(shapes[name][1], matrices[name], fitted[name]) for name in matrices})
     notes = tuple(
         f"Matrices with {columns} inputs can't be {old}, and are {new}."
-        for columns, old, new in sorted(changes)
+        for columns, old, new in changes
+        if new != old
     )
     recipe = Recipe(fitted, activations, thresholds[-1] if thresholds else None, notes)
     _check_types(config, recipe)

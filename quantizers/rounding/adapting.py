@@ -24,10 +24,8 @@ from qnn_llama.quantizers.transforms.transformed import TransformedModel
 # An adapter fires hardest on its own task, which calibration may not have seen. 16 bits can spare two for that.
 _WANTED_HEADROOM, _LEAST_HEADROOM = 4.0, 1.2
 _FLOAT32_NOISE = 1e-5  # of a matrix's size: what rounding leaves of a difference that is of low rank
-_TOLERATED = {
-    "uint16": 1.02,
-    "uint8": 1.25,
-}  # 8-bit ranges have no headroom, so any new text passes them a little
+# 8-bit ranges have no headroom, so any new text passes them a little.
+_TOLERATED = {"uint16": 1.02, "uint8": 1.25}
 
 
 class AdapterQuantizer:
@@ -88,10 +86,8 @@ class AdapterQuantizer:
         left, sizes, right = torch.linalg.svd(span.T @ update, full_matrices=False)
         kept = min(self._rank, int((sizes > _FLOAT32_NOISE / 10 * base.norm()).sum()))
         a, b = update.new_zeros(len(update), self._rank), update.new_zeros(self._rank, update.shape[1])
-        a[:, :kept], b[:kept] = (
-            span @ left[:, :kept] * sizes[:kept].sqrt(),
-            sizes[:kept, None].sqrt() * right[:kept],
-        )
+        a[:, :kept] = span @ left[:, :kept] * sizes[:kept].sqrt()
+        b[:kept] = sizes[:kept, None].sqrt() * right[:kept]
         if not (update - a @ b).norm() <= _FLOAT32_NOISE * (base.norm() + adapted.norm()):
             raise CheckpointError(
                 f"{self._adapted.checkpoint.name} changes {matrix} by more than a LoRA of rank {self._rank} can, "

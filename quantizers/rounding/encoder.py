@@ -4,11 +4,11 @@ It has 16-bit activations and, whatever the decoder's scheme, weights of 8 bits 
 tile, on a thousand rows, so its time goes to arithmetic and narrower weights would save none.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from qnn_llama.checkpoint.encoder import Affine, EncoderWeights, named_weights
+from qnn_llama.checkpoint.encoder import EncoderWeights, named_weights
 from qnn_llama.model.encoder import encoder_graph
 from qnn_llama.model.ports import HIDDEN_OUT
 from qnn_llama.model.pytorch.interpreter import Interpreter, Values
@@ -26,9 +26,8 @@ _READERS = frozenset({"q_proj", "k_proj", "v_proj", "up_proj"})
 
 
 def encoder_format(recipe: Recipe) -> str:
-    widest = max(
-        (format for name, format in recipe.matrices.items() if name.startswith("layers.")), key=bits_of
-    )
+    formats = (format for name, format in recipe.matrices.items() if name.startswith("layers."))
+    widest = max(formats, key=bits_of)
     return widest if bits_of(widest) == 16 else "int8"
 
 
@@ -43,7 +42,8 @@ def rotated_block(encoder: EncoderWeights, index: int, decoder: Rotation | None)
         matrices[name] = rotation.columns(matrices[name][0]), matrices[name][1]
 
     def writes(name: str, rotation: Rotation) -> None:
-        matrices[name] = _written_rotated(matrices[name], rotation)
+        matrix, bias = matrices[name]
+        matrices[name] = rotation.rows(matrix), rotation.columns(bias)
 
     if index == 0:
         writes("first_norm" if config.first_norm else "patches", residual)
@@ -62,18 +62,12 @@ def rotated_block(encoder: EncoderWeights, index: int, decoder: Rotation | None)
 
 
 def quantize_encoder(
-    encoder: EncoderWeights,
-    decoder: Rotation | None,
-    format: str,
-    tiles: list[torch.Tensor],
-    advance: Callable[[], None],
+    encoder: EncoderWeights, decoder: Rotation | None, format: str, tiles: list[torch.Tensor]
 ) -> Iterator[tuple[dict[str, Weight], dict[str, Range]]]:
     """Yields each block's weights and ranges. At the end, `tiles` holds the embeddings in place of the pixels."""
     for index in range(encoder.config.blocks):
         exact = rotated_block(encoder, index, decoder)
-        matrices = {
-            name: round_to_nearest(t, format) for name, t in exact.items() if name.endswith(".weight")
-        }
+        matrices = {name: round_to_nearest(exact[name], format) for name in exact if name.endswith(".weight")}
         rounded = {name: torch.from_numpy(matrix.real()) for name, matrix in matrices.items()}
         quick, recorder = QuickWeights(rounded), RangeRecorder()
         quick.update({name: tensor for name, tensor in exact.items() if name not in matrices})
@@ -83,12 +77,6 @@ def quantize_encoder(
             tiles[number] = outputs[HIDDEN_OUT.name]
         ranges = {name: _roomy(seen.first + seen.later) for name, seen in recorder.ranges().items()}
         yield {name: tensor.numpy() for name, tensor in exact.items()} | matrices, ranges
-        advance()
-
-
-def _written_rotated(affine: Affine, rotation: Rotation) -> Affine:
-    matrix, bias = affine
-    return rotation.rows(matrix), rotation.columns(bias)
 
 
 def _roomy(extremes: Sequence[float]) -> Range:

@@ -60,9 +60,8 @@ def choose_grid(
     if block is None:
         shrinks = torch.linspace(0.4, 1, 21).tolist() if search else [1.0]
         return Grid(4, torch.cat([_best_step(rows, importance, shrinks) for rows in parts]))
-    grids = [
-        _block_grid(rows.unflatten(1, (-1, block)), importance.view(-1, block), search) for rows in parts
-    ]
+    by_block = importance.view(-1, block)
+    grids = [_block_grid(rows.unflatten(1, (-1, block)), by_block, search) for rows in parts]
     return Grid(4, torch.cat([scales for scales, _ in grids]), torch.cat([levels for _, levels in grids]))
 
 

@@ -92,11 +92,8 @@ class LayerwiseQuantizer:
             names = [f"layers.{index}.{matrix}" for matrix in group]
             tuned = [name for name in names if bits_of(self.recipe.matrices[name]) <= self.methods.gptq_bits]
             attends = step == 1 and config.layers[index].mixer == "attention"
-            seen = (
-                self._statistics([cut[step] for cut in pieces], exact, ours, theirs, attends)
-                if tuned
-                else None
-            )
+            current = [cut[step] for cut in pieces]
+            seen = self._statistics(current, exact, ours, theirs, attends) if tuned else None
             for name in names:
                 weight, format = exact[f"{name}.weight"], self.recipe.matrices[name]
                 if seen and name in tuned:
@@ -105,16 +102,15 @@ class LayerwiseQuantizer:
                 else:
                     matrix = round_to_nearest(weight, format, search=self.methods.rotation)
                 stored[f"{name}.weight"] = matrix
-                rounded[f"{name}.weight"] = torch.from_numpy(matrix.real()).to(self.device)
+                rounded[f"{name}.weight"] = self._real(matrix)
             del seen
             self._advance(index, pieces, step, rounded, ours, recorder)
             self._advance(index, pieces, step, exact, theirs, None)
-        streams.quantized, streams.exact = (
-            [stream_after(config, index, v) for v in each] for each in (ours, theirs)
-        )
+        streams.quantized = [stream_after(config, index, values) for values in ours]
+        streams.exact = [stream_after(config, index, values) for values in theirs]
         if entering and (better := self._tuned(index, stored, rounded, entering, streams, output_moments)):
             stored |= better
-            rounded |= {name: torch.from_numpy(each.real()).to(self.device) for name, each in better.items()}
+            rounded |= {name: self._real(each) for name, each in better.items()}
             recorder, quick = RangeRecorder(), QuickWeights(rounded)
             for number, (sample, stream) in enumerate(zip(self.samples, entering, strict=True)):
                 streams.quantized[number] = run_layer(
@@ -133,9 +129,7 @@ class LayerwiseQuantizer:
         streams: Streams,
         moments: Values,
     ) -> dict[str, Matrix]:
-        matrices = {
-            name: each for name, each in stored.items() if isinstance(each, Matrix) and each.bits <= 8
-        }
+        matrices = {name: w for name, w in stored.items() if isinstance(w, Matrix) and w.bits <= 8}
         examples = [
             Example(self.samples[number], entering[number].to(self.device), streams.exact[number])
             for number in self._ordinary_samples()
@@ -163,14 +157,15 @@ class LayerwiseQuantizer:
                 parts.append(gptq.quantize(seen.corrected(weight), format, seen.curvature))
             else:
                 parts.append(round_to_nearest(weight, format, search=self.methods.rotation))
-            weights = QuickWeights(
-                {FINAL_NORM: norm, HEAD: torch.from_numpy(parts[-1].real()).to(self.device)}
-            )
+            weights = QuickWeights({FINAL_NORM: norm, HEAD: self._real(parts[-1])})
             for sample, hidden in list(zip(self.samples, streams.quantized, strict=True))[-8:]:
                 some = hidden[:, :, :: -(-hidden.shape[2] // _LOGIT_ROWS)].to(self.device)
                 graph = head_graph("head", config, range(len(weight)), some.shape[2])
                 Interpreter(graph, weights)({HIDDEN_IN.name: some}, recorder.observer(sample))
         return {FINAL_NORM: norm.cpu().numpy(), HEAD: Matrix.stacked(parts)}, recorder.ranges()
+
+    def _real(self, matrix: Matrix) -> torch.Tensor:
+        return torch.from_numpy(matrix.real()).to(self.device)
 
     def _ordinary_samples(self) -> Iterator[int]:
         return (number for number, sample in enumerate(self.samples) if not sample.isolated)
@@ -190,17 +185,14 @@ class LayerwiseQuantizer:
         recorder: RangeRecorder | None,
     ) -> None:
         """Run a piece of the layer for every sample, and keep only what the later pieces read."""
-        quick = QuickWeights(
-            {name: weights[name] for name in _weight_names(pieces[0][step], weights)} if stream else {}
-        )
+        quick = QuickWeights(_weights_of(pieces[0][step], weights) if stream else {})
         for number, values in enumerate(stream):
             sample, piece = self.samples[number], pieces[number][step]
             if any(tensor.name not in values for tensor in piece.inputs):
                 values |= {k: v.to(self.device) for k, v in sample.position_inputs(self.model.config).items()}
             values |= Interpreter(piece, quick)(values, recorder.observer(sample) if recorder else None)
-            needed = {*passed_on(self.model.config, index)} | {
-                t.name for later in pieces[number][step + 1 :] for t in later.inputs
-            }
+            needed = {tensor.name for later in pieces[number][step + 1 :] for tensor in later.inputs}
+            needed.update(passed_on(self.model.config, index))
             stream[number] = {name: value for name, value in values.items() if name in needed}
 
     def _statistics(
@@ -259,6 +251,6 @@ def _cut_before_groups(graph: Graph, groups: list[list[str]]) -> list[Graph]:
     return graph.cut([min(places[matrix] for matrix in group) for group in groups])
 
 
-def _weight_names(piece: Graph, weights: Values) -> list[str]:
+def _weights_of(piece: Graph, weights: Values) -> Values:
     owners = {node.attributes.get(key) for node in piece.nodes for key in ("matrix", "norm", "vector")}
-    return [name for name in weights if name.rpartition(".")[0] in owners]
+    return {name: weight for name, weight in weights.items() if name.rpartition(".")[0] in owners}

@@ -67,9 +67,8 @@ def measure_sensitivity(
                 columns = max(WIDEST_MOMENT, model.config.hidden_size)  # per-layer embeddings follow
                 rows = passed_back[number][0, 0, :, :columns] * token_sizes(output)
                 result.output_moments[STREAM] = add_moment(result.output_moments.get(STREAM), rows, rows)
-            passed_back[number], *found = torch.autograd.grad(
-                output, [source, *values.values()], passed_back[number]
-            )
+            wanted = [source, *values.values()]
+            passed_back[number], *found = torch.autograd.grad(output, wanted, passed_back[number])
             for tensor, gradient in zip(values, found, strict=True):
                 result.noise_costs[tensor.quantity] += per_token * float(gradient.norm()) ** 2
                 if name := layer.matrices.get(tensor.name):
@@ -127,9 +126,8 @@ class _Layer(QuickWeights):
 
         inputs = {name: value.to(hidden) for name, value in sample.position_inputs(self._config).items()}
         inputs |= stream_inputs(self._config, self._index, hidden)
-        return stream_after(
-            self._config, self._index, inputs | Interpreter(graph, self)(inputs, keep)
-        ), values
+        outputs = Interpreter(graph, self)(inputs, keep)
+        return stream_after(self._config, self._index, inputs | outputs), values
 
 
 def _loss_gradients(model: TransformedModel, hidden: list[torch.Tensor]) -> list[torch.Tensor]:

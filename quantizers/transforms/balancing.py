@@ -51,9 +51,8 @@ def choose_scales(
         if not config.value_norm:
             attended, columns = seen.energy["attended"], weights[f"{at}.o_proj.weight"].square().sum(0)
             by_key_head = (config.at(layer).num_kv_heads, -1, config.at(layer).head_dim)
-            scales["value"] = _shared_load(
-                *(each.view(by_key_head).sum(1).flatten() for each in (attended, columns))
-            )
+            energies = (each.view(by_key_head).sum(1).flatten() for each in (attended, columns))
+            scales["value"] = _shared_load(*energies)
     gated = _shared_load(seen.energy["gated"], weights[f"{at}.down_proj.weight"].square().sum(0))
     blocked = block_of(recipe.matrices[f"{at}.down_proj"]) is not None
     if recipe.activations[f"{at}.down"] == "uint8":  # the activations are now the coarser side
@@ -89,10 +88,8 @@ def apply_scales(config: ModelConfig, layer: int, weights: Values, scales: Value
         return factors.view(-1, config.head_dim).repeat_interleave(group, 0).flatten()
 
     if "key" in scales:
-        last, one_for_all = (
-            "norm" if config.qk_norm else "proj",
-            config.qk_norm and not config.qk_norm_across_heads,
-        )
+        last = "norm" if config.qk_norm else "proj"
+        one_for_all = config.qk_norm and not config.qk_norm_across_heads
         scale_rows(f"k_{last}", 1 / scales["key"])
         scale_rows(f"q_{last}", scales["key"] if one_for_all else per_query_head(scales["key"]))
     if "value" in scales:

@@ -13,6 +13,7 @@ from qnn_llama.model.decoder import layer_regions
 from qnn_llama.model.pytorch.interpreter import Interpreter, Values
 from qnn_llama.model.pytorch.samples import Sample, embed_samples, sample_graph, stream_after, stream_inputs
 from qnn_llama.quantizers.products import QuickWeights
+from qnn_llama.quantizers.recipes.methods import Methods
 from qnn_llama.quantizers.recipes.recipe import Recipe
 from qnn_llama.quantizers.transforms.balancing import ChannelStatistics, apply_scales, choose_scales
 from qnn_llama.quantizers.transforms.rotation import Rotation
@@ -75,9 +76,7 @@ def load_settings(path: Path) -> Values:
 def measure_transforms(
     checkpoint: Checkpoint,
     samples: Sequence[Sample],
-    *,
-    rotate: bool,
-    balance: bool,
+    methods: Methods,
     recipe: Recipe,
     advance: Callable[[], None],
 ) -> Values:
@@ -85,7 +84,7 @@ def measure_transforms(
     config = checkpoint.config
     settings: Values = {}
     hidden = embed_samples(config, samples, lambda rows: checkpoint.tensor(EMBEDDING, rows))
-    if balance and config.per_layer_size:
+    if methods.balancing and config.per_layer_size:
         settings |= _embedding_scales(config, torch.cat(hidden, 2)[0, 0])
     peak = torch.full((config.hidden_size,), 1e-12)
     for index in range(len(config.layers)):
@@ -95,23 +94,22 @@ def measure_transforms(
             values = stream_inputs(config, index, hidden[number]) | sample.position_inputs(config)
             values |= Interpreter(sample_graph(config, index, sample), quick)(values, seen)
             if layer.mixer == "attention" and layer.shares is None:
-                seen.record(
-                    "key", values[attention_caches(config, index)[0].port("out").name].transpose(2, 3)
-                )
+                keys = values[attention_caches(config, index)[0].port("out").name]
+                seen.record("key", keys.transpose(2, 3))
             hidden[number] = stream_after(config, index, values)
         first_tokens = torch.stack([rows[0, 0, 0, : config.hidden_size] for rows in hidden]).mean(0)
         peak = max(peak, first_tokens, key=lambda direction: float(direction.norm()))
-        if balance:
+        if methods.balancing:
             scales = choose_scales(config, index, weights, seen, recipe=recipe)
             if layer.shares is not None:  # its queries must undo what was done to those keys
                 scales["key"] = settings[f"layers.{layer.shares}.key"].clone()
             settings |= {f"layers.{index}.{name}": value for name, value in scales.items()}
         advance()
     # A gate multiplies attention's result channel by channel, so the channels must stay as they are.
-    if rotate and not config.attention_gate:
+    if methods.rotation and not config.attention_gate:
         settings["heads"] = torch.ones(1)
     # A norm on a block's output has a weight that no later matrix can absorb.
-    if rotate and not config.output_norms:
+    if methods.rotation and not config.output_norms:
         settings["peak"] = peak
     return settings
 
@@ -122,7 +120,5 @@ def _embedding_scales(config: ModelConfig, rows: torch.Tensor) -> Values:
     def size(start: int, stop: int) -> torch.Tensor:
         return rows[:, start:stop].abs().amax(1).median().clamp(min=1e-12)[None]
 
-    first = size(0, config.hidden_size)
-    return {
-        f"layers.{n}.embedding": size(*config.per_layer_columns(n)) / first for n in range(len(config.layers))
-    }
+    first, layers = size(0, config.hidden_size), range(len(config.layers))
+    return {f"layers.{index}.embedding": size(*config.per_layer_columns(index)) / first for index in layers}

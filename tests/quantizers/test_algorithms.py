@@ -14,6 +14,7 @@ from qnn_llama.quantizers.calibration import generation
 from qnn_llama.quantizers.calibration.encodings import choose_encoding
 from qnn_llama.quantizers.calibration.ranges import RangeRecorder
 from qnn_llama.quantizers.products import add_square, mirrored
+from qnn_llama.quantizers.recipes.methods import Methods
 from qnn_llama.quantizers.recipes.recipe import resolve
 from qnn_llama.quantizers.recipes.recipe_file import find_scheme
 from qnn_llama.quantizers.rounding import gptq
@@ -58,14 +59,9 @@ def test_a_rotation_of_any_size_is_orthogonal_and_flattens_the_peak(size):
 def test_rotation_and_balancing_leave_the_function_alone(family, tmp_path):
     reference, sample = FAMILIES[family](), Sample(tuple(some_ids(24)))
     checkpoint = open_checkpoint(tiny.save_checkpoint(tmp_path, reference))
-    settings = measure_transforms(
-        checkpoint,
-        [sample],
-        rotate=True,
-        balance=True,
-        recipe=resolve(checkpoint.config, [find_scheme("16a8w")]),
-        advance=lambda: None,
-    )
+    methods = Methods(tokens=24, rotation=True, balancing=True)
+    recipe = resolve(checkpoint.config, [find_scheme("16a8w")])
+    settings = measure_transforms(checkpoint, [sample], methods, recipe, lambda: None)
     model = TransformedModel(checkpoint, settings)
     *_, (hidden,) = float_layers(model, [sample])
     assert not torch.allclose(
