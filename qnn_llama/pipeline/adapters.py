@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -65,9 +66,8 @@ class Lora:
                 f"{source} can't be swapped at run time, which takes plain LoRA on the layers' matrices. It also "
                 f"has {listing(others, 3)}. Export it as a model of its own: `qnn-llama export {source}`."
             )
-        return cls(
-            open_checkpoint(source, image_size=0), max(min(tensor.shape) for tensor in tensors.values())
-        )
+        merged = open_checkpoint(source, image_size=0)
+        return cls(merged, rank=max(min(tensor.shape) for tensor in tensors.values()))
 
     def check_fits(self, base: Checkpoint, rank: int, exported_from: str) -> None:
         name, ours = self.merged.name, self.merged
@@ -95,10 +95,8 @@ def add_adapter(
     config, tokenizer, rank = bundle.config, Tokenizer(bundle.tokenizer), bundle.layout.adapter_rank
     own_data = OwnData.read(calib)
     own, held_out = own_data.split(config, tokenizer, _CALIBRATION_TOKENS)
-    passages = (
-        sequences.shuffled_passages(config, tokenizer, built_in_calibration(), _CALIBRATION_TOKENS) + own
-    )
-    samples = sequences.as_samples(config, passages)
+    general = sequences.shuffled_passages(config, tokenizer, built_in_calibration(), _CALIBRATION_TOKENS)
+    samples = sequences.as_samples(config, general + own)
     samples.append(sequences.first_tokens(tokenizer, samples))
     settings = load_settings(bundle.file(TRANSFORMS_FILE))
     adapted = TransformedModel(lora.merged, settings)
@@ -141,9 +139,7 @@ def _same_outside_matrices(base: Checkpoint, other: Checkpoint) -> bool:
 
 
 def _warnings(name: str, excesses: dict[str, float]) -> tuple[str, ...]:
-    worst = [
-        f"{tensor} ({excesses[tensor]:.1f} times)" for tensor in sorted(excesses, key=lambda t: -excesses[t])
-    ]
+    worst = [f"{tensor} ({excess:.1f} times)" for tensor, excess in Counter(excesses).most_common()]
     text = (
         f"Warning: {name} drives values beyond the ranges that the graphs were compiled for, where they are "
         f"clipped: {listing(worst, 3)}. Check it with `qnn-llama eval --task`, and if it suffers, export it as "

@@ -30,12 +30,13 @@ from qnn_llama.htp.compiler import qairt_version, unshared_note
 from qnn_llama.htp.libraries import host_problem
 from qnn_llama.htp.stages import Build, background_compilers, compiling
 from qnn_llama.memory import release_freed_memory
+from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.layout import default_contexts, default_shapes
 from qnn_llama.pipeline import sizing
 from qnn_llama.pipeline.adapters import Lora, add_adapter, keep_adapters
 from qnn_llama.pipeline.cores import SharedCores
 from qnn_llama.pipeline.drafts import check_can_draft, draft_cost, draft_request, place_draft
-from qnn_llama.pipeline.origins import open_origin, with_cache_of
+from qnn_llama.pipeline.origins import open_origin
 from qnn_llama.pipeline.request import ExportRequest
 from qnn_llama.pipeline.staging import Staging, check_destination, staged, staging_folder
 from qnn_llama.pipeline.support import check_adapters_fit, check_encoder_fits, fit_to_chip
@@ -63,13 +64,11 @@ class Export:
         earlier = origin.earlier.layout.shapes if origin.earlier else ()
         if origin.config.encoder:
             check_encoder_fits(self._oldest, self._recipe)
-        contexts = (
-            default_contexts(origin.config) if request.contexts is None and not earlier else request.contexts
-        )
-        shapes = default_shapes(contexts, request.prefill, earlier)
-        self._layout = sizing.plan_layout(
-            origin.config, self._recipe, shapes, request.shards, self._adapter_rank()
-        )
+        contexts = request.contexts
+        if contexts is None and not earlier:
+            contexts = default_contexts(origin.config)
+        shapes, rank = default_shapes(contexts, request.prefill, earlier), self._adapter_rank()
+        self._layout = sizing.plan_layout(origin.config, self._recipe, shapes, request.shards, rank)
         self._draft = self._draft_export()
 
     def _draft_export(self) -> "Export | None":
@@ -140,13 +139,10 @@ class Export:
         origin, config, folder = self._origin, self._origin.config, staging.bundle
         draft = self._build_draft(folder)
         quantization, ranges = origin.write_weights(staging, self._output, self._progress)
-        quantization = with_cache_of(quantization, self._recipe)
-        layout = replace(
-            self._layout, damped_from=None if self._recipe.half else choose_damping(config, ranges)
-        )
-        encodings = choose_encodings(
-            config, ranges, quantization.activations, layout.adapter_rank, layout.damped_from
-        )
+        activations = quantization.activations | {CACHE: self._recipe.activations[CACHE]}
+        damped_from = None if self._recipe.half else choose_damping(config, ranges)
+        layout = replace(self._layout, damped_from=damped_from)
+        encodings = choose_encodings(config, ranges, activations, layout.adapter_rank, damped_from)
         if origin.earlier and origin.earlier.encodings.items() >= encodings.items():
             encodings = origin.earlier.encodings  # the fingerprint covers those that no graph reads too
         write_text(folder / files.RANGES_FILE, files.RANGES.dump_json(ranges, indent=1).decode())
@@ -163,7 +159,7 @@ class Export:
             source=origin.source,
             config=config,
             chat=origin.tokenizer.chat,
-            quantization=quantization,
+            quantization=replace(quantization, activations=activations),
             quality=quality,
             own_quality=own_quality,
             stage_errors=stage_errors,
@@ -184,17 +180,14 @@ class Export:
         return Draft(self._draft._origin.name, draft_cost(self._draft._origin, self._origin, self._layout))
 
     def _add_adapters(self, bundle: Bundle) -> None:
+        calib, progress = self._request.quantization.calib, self._progress
         for name, lora in self._loras.items():
-            made = add_adapter(
-                bundle, name, lora, self._base, self._request.quantization.calib, self._progress
-            )
+            made = add_adapter(bundle, name, lora, self._base, calib, progress)
             own = f", and {made.own_quality.kl:.4f} on your data" if made.own_quality else ""
-            self._progress.note(f"With the adapter {name}, KL from float is {made.quality.kl:.4f}{own}.")
+            progress.note(f"With the adapter {name}, KL from float is {made.quality.kl:.4f}{own}.")
         for earlier in {Path(self._request.model), self._output}:
             for name in keep_adapters(earlier, bundle):
-                self._progress.note(
-                    f"The adapter {name} doesn't fit the new graphs. Add it again with `adapt`."
-                )
+                progress.note(f"The adapter {name} doesn't fit the new graphs. Add it again with `adapt`.")
 
     def _compile_and_measure(self, build: Build, staging: Staging) -> tuple[tuple[Binary, ...], Measured]:
         if host_problem():

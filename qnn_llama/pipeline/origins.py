@@ -2,7 +2,7 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from qnn_llama.bundle import CONTINUATIONS_FILE, TRANSFORMS_FILE, Bundle, is_bundle
@@ -13,7 +13,6 @@ from qnn_llama.data import sequences
 from qnn_llama.data.documents import built_in_calibration
 from qnn_llama.errors import BundleError, CheckpointError, UsageError
 from qnn_llama.files import replacing, user_path
-from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.model.quantized import Range
@@ -57,24 +56,22 @@ class FromCheckpoint:
         methods = replace(methods, tokens=methods.tokens + given)
         self.methods: Methods | None = methods
         self.own_samples = tuple(map(Sample, held_out))
-        self.notes = [*self.checkpoint.notes, *self.recipe.notes, *_notes(self.config)]
+        self.notes = [*self.checkpoint.notes, *self.recipe.notes]
+        if self.config.output_norms:
+            self.notes += ["The residual stream isn't rotated, because this model norms each block's output."]
         if asked.calib:
-            self.notes += [
-                *own_data.notes,
-                *image_notes,
-                *([] if image_samples else _data_notes(given, bool(held_out))),
-            ]
-        budget = _budget_bytes(self.config, self.recipe, asked.size_budget_mb)
-        image_samples += (
-            built_in_image_samples(tokenizer, self.config.encoder.format) if self.config.encoder else []
-        )
+            self.notes += [*own_data.notes, *image_notes]
+            if not image_samples:
+                self.notes += _data_notes(given, bool(held_out))
+        if self.config.encoder:
+            image_samples += built_in_image_samples(tokenizer, self.config.encoder.format)
         self._job = QuantizationJob(
             checkpoint=self.checkpoint,
             tokenizer=tokenizer,
             recipe=self.recipe,
             methods=methods,
             passages=interleaved(general, own),
-            budget_bytes=budget,
+            budget_bytes=_budget_bytes(self.config, self.recipe, asked.size_budget_mb),
             image_samples=image_samples,
             private=own,
         )
@@ -87,14 +84,11 @@ class FromCheckpoint:
     @property
     def source(self) -> Source:
         checkpoint = self.checkpoint
-        params, tokenizer = (
-            str(f) if f else None for f in (checkpoint.params_file, checkpoint.tokenizer_file)
-        )
         return Source(
             name=self.name,
             fingerprint=checkpoint.fingerprint,
-            params_file=params,
-            tokenizer_file=tokenizer,
+            params_file=str(checkpoint.params_file) if checkpoint.params_file else None,
+            tokenizer_file=str(checkpoint.tokenizer_file) if checkpoint.tokenizer_file else None,
             multipliers=checkpoint.multipliers,
             image_size=self._image_size,
         )
@@ -102,13 +96,11 @@ class FromCheckpoint:
     def write_weights(self, staging: Staging, output: Path, progress: Progress) -> Weights:
         for manifest in sorted(output.parent.glob(f"*/{MANIFEST}")):
             with suppress(BundleError, OSError):  # a damaged neighbour just isn't reused
-                if (
-                    is_bundle(manifest.parent)
-                    and (bundle := Bundle(manifest.parent)).manifest.quantization.key == self.key
-                ):
-                    weights = _copy_weights(bundle, staging, progress)
+                bundle = Bundle(manifest.parent) if is_bundle(manifest.parent) else None
+                if bundle and bundle.manifest.quantization.key == self.key:
+                    made, ranges = _copy_weights(bundle, staging, progress)
                     self.earlier = bundle
-                    return replace(weights[0], ptq=self.ptq, effort=self._effort), weights[1]
+                    return replace(made, ptq=self.ptq, effort=self._effort), ranges
         done = self._job.run(staging.bundle, staging.scratch, progress)
         recipe = widen_noisy_regions(self.config, done.ranges, done.recipe)
         return Quantization(
@@ -123,48 +115,26 @@ class FromCheckpoint:
         ), done.ranges
 
 
-@dataclass(frozen=True)
 class FromBundle:
-    earlier: Bundle
-    config: ModelConfig
-    tokenizer: TokenizerSpec
-    recipe: Recipe
-    source: Source
-    key: str
-    name: str
-    ptq: str
     notes: tuple[str, ...] = ()
     checkpoint: Checkpoint | None = None
     methods: Methods | None = None
     own_samples: tuple[Sample, ...] = ()
 
-    @classmethod
-    def open(cls, request: ExportRequest) -> "FromBundle":
+    def __init__(self, request: ExportRequest) -> None:
         bundle = Bundle(request.model)
         made, source, asked = bundle.manifest.quantization, bundle.manifest.source, request.quantization
         same = QuantizationRequest(ptq=asked.ptq and made.ptq, effort=asked.effort and made.effort)
-        if (
-            asked != same
-            or request.params
-            or request.tokenizer
-            or request.image_size not in (None, source.image_size)
-        ):
+        resized = request.image_size not in (None, source.image_size)
+        if asked != same or request.params or request.tokenizer or resized:
             raise UsageError(
                 f"{request.model} is a bundle, already quantized to {made.ptq}. From it, export can change the chip, "
                 f"context, prefill, shards, cache bits and draft model. "
                 f"For anything else, export {source.name} again."
             )
-        recipe = Recipe(made.matrices, made.activations)
-        return cls(
-            earlier=bundle,
-            config=bundle.config,
-            tokenizer=bundle.tokenizer,
-            recipe=recipe,
-            source=source,
-            key=made.key,
-            name=source.name,
-            ptq=made.ptq,
-        )
+        self.earlier, self.config, self.tokenizer = bundle, bundle.config, bundle.tokenizer
+        self.source, self.name = source, source.name
+        self.recipe, self.key, self.ptq = Recipe(made.matrices, made.activations), made.key, made.ptq
 
     def write_weights(self, staging: Staging, output: Path, progress: Progress) -> Weights:
         return _copy_weights(self.earlier, staging, progress)
@@ -174,11 +144,7 @@ Origin = FromCheckpoint | FromBundle
 
 
 def open_origin(request: ExportRequest) -> Origin:
-    return FromBundle.open(request) if is_bundle(user_path(request.model)) else FromCheckpoint(request)
-
-
-def with_cache_of(quantization: Quantization, recipe: Recipe) -> Quantization:
-    return replace(quantization, activations=quantization.activations | {CACHE: recipe.activations[CACHE]})
+    return FromBundle(request) if is_bundle(user_path(request.model)) else FromCheckpoint(request)
 
 
 def _copy_weights(bundle: Bundle, staging: Staging, progress: Progress) -> Weights:
@@ -192,11 +158,6 @@ def _copy_weights(bundle: Bundle, staging: Staging, progress: Progress) -> Weigh
         with replacing(staging.bundle / name) as scratch:
             shutil.copyfile(path, scratch)
     return bundle.manifest.quantization, ranges
-
-
-def _notes(config: ModelConfig) -> list[str]:
-    note = "The residual stream isn't rotated, because this model norms each block's output."
-    return [note] if config.output_norms else []
 
 
 def _data_notes(given_tokens: int, has_held_out: bool) -> list[str]:

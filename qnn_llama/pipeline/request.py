@@ -90,9 +90,8 @@ class ExportRequest:
             return self.output.resolve()
         name, chips = re.sub(r"[^\w.-]+", "-", Path(source).name), "+".join(chip.name for chip in self.chips)
         mark = hashlib.sha256(os.fsencode(source)).hexdigest()[:6]
-        plain, marked = (
-            Path("bundles", f"{each}-{chips}-{ptq}").resolve() for each in (name, f"{name}-{mark}")
-        )
+        plain = Path("bundles", f"{name}-{chips}-{ptq}").resolve()
+        marked = Path("bundles", f"{name}-{mark}-{chips}-{ptq}").resolve()
         return marked if marked.exists() or _holds_another_model(plain, source) else plain
 
 

@@ -39,11 +39,8 @@ def check_destination(output: Path) -> None:
     if output.exists() and not (output.is_dir() and (is_bundle(output) or not any(output.iterdir()))):
         raise BundleError(f"{output} isn't a bundle, so it is left alone. Choose another folder with -o.")
     check_swappable(output, BundleError)
-    draft = output / DRAFT_FOLDER
-    if (
-        os.path.lexists(draft)
-        and f'"{DRAFT_FOLDER}/{MANIFEST}"'.encode() not in (output / MANIFEST).read_bytes()
-    ):
+    draft, listed = output / DRAFT_FOLDER, f'"{DRAFT_FOLDER}/{MANIFEST}"'.encode()
+    if os.path.lexists(draft) and listed not in (output / MANIFEST).read_bytes():
         raise BundleError(f"{draft} is yours, but a bundle keeps that name for its draft model. Rename it.")
     root = staging_folder(output)
     ours = root.is_dir() and ((root / _LOCK).exists() or (root / _MARK).exists() or not any(root.iterdir()))

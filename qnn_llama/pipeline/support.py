@@ -21,9 +21,8 @@ def fit_to_chip(config: ModelConfig, recipe: Recipe, chip: Chip, cache_bits: int
             raise UsageError(f"{chip} has Hexagon v{chip.hexagon}, with no 16-bit cache. Use --cache-bits 8.")
         recipe = recipe.with_activations({CACHE: "uint8"})
     if missing := _missing(config, recipe, chip):
-        working = [
-            name for name, rules in schemes().items() if not _missing(config, resolve(config, [rules]), chip)
-        ]
+        recipes = {name: resolve(config, [rules]) for name, rules in schemes().items()}
+        working = [name for name, each in recipes.items() if not _missing(config, each, chip)]
         remedy = f"These schemes work on it: {', '.join(working)}" if working else "Choose a newer chip"
         raise UsageError(f"{chip}, with Hexagon v{chip.hexagon}, lacks {missing}. {remedy}.")
     return recipe
