@@ -90,13 +90,11 @@ def megabytes(size: float) -> str:
 
 
 def device_lines(facts: dict[str, Any]) -> dict[str, str]:
-    download, memory = facts["download_bytes"], facts["device_memory_bytes"]
+    download, held = facts["download_bytes"], facts["device_memory_bytes"]
     return {
         "Adapters": ", ".join(facts["adapters"]),
         "Download": f"{readable_size(download)} in an app, before a store compresses it" if download else "",
-        "Memory": f"about {readable_size(memory)} on the device, with one full conversation"
-        if memory
-        else "",
+        "Memory": f"about {readable_size(held)} on the device, with one full conversation" if held else "",
     }
 
 

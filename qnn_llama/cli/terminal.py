@@ -92,9 +92,8 @@ class Terminal:
                 chat.session.copy_from(session)
                 chat.session.template_args = session.template_args
                 session.close()
-                return self._changed(
-                    f"Going on with {f'the adapter {argument}' if argument else 'no adapter'}."
-                )
+                adapter = f"the adapter {argument}" if argument else "no adapter"
+                return self._changed(f"Going on with {adapter}.")
             case "/image", True:
                 chat.images.append(existing_file(_unquoted(argument)))
                 return f"The next message has {len(chat.images)} image(s)."
@@ -109,17 +108,16 @@ class Terminal:
     def _system(self, text: str) -> str:
         messages = self.chat.session.messages
         if not text:
-            return next(
-                (str(m["content"]) for m in messages if m["role"] == "system"), "There is no system prompt."
-            )
+            prompts = (str(message["content"]) for message in messages if message["role"] == "system")
+            return next(prompts, "There is no system prompt.")
         others = [message for message in messages if message["role"] != "system"]
         self.chat.session.messages = [{"role": "system", "content": text}, *others]
         return self._changed("The system prompt is replaced.")
 
     def _schema(self, given: str) -> str:
-        schema = (
-            read_value(given) if given.startswith("{") else read_schema(_unquoted(given)) if given else None
-        )
+        schema = None
+        if given:
+            schema = read_value(given) if given.startswith("{") else read_schema(_unquoted(given))
         self.chat.options |= dict.fromkeys(CONSTRAINTS) | {"json_schema": schema}
         return "Replies now follow the schema." if given else "Replies are free text."
 

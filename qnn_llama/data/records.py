@@ -246,9 +246,8 @@ def _tool_calls(value: Any) -> list[dict[str, Any]]:
         if not isinstance(function.get("name"), str) or (given and len(arguments) != 1):
             return []
         named = {"name": function["name"], "arguments": arguments[0] if arguments else {}}
-        calls.append(
-            {"type": "function", "function": named} | {key: call[key] for key in {"id"} & call.keys()}
-        )
+        identified = {"id": call["id"]} if "id" in call else {}
+        calls.append({"type": "function", "function": named} | identified)
     return calls
 
 

@@ -43,9 +43,8 @@ def encode_document(tokenizer: Tokenizer, document: Document) -> list[int]:
 
 def is_rendered(tokenizer: Tokenizer, text: str) -> bool:
     """Whether a text is already in the chat template: it opens with a token that frames turns."""
-    return any(
-        first in tokenizer.conventions.turn_marks for first in tokenizer.encode_rendered(text[:100])[:1]
-    )
+    ids = tokenizer.encode_rendered(text[:100])
+    return bool(ids) and ids[0] in tokenizer.conventions.turn_marks
 
 
 def as_rendered_text(tokenizer: Tokenizer, conversation: Conversation) -> str | None:

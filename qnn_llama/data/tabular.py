@@ -61,11 +61,10 @@ def _rows(value: Any, alone: bool, skip: Skip) -> Iterable[Any]:
     if name := next((key for key in _COLLECTIONS if isinstance(record.get(key), list | LongValue)), None):
         for key in record.keys() - {name, *_PANDAS_KEYS}:
             skip(key)
+        rows = record[name]
         if isinstance(columns := record.get("columns"), list):  # pandas' orient="split"
-            return (
-                dict(zip(columns, row, strict=True)) if isinstance(row, list) else row for row in record[name]
-            )
-        return _rows(record[name], True, skip)
+            return (dict(zip(columns, row, strict=True)) if isinstance(row, list) else row for row in rows)
+        return rows
     by_row = all(key.isdigit() for key in record) or all(_is_record(item) for item in record.values())
     return value.values() if alone and by_row else [value]  # pandas' orient="index"
 

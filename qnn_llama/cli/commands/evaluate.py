@@ -55,27 +55,19 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Compare an engine with float: by KL and perplexity on text, or by its answers to your --task."""
-    common: dict[str, Any] = {
-        "adapter": adapter,
-        "checkpoint": checkpoint,
-        "report": report,
-        "serial": serial,
-    }
+    common = _given(adapter=adapter, checkpoint=checkpoint, report=report, serial=serial)
     for_text = _given(text=text, windows=windows, window=window)
     for_task = _given(rows=rows, system=system, max_new_tokens=max_new_tokens)
     if task is None:
-        _refuse(
-            for_task | _given(min_score=min_score, schema=schema, template_arg=template_arg or None),
-            "needs --task FILE. Add that, or leave it out",
-        )
+        for_task |= _given(min_score=min_score, schema=schema, template_arg=template_arg or None)
+        _refuse(for_task, "needs --task FILE. Add that, or leave it out")
         _score_text(bundle, engine, common | for_text, as_json)
         return
     _refuse(for_text, "is for KL and perplexity, and --task scores answers. Run eval once for each")
     if min_score is not None and not 0 <= min_score <= 1:
         raise UsageError(f"--min-score can't be {min_score:g}. Give a share from 0 to 1, such as 0.95.")
-    for_task |= _given(
-        json_schema=schema and read_schema(schema), template_args=read_template_args(template_arg)
-    )
+    for_task |= _given(json_schema=schema and read_schema(schema))
+    for_task["template_args"] = read_template_args(template_arg)
     with output.showing_progress() as progress:
         result = qnn_llama.evaluate_task(bundle, task, engine, **common, **for_task, progress=progress)
     passed = min_score is None or result.score >= min_score
@@ -106,7 +98,7 @@ def _score_text(bundle: str, engine: str, options: dict[str, Any], as_json: bool
         quality = qnn_llama.evaluate(bundle, engine, **options, progress=progress)
         if problem := warning(quality):
             progress.note(problem)
-    result = {"engine": engine, **_given(adapter=options["adapter"]), **asdict(quality)}
+    result = {"engine": engine, **_given(adapter=options.get("adapter")), **asdict(quality)}
     if as_json:
         output.print_json(result)
     else:
@@ -126,9 +118,8 @@ def _print_task(result: "TaskScore") -> None:
         output.print_facts({label: repr(_shortened(text)) for label, text in texts.items()})
         print()
     low, high = (100 * bound for bound in result.interval)
-    more = f"; the first {_ROWS_PRINTED} are above, and --json has all" * (
-        len(result.changed) > _ROWS_PRINTED
-    )
+    is_cut = len(result.changed) > _ROWS_PRINTED
+    more = f"; the first {_ROWS_PRINTED} are above, and --json has all" if is_cut else ""
     lines = {result.engine: right(result.score), "float": right(result.float_score)}
     if result.engine != "float":
         lines |= {

@@ -7,13 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import qnn_llama
-from qnn_llama.cli.output import (
-    command_line,
-    export_time_line,
-    megabytes,
-    print_facts,
-    showing_progress,
-)
+from qnn_llama.cli.output import command_line, export_time_line, megabytes, print_facts, showing_progress
 from qnn_llama.errors import UsageError
 
 
@@ -105,22 +99,18 @@ def _print_result(path: Path, report: Path | None) -> None:
     bundle = Bundle(path)
     facts, quality = summarize(bundle), bundle.manifest.quality
     name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    prompt = (
-        '"What is the capital of France?"'
-        if bundle.manifest.chat.chat_template
-        else '--raw "Once upon a time"'
-    )
+    chats = bundle.manifest.chat.chat_template
+    prompt = '"What is the capital of France?"' if chats else '--raw "Once upon a time"'
     binaries, whole = megabytes(facts["context_binary_bytes"]), megabytes(facts["bundle_bytes"])
+    compiled = facts["compiled"]
     lines = {
         "Bundle": name,
-        "Size": f"{binaries} of context binaries, {whole} in all" if facts["compiled"] else whole,
+        "Size": f"{binaries} of context binaries, {whole} in all" if compiled else whole,
         **quality_lines(facts),
         "Adapters": ", ".join(facts["adapters"]),
         "Time": export_time_line(facts),
         "Report": str(report or ""),
-        "To compile": ""
-        if facts["compiled"]
-        else f"copy it to x86-64 Linux, and run: {bundle.compile_command}",
+        "To compile": "" if compiled else f"copy it to x86-64 Linux, and run: {bundle.compile_command}",
         "Next": f"{command_line('run', name)} {prompt}",
     }
     print_facts(lines)

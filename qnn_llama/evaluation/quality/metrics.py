@@ -29,8 +29,8 @@ def compare(windows: Iterable[tuple[Sequence[int], torch.Tensor, torch.Tensor]])
             loss += _loss(actual[rows], following)
             float_loss += _loss(expected[rows], following)
         positions, predictions = positions + len(ids), predictions + len(ids) - 1
-    perplexities = (math.exp(min(total / predictions, 700)) for total in (loss, float_loss))
-    return Quality(next(perplexities), next(perplexities), kl / positions, agreed / positions, positions)
+    perplexity, float_perplexity = (math.exp(min(total / predictions, 700)) for total in (loss, float_loss))
+    return Quality(perplexity, float_perplexity, kl / positions, agreed / positions, positions)
 
 
 def _loss(logits: torch.Tensor, following: torch.Tensor) -> float:

@@ -50,16 +50,9 @@ class Simulation:
         hidden: torch.Tensor,
         observer: Observer | None = None,
     ) -> torch.Tensor:
+        config, encodings, damped_from = self.config, self.encodings, self.damped_from
         return run_layer(
-            self.config,
-            index,
-            weights,
-            sample,
-            hidden,
-            self.encodings,
-            observer,
-            self.adapter,
-            self.damped_from,
+            config, index, weights, sample, hidden, encodings, observer, self.adapter, damped_from
         )
 
     def embed(self, samples: Sequence[Sample]) -> list[torch.Tensor]:
@@ -83,13 +76,12 @@ def held_out_samples(config: ModelConfig, tokenizer: Tokenizer) -> list[Sample]:
 
 def float_layers(model: TransformedModel, samples: Sequence[Sample]) -> Iterator[list[torch.Tensor]]:
     """Each sample's stream, after the embedding and then after each layer."""
-    hidden = embed_samples(model.config, samples, model.embedding)
+    config = model.config
+    hidden = embed_samples(config, samples, model.embedding)
     yield hidden
-    for index in range(len(model.config.layers)):
+    for index in range(len(config.layers)):
         weights = FloatWeights(model.layer(index))
-        hidden = [
-            run_layer(model.config, index, weights, *pair) for pair in zip(samples, hidden, strict=True)
-        ]
+        hidden = [run_layer(config, index, weights, *pair) for pair in zip(samples, hidden, strict=True)]
         del weights
         yield hidden
 

@@ -99,10 +99,10 @@ def score_task(
     # One model at a time, so that memory holds only one.
     engines = dict.fromkeys((subject.engine, "float"))
     given = {engine: _answers(subject, engine, questions, options, progress) for engine in engines}
-    rows = (
-        ScoredRow(q.row, q.shown, q.expected, *pair, *(same_answer(q.expected, answer) for answer in pair))
-        for q, pair in zip(questions, zip(given[subject.engine], given["float"], strict=True), strict=True)
-    )
+    rows = []
+    for question, answer, float_answer in zip(questions, given[subject.engine], given["float"], strict=True):
+        right = same_answer(question.expected, answer), same_answer(question.expected, float_answer)
+        rows.append(ScoredRow(question.row, question.shown, question.expected, answer, float_answer, *right))
     return TaskScore(subject.engine, subject.adapter, tuple(rows))
 
 

@@ -22,9 +22,8 @@ class Question:
     prompt: str | list[Message]  # text is continued as it is, and messages go through the chat template
     expected: str
     tools: list[dict[str, Any]] | None = None
-    calls: list[dict[str, Any]] | None = (
-        None  # if the expected answer is tool calls, which `expected` spells as JSON
-    )
+    # If the expected answer is tool calls, which `expected` spells as JSON.
+    calls: list[dict[str, Any]] | None = None
 
     @property
     def shown(self) -> str:
@@ -40,20 +39,16 @@ def read_questions(
         if len(questions) == MAX_ROWS:
             raise UsageError(f"{file.path} has over {MAX_ROWS:,} rows. Score its first ones with --rows.")
         if not (question := _question(row, document, tokenizer)):
-            raise UsageError(
-                " ".join(
-                    [f"Row {row} of {file.path} doesn't have both a request and its answer.", *file.notes]
+            problem = f"Row {row} of {file.path} doesn't have both a request and its answer."
+            remedy = "Give messages that end with the assistant's, or columns such as prompt and completion."
+            raise UsageError(" ".join([problem, *file.notes, remedy]))
+        if system is not None:
+            if isinstance(question.prompt, str):
+                raise UsageError(
+                    f"Row {row} of {file.path} is continued as plain text, so it takes no --system."
                 )
-                + " Give messages that end with the assistant's, or columns such as prompt and completion."
-            )
-        if system is not None and isinstance(question.prompt, str):
-            raise UsageError(f"Row {row} of {file.path} is continued as plain text, so it takes no --system.")
-        if (
-            system is not None
-            and isinstance(question.prompt, list)
-            and question.prompt[0]["role"] != "system"
-        ):
-            question.prompt.insert(0, {"role": "system", "content": system})
+            if question.prompt[0]["role"] != "system":
+                question.prompt.insert(0, {"role": "system", "content": system})
         questions.append(question)
     return questions
 
@@ -93,6 +88,5 @@ def _from_rendered_text(row: int, text: str, tokenizer: Tokenizer) -> Question |
 
 
 def spelled_calls(calls: list[dict[str, Any]]) -> str:
-    return json.dumps(
-        [{key: call[key] for key in ("name", "arguments")} for call in calls], ensure_ascii=False
-    )
+    bare = [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
+    return json.dumps(bare, ensure_ascii=False)
