@@ -3,7 +3,7 @@
 uv run scripts/bench_ablation.py TEXT 16a4w fast all rotation=0 balancing=0 correction=0
 uv run scripts/bench_ablation.py TEXT 8a8w fast plain
 
-Each argument is a run. It changes fields of quantizers.methods.Methods, separated by commas; `plain` is
+Each argument is a run. It changes fields of quantizers.recipes.methods.Methods, separated by commas; `plain` is
 rounding to the nearest with min-max ranges, and no region widened.
 """
 
@@ -41,9 +41,8 @@ def ablate(text: str, scheme: str, effort: str, run: str) -> float:
     if run == "plain":
         methods, recipe = Methods(tokens=4096), replace(recipe, widen_above_kl=None)
     elif run != "all":
-        methods = replace(
-            methods, **{name: int(value) for name, value in (c.split("=") for c in run.split(","))}
-        )
+        changes = (change.split("=") for change in run.split(","))
+        methods = replace(methods, **{name: int(value) for name, value in changes})
     ids = tokenizer.encode(text[: 32 * WINDOWS * WINDOW])[: WINDOWS * WINDOW]
     samples = [Sample(tuple(ids[start : start + WINDOW])) for start in range(0, len(ids), WINDOW)]
     windows = shuffled_passages(config, tokenizer, built_in_calibration(), methods.tokens)
@@ -53,9 +52,8 @@ def ablate(text: str, scheme: str, effort: str, run: str) -> float:
             checkpoint=checkpoint, tokenizer=tokenizer, recipe=recipe, methods=methods, passages=windows
         )
         done = job.run(folder, folder, Progress())
-        encodings = choose_encodings(
-            config, done.ranges, widen_noisy_regions(config, done.ranges, recipe).activations
-        )
+        widened = widen_noisy_regions(config, done.ranges, recipe)
+        encodings = choose_encodings(config, done.ranges, widened.activations)
         model = TransformedModel(checkpoint, load_settings(folder / TRANSFORMS_FILE))
         simulation = Simulation(config, lambda file: load_weights(folder / file), encodings)
         return measure(model, simulation, samples, lambda: None)[0].kl
@@ -64,7 +62,5 @@ def ablate(text: str, scheme: str, effort: str, run: str) -> float:
 if __name__ == "__main__":
     file, scheme, effort, *runs = sys.argv[1:]
     for run in runs:
-        print(
-            f"{scheme} | {effort} | {run} | KL {ablate(Path(file).read_text('utf-8'), scheme, effort, run):.4f}",
-            flush=True,
-        )
+        kl = ablate(Path(file).read_text("utf-8"), scheme, effort, run)
+        print(f"{scheme} | {effort} | {run} | KL {kl:.4f}", flush=True)

@@ -5,7 +5,6 @@ uv run scripts/bench_adapters.py wiki.test.raw WORK
 The adapters and bundles are kept in WORK, and those that are there already are used again.
 """
 
-import argparse
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
+import typer
 from tasks import TASKS, Conversation, conversations
 
 import qnn_llama
@@ -42,9 +42,8 @@ def train(task: str, tokenizer: Tokenizer, folder: Path) -> None:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=STEPS, pct_start=0.1)
     for start in range(0, len(rows), BATCH):
         batch = rows[start : start + BATCH]
-        inputs = tokenizer.pad(
-            {"input_ids": [chat_ids(tokenizer, row) for row in batch]}, return_tensors="pt"
-        )
+        ids = [chat_ids(tokenizer, row) for row in batch]
+        inputs = tokenizer.pad({"input_ids": ids}, return_tensors="pt")
         answers = inputs["attention_mask"].bool().clone()
         for number, row in enumerate(batch):
             answers[number, : len(chat_ids(tokenizer, row[:-1]))] = False
@@ -73,30 +72,26 @@ def decode_bytes(path: Path) -> int:
     return step_traffic(bundle, min(bundle.plan.shapes)).total_bytes
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("text", type=Path, help="its first 8 windows of 512 tokens are scored")
-    parser.add_argument("work", type=Path)
-    options = parser.parse_args()
+def main(text: Path, work: Path) -> None:
+    """The first 8 windows of 512 tokens of TEXT are scored."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(qnn_llama.DEFAULT_MODEL, padding_side="right")
-    plain, bundle = options.work / "plain", options.work / "adaptable"
-    for task in (task for task in TASKS if not (options.work / task).exists()):
-        train(task, tokenizer, options.work / task)
+    plain, bundle = work / "plain", work / "adaptable"
+    for task in (task for task in TASKS if not (work / task).exists()):
+        train(task, tokenizer, work / task)
     if not is_bundle(plain):
         qnn_llama.export(soc="SM8650", output=plain)
     if not is_bundle(bundle):
         qnn_llama.export(plain, soc="SM8650", adapter_rank=RANK, output=bundle)
     print(f"A decode step: {decode_bytes(bundle):,} bytes, and {decode_bytes(plain):,} without adapters")
-    ids = tokenizer(options.text.read_text("utf-8")[:40_000])["input_ids"]
+    ids = tokenizer(text.read_text("utf-8")[:40_000])["input_ids"]
     windows = [ids[start : start + 512] for start in range(0, 8 * 512, 512)]
     tests = {task: conversations(task, TEST_ROWS, seed=1) for task in TASKS}
     for task, rows in tests.items():
-        started, folder = time.perf_counter(), options.work / task
-        subprocess.run(
-            [sys.executable, "-m", "qnn_llama", "adapt", bundle, folder, "--name", task], check=True
-        )
+        started, folder = time.perf_counter(), work / task
+        command = [sys.executable, "-m", "qnn_llama", "adapt", bundle, folder, "--name", task]
+        subprocess.run(command, check=True)
         print(f"{task}: adapt took {time.perf_counter() - started:.0f} s", flush=True)
-        texts = {options.text.name: windows, "its task": [chat_ids(tokenizer, row) for row in rows]}
+        texts = {text.name: windows, "its task": [chat_ids(tokenizer, row) for row in rows]}
         print(f"{task}: KL to PEFT {kl_to_peft(bundle, task, folder, texts)}", flush=True)
     right = dict.fromkeys(TASKS, 0)
     with qnn_llama.load(bundle) as model:
@@ -109,4 +104,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

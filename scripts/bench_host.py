@@ -68,9 +68,8 @@ class NoGraphs:
         started = process_time()
         if LOGITS.name in graph.outputs:
             outputs = {LOGITS: self._noise[:width].copy()}
-            np.put_along_axis(
-                outputs[LOGITS], self.words(width, 5), np.arange(16, 21, dtype=np.float32), axis=1
-            )
+            peaks = np.arange(16, 21, dtype=np.float32)
+            np.put_along_axis(outputs[LOGITS], self.words(width, 5), peaks, axis=1)
         else:
             outputs = {graph.ports[name]: np.ones(t.shape, np.float32) for name, t in graph.outputs.items()}
         self.seconds += process_time() - started

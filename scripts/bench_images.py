@@ -3,13 +3,13 @@
 uv run scripts/bench_images.py BUNDLE PHOTO...
 """
 
-import argparse
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
+import typer
 from transformers.image_utils import load_image
 
 import qnn_llama
@@ -31,38 +31,25 @@ def logits_along(model: HostModel, photo: Path, prompt: list[int], answer: list[
         return torch.from_numpy(np.concatenate([*sequence.prefill(prompt + answer[:-1], read=len(answer))]))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("bundle", type=Path)
-    parser.add_argument("photos", type=Path, nargs="+")
-    parser.add_argument("--engine", default="sim")
-    options = parser.parse_args()
-    source, divergences = Bundle(options.bundle).manifest.source, []
+def main(bundle: Path, photos: list[Path], engine: str = "sim") -> None:
+    source, divergences = Bundle(bundle).manifest.source, []
     sizes = {"size": {"longest_edge": source.image_size}} if source.image_size else {}
     processor = transformers.AutoProcessor.from_pretrained(source.name, backend="pil", **sizes)
     reference = transformers.AutoModelForImageTextToText.from_pretrained(source.name, dtype=torch.float32)
     parts = [{"type": "image"}, {"type": "text", "text": QUESTION}]
     text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
-    with qnn_llama.load(options.bundle, options.engine) as model:
-        for photo in options.photos:
+    greedy = {"max_new_tokens": ANSWER_TOKENS, "do_sample": False}
+    with qnn_llama.load(bundle, engine) as model:
+        for photo in photos:
             inputs = processor(text=text, images=[load_image(str(photo))], return_tensors="pt")
-            made = reference.generate(
-                **inputs,
-                max_new_tokens=ANSWER_TOKENS,
-                do_sample=False,
-                output_logits=True,
-                return_dict_in_generate=True,
-            )
+            made = reference.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
             prompt = inputs["input_ids"][0].tolist()
             answer = made.sequences[0, len(prompt) :].tolist()
-            divergences.append(
-                kl_divergence(torch.cat(made.logits), logits_along(model, photo, prompt, answer))
-            )
-            print(
-                f"{photo.name}: KL {divergences[-1].mean():.4f} on {processor.decode(answer)!r}", flush=True
-            )
+            kl = kl_divergence(torch.cat(made.logits), logits_along(model, photo, prompt, answer))
+            divergences.append(kl)
+            print(f"{photo.name}: KL {kl.mean():.4f} on {processor.decode(answer)!r}", flush=True)
     print(f"KL {torch.cat(divergences).mean():.4f} over {sum(map(len, divergences))} tokens")
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -17,15 +17,9 @@ from qnn_llama.data.documents import DataFile
 from qnn_llama.evaluation.quality.metrics import kl_divergence
 from qnn_llama.evaluation.quality.scoring import evaluation_samples
 
-ROWS = (
-    *(
-        f"{scheme}:{effort}"
-        for scheme in ("16a8w", "16a4w_block", "16a4w", "8a8w")
-        for effort in ("fast", "best")
-    ),
-    "16a16w:fast",
-    "fp16:fast",
-)
+ROUNDED = ("16a8w", "16a4w_block", "16a4w", "8a8w")  # the schemes in which the effort matters
+ROWS = [f"{scheme}:{effort}" for scheme in ROUNDED for effort in ("fast", "best")]
+ROWS += ["16a16w:fast", "fp16:fast"]
 
 
 def emulator_kl(path: Path, text: Path, tokens: int) -> tuple[float, float]:
@@ -35,9 +29,8 @@ def emulator_kl(path: Path, text: Path, tokens: int) -> tuple[float, float]:
     for engine in ("float", "sim", "htp"):
         with qnn_llama.load(path, engine) as model:
             logits.append(torch.from_numpy(model.logits(sample.ids)))
-    return float(kl_divergence(logits[1], logits[2]).mean()), float(
-        kl_divergence(logits[0], logits[1]).mean()
-    )
+    exact, simulated, emulated = logits
+    return float(kl_divergence(simulated, emulated).mean()), float(kl_divergence(exact, simulated).mean())
 
 
 def main() -> None:
@@ -58,12 +51,11 @@ def main() -> None:
         cells = [
             f"KL {quality.kl:.4f}",
             f"perplexity {quality.perplexity:.2f} ({quality.float_perplexity:.2f})",
+            f"top-1 {quality.top1:.1%}",
+            f"export {Bundle(path).manifest.export_seconds:.0f} s",
         ]
-        cells += [f"top-1 {quality.top1:.1%}", f"export {Bundle(path).manifest.export_seconds:.0f} s"]
-        cells += [
-            f"{text.name} KL {qnn_llama.evaluate(path, text=text, windows=2).kl:.4f}"
-            for text in options.other
-        ]
+        for text in options.other:
+            cells.append(f"{text.name} KL {qnn_llama.evaluate(path, text=text, windows=2).kl:.4f}")
         if options.emulator_tokens:
             emulated, simulated = emulator_kl(path, options.text, options.emulator_tokens)
             cells.append(f"emulator to sim {emulated:.4f} (sim to float {simulated:.4f})")

@@ -53,9 +53,8 @@ def endless(bundle: str, engine: str = "sim", context: int = 256, turns: int = 2
             right, slides = right + (capital in reply.text), slides + (reply.dropped_tokens > 0)
             if turn % 25 == 0:
                 memory = psutil.Process().memory_info().rss / 1e6
-                print(
-                    f"{engine} turn {turn}: {right} right, {slides} slides, {memory:.0f} MB, {reply.text!r}"
-                )
+                counts = f"{right} right, {slides} slides"
+                print(f"{engine} turn {turn}: {counts}, {memory:.0f} MB, {reply.text!r}")
 
 
 @app.command()

@@ -34,10 +34,9 @@ def transformers_speed(checkpoint: str, dtype: torch.dtype) -> float:
 
 
 def main(bundle: str) -> None:
+    checkpoint = Bundle(bundle).manifest.source.name
     for dtype in (torch.float32, torch.bfloat16):
-        print(
-            f"transformers, {dtype}: {transformers_speed(Bundle(bundle).manifest.source.name, dtype):.1f} tokens/s"
-        )
+        print(f"transformers, {dtype}: {transformers_speed(checkpoint, dtype):.1f} tokens/s")
     for updater in ("smart_mask", "shift_pointer"):
         with qnn_llama.load(bundle, "sim", updater) as model:
             print(f"sim, {updater}: {tokens_per_second(model.session().feed):.1f} tokens/s")

@@ -48,9 +48,8 @@ def main(
                 equal += plain.tokens == reply.tokens
                 plain_kinds[case["kind"]].append(plain.stats)
             kinds[case["kind"]].append(reply.stats)
-            typer.echo(
-                f"{case['kind']:10} {tokens_per_call([reply.stats]):5.2f} {reply.text!r:.90}", err=True
-            )
+            rate = tokens_per_call([reply.stats])
+            typer.echo(f"{case['kind']:10} {rate:5.2f} {reply.text!r:.90}", err=True)
 
     print(json.dumps(summary(kinds)))
     if compare:
@@ -64,10 +63,9 @@ def summary(kinds: dict[str, list[Stats]]) -> dict[str, object]:
         "tokens_per_call": {kind: round(tokens_per_call(group), 2) for kind, group in groups.items()},
         "mb_per_token": {kind: round(megabytes_per_token(group), 1) for kind, group in groups.items()},
         "replies": len(replies),
-        **{
-            key: sum(getattr(s, key) for s in replies)
-            for key in ("generated_tokens", "decode_calls", "draft_calls")
-        },
+        "generated_tokens": sum(stats.generated_tokens for stats in replies),
+        "decode_calls": sum(stats.decode_calls for stats in replies),
+        "draft_calls": sum(stats.draft_calls for stats in replies),
     }
 
 

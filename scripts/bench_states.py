@@ -23,12 +23,7 @@ from qnn_llama.evaluation.quality.metrics import kl_divergence
 
 CONTEXT, BATCH, TRAINED_TOKENS = 1024, 4, 128
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
-SIZES |= {
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": CONTEXT,
-}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 KINDS = {
     "lfm2": {"full_attn_idxs": [2], "block_auto_adjust_ff_dim": False},
     "qwen3_5_text": {
@@ -45,19 +40,16 @@ HELD_OUT = "argparse.py"
 def byte_tokenizer() -> Tokenizer:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
 def train(kind: str, ids: torch.Tensor, steps: int, folder: Path) -> None:
     torch.manual_seed(0)
     torch.set_flush_denormal(True)  # decays underflow, and denormal numbers are slow
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **SIZES, **KINDS[kind])
-    )
+    config = transformers.AutoConfig.for_model(kind, max_position_embeddings=CONTEXT, **SIZES, **KINDS[kind])
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         # transformers starts every head with a memory of one token. These start with 5 to 5,000, as published ones do.
         if name.endswith("A_log"):
@@ -102,22 +94,14 @@ def main() -> None:
         if not ((folder := options.work / kind) / "tokenizer.json").exists():
             train(kind, torch.tensor(tokenizer.encode("".join(texts.values())).ids), options.steps, folder)
         with torch.no_grad():
-            expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits[
-                0
-            ]
+            reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+            expected = reference(torch.tensor([ids])).logits[0]
         for dtype in ("float16", "uint16"):
             bundle, recipe = options.work / f"{kind}-{dtype}", options.work / f"{dtype}.yaml"
             recipe.write_text(f"activations: {{state: {dtype}}}")
             if not is_bundle(bundle):
-                qnn_llama.export(
-                    folder,
-                    soc="SM8650",
-                    ptq="16a16w",
-                    context=CONTEXT,
-                    prefill=64,
-                    recipe=recipe,
-                    output=bundle,
-                )
+                sizes = {"context": CONTEXT, "prefill": 64}
+                qnn_llama.export(folder, soc="SM8650", ptq="16a16w", recipe=recipe, output=bundle, **sizes)
             for engine in options.engines:
                 print(f"| {kind} | {dtype} | {engine} | {drift(bundle, engine, ids, expected)} |", flush=True)
 

@@ -1,8 +1,8 @@
 """The compiler's own time estimate for one of our layers, beside the formula that `show` uses.
 
-uv run --with onnx scripts/bench_time.py
-uv run --with onnx scripts/bench_time.py llama-3.2-1b --bits 4 --contexts 4096 --widths 1 16 32 64 128 256
-uv run --with onnx scripts/bench_time.py llama-3.2-1b --bits 4 --contexts 4096 --widths 128 --by-op
+uv run scripts/bench_time.py
+uv run scripts/bench_time.py llama-3.2-1b --bits 4 --contexts 4096 --widths 1 16 32 64 128 256
+uv run scripts/bench_time.py llama-3.2-1b --bits 4 --contexts 4096 --widths 128 --by-op
 
 The compiler gives a time only for chips such as QCS9100, and only to ONNX Runtime. So the layer's QNN ops are
 written as a quantized ONNX model, which ONNX Runtime turns back into those ops. 4-bit weights have no blocks here.
@@ -52,22 +52,18 @@ class OnnxModel:
         self._nodes, self._constants = [], []
         for op in ops:
             for result, output in zip(self._op(op), op.outputs, strict=True):
-                self._nodes.append(
-                    helper.make_node("QuantizeLinear", [result, *self._scale(output)], [output.name])
-                )
+                inputs = [result, *self._scale(output)]
+                self._nodes.append(helper.make_node("QuantizeLinear", inputs, [output.name]))
         tensors = {tensor.name: tensor for op in ops for tensor in (*op.inputs, *op.outputs)}.values()
-        inputs, outputs = (
-            [
-                helper.make_tensor_value_info(t.name, helper.np_dtype_to_tensor_dtype(t.dtype), t.shape)
-                for t in tensors
-                if t.kind == kind
-            ]
-            for kind in ("APP_WRITE", "APP_READ")
+        ports = defaultdict(list)
+        for tensor in tensors:
+            dtype = helper.np_dtype_to_tensor_dtype(tensor.dtype)
+            ports[tensor.kind].append(helper.make_tensor_value_info(tensor.name, dtype, tensor.shape))
+        graph = helper.make_graph(
+            self._nodes, "layer", ports["APP_WRITE"], ports["APP_READ"], self._constants
         )
-        graph = helper.make_graph(self._nodes, "layer", inputs, outputs, self._constants)
-        self.bytes = helper.make_model(
-            graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11
-        ).SerializeToString()
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
+        self.bytes = model.SerializeToString()
 
     def _op(self, op: QnnOp) -> list[str]:
         inputs, parameters = [self._real(tensor) for tensor in op.inputs], op.parameters
@@ -95,11 +91,8 @@ class OnnxModel:
     def _real(self, tensor: QnnTensor) -> str:
         if isinstance(encoding := tensor.encoding, ChannelScales):
             dtype = ml_dtypes.int4 if encoding.bits == 4 else np.int8
-            parts = (
-                tensor.data.transpose(3, 2, 0, 1).astype(dtype),
-                encoding.scales,
-                np.zeros(len(encoding.scales), dtype),
-            )
+            codes = tensor.data.transpose(3, 2, 0, 1).astype(dtype)
+            parts = codes, encoding.scales, np.zeros(len(encoding.scales), dtype)
             return self._node("DequantizeLinear", [*map(self._constant, parts)], axis=0)[0]
         codes = self._constant(tensor.data) if tensor.kind == "STATIC" else tensor.name
         return self._node("DequantizeLinear", [codes, *self._scale(tensor)])[0]
@@ -109,11 +102,8 @@ class OnnxModel:
         return self._node("DequantizeLinear", [*codes, *self._scale(like)])[0]
 
     def _scale(self, tensor: QnnTensor) -> list[str]:
-        values = (
-            np.array(tensor.encoding.scale, np.float32),
-            np.array(tensor.encoding.zero_point, tensor.dtype),
-        )
-        return [*map(self._constant, values)]
+        scale = self._constant(np.array(tensor.encoding.scale, np.float32))
+        return [scale, self._constant(np.array(tensor.encoding.zero_point, tensor.dtype))]
 
     def _constant(self, values: np.ndarray) -> str:
         self._constants.append(onnx.numpy_helper.from_array(values, f"constant_{len(self._constants)}"))
@@ -135,21 +125,16 @@ def compiler_estimate(ops: list[QnnOp]) -> tuple[float, int]:
         options.add_session_config_entry("ep.context_file_path", f"{folder}/layer.onnx")
         settings = {
             "backend_path": plugin.get_qnn_htp_path(),
-            "soc_model": "77",
-            "htp_arch": "73",
-            "vtcm_mb": "8",
+            "htp_graph_finalization_optimization_mode": "3",
         }
+        settings |= {"soc_model": "77", "htp_arch": "73", "vtcm_mb": "8"}
         settings |= {"profiling_level": "detailed", "profiling_file_path": str(profile)}
-        options.add_provider_for_devices(
-            devices[:1], settings | {"htp_graph_finalization_optimization_mode": "3"}
-        )
+        options.add_provider_for_devices(devices[:1], settings)
         onnxruntime.InferenceSession(OnnxModel(ops).bytes, options, enable_fallback=False)
         events = {row[-1]: int(row[2]) for row in list(csv.reader(profile.read_text().splitlines()))[1:]}
     assert not events["Missing Ops (Number of Ops with no Costs associated)"]
-    moved = sum(
-        events[name] for name in ("Input Fill", "Intermediate Fill", "Intermediate Spill", "Output Spill")
-    )
-    return events["Simulated (Accelerator exec time us)"] / 1e6, moved
+    transfers = ("Input Fill", "Intermediate Fill", "Intermediate Spill", "Output Spill")
+    return events["Simulated (Accelerator exec time us)"] / 1e6, sum(events[name] for name in transfers)
 
 
 def print_each_op(ops: list[QnnOp]) -> None:
@@ -169,10 +154,8 @@ def print_each_op(ops: list[QnnOp]) -> None:
 def compare(shape: str, bits: int, context: int, width: int, by_op: bool) -> float:
     sizes = SHAPES[shape]
     config = ModelConfig("llama", 64, *sizes, context, 1e-5, (Rope(sizes[-1]),), (Layer(),))
-    random, graph = (
-        np.random.default_rng(0),
-        layers_graph("layer", config, range(1), width, context, heads_apart=True),
-    )
+    random = np.random.default_rng(0)
+    graph = layers_graph("layer", config, range(1), width, context, heads_apart=True)
     weights = {
         name: Matrix(random.integers(0, 8, size, np.int8), np.full(size[0], 1e-3, np.float32), bits)
         if len(size) == 2
@@ -182,24 +165,18 @@ def compare(shape: str, bits: int, context: int, width: int, by_op: bool) -> flo
 
     def encoding(tensor: Tensor) -> Encoding:
         """As in the schemes: a 4-bit model has an 8-bit cache."""
-        dtype, kind = (
-            "uint8" if tensor.region == "cache" and bits == 4 else "uint16",
-            kind_of(tensor.quantity),
-        )
-        fixed = kind in ("softmax", "sigmoid")
-        return (
-            Encoding(dtype, 2**-16) if fixed else Encoding.covering(-8, 8, dtype, symmetric=kind in SYMMETRIC)
-        )
+        dtype = "uint8" if tensor.region == "cache" and bits == 4 else "uint16"
+        if (kind := kind_of(tensor.quantity)) in ("softmax", "sigmoid"):
+            return Encoding(dtype, 2**-16)
+        return Encoding.covering(-8, 8, dtype, symmetric=kind in SYMMETRIC)
 
     encodings = {tensor.encoding_name: encoding(tensor) for tensor in graph.tensors()}
     ops = Lowering(weights, encodings, has_blocks=True).lower(graph)
     seconds, moved = compiler_estimate(ops)
     formula = graph_seconds(graph, moved, QCS9100_GB_S)
     cells = (shape, f"{bits} bits", f"context {context}", f"width {width}", f"{moved / 1e6:.1f} MB")
-    print(
-        " | ".join([*cells, f"compiler {seconds * 1e6:.0f} us", f"formula {formula / seconds - 1:+.0%}"]),
-        flush=True,
-    )
+    times = (f"compiler {seconds * 1e6:.0f} us", f"formula {formula / seconds - 1:+.0%}")
+    print(*cells, *times, sep=" | ", flush=True)
     if by_op:
         print_each_op(ops)
     return abs(formula / seconds - 1)
@@ -215,10 +192,8 @@ def main() -> None:
     options = parser.parse_args()
     onnxruntime.set_default_logger_severity(3)
     onnxruntime.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
-    errors = [
-        compare(*case, options.by_op)
-        for case in product(options.shapes, options.bits, options.contexts, options.widths)
-    ]
+    cases = product(options.shapes, options.bits, options.contexts, options.widths)
+    errors = [compare(*case, options.by_op) for case in cases]
     print(f"The formula is off by {np.mean(errors):.0%} on average, and by {max(errors):.0%} at most.")
 
 
