@@ -12,7 +12,9 @@ from qnn_llama.bundle.chips import find_chip
 from qnn_llama.cli import main
 from qnn_llama.htp import twin
 from qnn_llama.htp.emulator import Emulator
+from qnn_llama.htp.program import program_path, write_program
 from qnn_llama.htp.twin import emulator_twin
+from qnn_llama.htp.worker import Worker
 from qnn_llama.model.graph import GraphBuilder
 
 pytestmark = pytest.mark.htp
@@ -38,6 +40,7 @@ def test_every_chip_that_is_named_is_compiled_and_old_ones_unshared(bundle, tmp_
 
     # The emulator refuses shared weights, so loading the old chip's own binary shows that it has none.
     head = made.for_chip(find_chip("SM8450")).binaries[-1]
+    write_program(head, made.path, program_path(made.path, head), Worker(), shared_buffer=False)
     with closing(Emulator(made.path)) as emulator:
         assert emulator.execute(head, head.graphs[0], [np.zeros((1, 1, 1, 64), np.uint16)])[0].size == 288
 
