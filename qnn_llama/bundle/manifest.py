@@ -113,7 +113,7 @@ class Source:
     fingerprint: str
     params_file: str | None = None
     tokenizer_file: str | None = None
-    multipliers: tuple[float, ...] = ()  # Checkpoint.multipliers
+    multipliers: tuple[float, ...] | None = None  # Checkpoint.multipliers; None if they weren't recorded
     image_size: int | None = None  # as export was given it
 
 

@@ -57,7 +57,6 @@ def converted_bundle(content: Content) -> Content:
             for port in (port for graph in binary["graphs"] for port in graph["inputs"] + graph["outputs"]):
                 port |= asdict(ports[port["name"]])
         content |= {"layout": layout, "plan": layout.plan(config)}
-    content["source"]["multipliers"] = content["source"].get("multipliers") or ()
     return _converted(content, OBSOLETE_IN_BUNDLE)
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
+from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.data.documents import DataFile
 from qnn_llama.evaluation.quality.reference import source_checkpoint
 from qnn_llama.evaluation.quality.scoring import evaluation_samples
@@ -56,13 +58,20 @@ def test_every_window_starts_with_bos(bundle, tmp_path, own_text):
     assert [(s.ids[0], s.ids.count(1), len(s.ids)) for s in samples] == [(1, 1, 32)] * 5
 
 
-def test_a_checkpoint_whose_multipliers_were_edited_is_no_reference(tmp_path):
-    tiny.save_checkpoint(tmp_path, tiny.tiny_model("granite", logits_scaling=2.0))
+@pytest.mark.parametrize("scaling", [1.0, 2.0], ids=["added", "changed"])
+def test_a_checkpoint_whose_multipliers_were_edited_is_no_reference(tmp_path, scaling):
+    tiny.save_checkpoint(tmp_path, tiny.tiny_model("granite", logits_scaling=scaling))
+    head_size = open_checkpoint(tmp_path).config.head_dim
+    neutral = {"attention_multiplier": head_size**-0.5, "embedding_multiplier": 1, "residual_multiplier": 1}
+    edit_json(tmp_path / "config.json", **neutral)
     origin = open_origin(ExportRequest(model=str(tmp_path), chips=(), quantization=QuantizationRequest()))
     exported = SimpleNamespace(
         manifest=SimpleNamespace(source=origin.source), config=origin.config, path=tmp_path
     )
+    assert bool(origin.source.multipliers) == (scaling != 1)
     assert source_checkpoint(exported).fingerprint == origin.source.fingerprint
     edit_json(tmp_path / "config.json", logits_scaling=4.0)
     with pytest.raises(qnn_llama.CheckpointError, match="exported from"):
         source_checkpoint(exported)
+    exported.manifest.source = replace(origin.source, multipliers=None)  # as format 1 is read
+    assert source_checkpoint(exported).multipliers

@@ -23,12 +23,9 @@ def source_checkpoint(bundle: Bundle, given: str | Path | None = None) -> Checkp
         raise CheckpointError(
             f"This needs the checkpoint that the bundle was made from; name it with --checkpoint. {error}"
         ) from error
-    same_multipliers = not source.multipliers or source.multipliers == checkpoint.multipliers
-    if not (
-        same_multipliers
-        and checkpoint.fingerprint == source.fingerprint
-        and checkpoint.config == bundle.config
-    ):
+    same_weights = checkpoint.fingerprint == source.fingerprint
+    same_multipliers = source.multipliers in (None, checkpoint.multipliers)
+    if not (same_weights and same_multipliers and checkpoint.config == bundle.config):
         raise CheckpointError(
             f"{checkpoint.name} doesn't hold the model that {bundle.path.name} was exported from. "
             "Name that with --checkpoint, or export again."
