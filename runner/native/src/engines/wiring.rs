@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::files::description::{Binary, Description, Graph, GraphName, Port, Role, Sequence, Update};
+use crate::files::description::{Binary, Description, Graph, GraphName, Plan, Port, Role, Sequence, Update};
 use crate::files::encoding::Encoding;
 use crate::files::image_format::ImageFormat;
 use crate::files::tensors::{Dtype, TensorFile};
@@ -66,32 +66,7 @@ pub struct Wiring {
 impl Wiring {
     pub fn new(description: &Description, tables: &TensorFile) -> Result<Self> {
         let plan = &description.plan;
-        let sizes = (plan
-            .caches
-            .iter()
-            .flat_map(|cache| [Some(cache.heads), Some(cache.size), cache.window, cache.slots])
-            .flatten())
-        .chain(plan.states.iter().flat_map(|state| state.shape))
-        .chain(plan.embedding_size)
-        .chain(plan.steps.iter().flat_map(|step| [step.width, step.context]))
-        .chain(plan.heads.iter().map(|head| head.width))
-        .chain([plan.vocabulary, plan.hidden_size]);
-        for size in sizes {
-            ensure!((1..=MAX_SIZE).contains(&size), Pack, "a size is 0 or over {MAX_SIZE}");
-        }
-        ensure!(
-            plan.caches.iter().all(|cache| matches!(cache.axis, 2 | 3)),
-            Pack,
-            "a cache has no such axis"
-        );
-        ensure!(plan.embedding_size() >= plan.hidden_size as usize, Pack, "its embedding is too narrow");
-        ensure!(
-            plan.caches.iter().all(|cache| cache.slots.is_none() || cache.window.is_some()),
-            Pack,
-            "a ring has no window"
-        );
-        ensure!(plan.heads.iter().all(|head| head.context == 0), Pack, "a head has a context");
-        ensure!(!plan.steps.is_empty() && !plan.heads.is_empty(), Pack, "it lacks its layers or its head");
+        check_plan(plan)?;
         let mut builder = Builder {
             description,
             tables,
@@ -113,14 +88,29 @@ impl Wiring {
         let mut called: Vec<_> =
             wiring.chains.iter().flatten().map(|call| (call.binary, call.graph)).collect();
         called.sort_unstable();
-        let all = description
-            .binaries
-            .iter()
-            .enumerate()
-            .flat_map(|(b, binary)| (0..binary.graphs.len()).map(move |g| (b, g)));
+        let binaries = description.binaries.iter().enumerate();
+        let all = binaries.flat_map(|(b, binary)| (0..binary.graphs.len()).map(move |g| (b, g)));
         ensure!(called.into_iter().eq(all), Pack, "the plan doesn't call each graph once");
         Ok(wiring)
     }
+}
+
+fn check_plan(plan: &Plan) -> Result<()> {
+    let mut sizes = vec![plan.vocabulary, plan.hidden_size];
+    sizes.extend(plan.embedding_size);
+    sizes.extend(plan.caches.iter().flat_map(|cache| [cache.heads, cache.size]));
+    sizes.extend(plan.caches.iter().flat_map(|cache| [cache.window, cache.slots]).flatten());
+    sizes.extend(plan.states.iter().flat_map(|state| state.shape));
+    sizes.extend(plan.steps.iter().flat_map(|step| [step.width, step.context]));
+    sizes.extend(plan.heads.iter().map(|head| head.width));
+    ensure!(sizes.iter().all(|size| (1..=MAX_SIZE).contains(size)), Pack, "a size is 0 or over {MAX_SIZE}");
+    ensure!(plan.caches.iter().all(|cache| matches!(cache.axis, 2 | 3)), Pack, "a cache has no such axis");
+    ensure!(plan.embedding_size() >= plan.hidden_size as usize, Pack, "its embedding is too narrow");
+    let mut rings = plan.caches.iter().filter(|cache| cache.slots.is_some());
+    ensure!(rings.all(|ring| ring.window.is_some()), Pack, "a ring has no window");
+    ensure!(plan.heads.iter().all(|head| head.context == 0), Pack, "a head has a context");
+    ensure!(!plan.steps.is_empty() && !plan.heads.is_empty(), Pack, "it lacks its layers or its head");
+    Ok(())
 }
 
 fn check_port(port: &Port) -> Result<()> {
@@ -238,9 +228,8 @@ impl<'a> Builder<'a> {
                 let number = self.kept_number(port)?;
                 place = input.then_some(Place::Cache(number));
                 let cache = &plan.caches[number];
-                cache.heads as usize
-                    * cache.size as usize
-                    * if input { cache.slots_at(route.context) } else { width }
+                let tokens = if input { cache.slots_at(route.context) } else { width };
+                cache.heads as usize * cache.size as usize * tokens
             }
             Role::Entries if input && !head => {
                 let index = route.kept[self.kept_number(port)?];
@@ -253,11 +242,8 @@ impl<'a> Builder<'a> {
                 place = input.then_some(Place::State(index));
                 let state = &plan.states[index];
                 let per_row = state.count() / state.shape[2] as usize;
-                if input || state.update == Update::Replace {
-                    state.count()
-                } else {
-                    per_row.saturating_mul(width)
-                }
+                let whole = input || state.update == Update::Replace;
+                if whole { state.count() } else { per_row.saturating_mul(width) }
             }
             _ => return Err(error!(Pack, "the role of {name} doesn't suit its graph")),
         };

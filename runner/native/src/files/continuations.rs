@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::tensors::{Dtype, TensorFile, floats};
+use super::tensors::{Dtype, TensorFile, floats, integers};
 use crate::{Result, ensure, error};
 
 const ID_BITS: u32 = 21;
@@ -20,24 +20,16 @@ impl Continuations {
         let damaged = || error!(Pack, "{} isn't its table of continuations", path.display());
         let file = TensorFile::open(path).map_err(|_| damaged())?;
         let bytes = |name: &str, dtype: Dtype| {
-            file.tensor(name)
-                .filter(|tensor| tensor.dtype == dtype)
-                .map(|tensor| tensor.bytes)
-                .ok_or_else(damaged)
+            let tensor = file.tensor(name).filter(|tensor| tensor.dtype == dtype);
+            tensor.map(|tensor| tensor.bytes).ok_or_else(damaged)
         };
-        let integers =
-            |name| Ok(bytes(name, Dtype::I32)?.as_chunks().0.iter().copied().map(u32::from_le_bytes));
+        let (ngrams, _) = bytes("ngrams", Dtype::I64)?.as_chunks();
+        let (tokens, weights) = (bytes("tokens", Dtype::I32)?, bytes("weights", Dtype::F32)?);
         let table = Self {
-            ngrams: bytes("ngrams", Dtype::I64)?
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(u64::from_le_bytes)
-                .collect(),
-            starts: integers("starts").map(Iterator::collect)?,
+            ngrams: ngrams.iter().copied().map(u64::from_le_bytes).collect(),
+            starts: integers(bytes("starts", Dtype::I32)?).collect(),
             totals: floats(bytes("totals", Dtype::F32)?).collect(),
-            followers: integers("tokens")?.zip(floats(bytes("weights", Dtype::F32)?)).collect(),
+            followers: integers(tokens).zip(floats(weights)).collect(),
         };
         let Self { ngrams, starts, totals, followers } = &table;
         let whole = (totals.len(), starts.len()) == (ngrams.len(), ngrams.len() + 1)

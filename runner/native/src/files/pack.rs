@@ -124,12 +124,8 @@ impl Pack {
             }
         }
         let embedding = manifest.embedding.iter().map(|name| self.file(name)).collect::<Result<_>>()?;
-        Ok(Description {
-            plan: manifest.plan.clone(),
-            binaries,
-            embedding,
-            tables: self.file("tables.safetensors")?,
-        })
+        let tables = self.file("tables.safetensors")?;
+        Ok(Description { plan: manifest.plan.clone(), binaries, embedding, tables })
     }
 
     /// The draft model's pack.
@@ -195,17 +191,13 @@ impl Pack {
     pub fn adapter_file(&self, name: &str) -> Result<PathBuf> {
         let names = self.adapters();
         let mut paths = self.folders.iter().map(|folder| folder.join(format!("adapters/{name}.safetensors")));
-        paths.find(|path| names.contains(name) && path.is_file()).ok_or_else(|| {
-            match Vec::from_iter(names).join(", ") {
-                none if none.is_empty() => {
-                    error!(
-                        Usage,
-                        "There is no adapter {name:?}: the pack has none. Add one with `qnn-llama adapt`."
-                    )
-                }
-                names => error!(Usage, "There is no adapter {name:?}. Use one of {names}."),
-            }
-        })
+        if let Some(path) = paths.find(|path| names.contains(name) && path.is_file()) {
+            return Ok(path);
+        }
+        let names = Vec::from_iter(names).join(", ");
+        let remedy = "Add one with `qnn-llama adapt`.";
+        ensure!(!names.is_empty(), Usage, "There is no adapter {name:?}: the pack has none. {remedy}");
+        Err(error!(Usage, "There is no adapter {name:?}. Use one of {names}."))
     }
 
     pub fn parse<'a, T: Deserialize<'a>>(&self, part: &'a Value) -> Result<T> {

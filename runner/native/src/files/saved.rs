@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::description::Plan;
 use super::older;
 use super::state::{Message, State, image_keys};
-use super::tensors::{Checksum, Dtype, Tensor, TensorFile, floats};
+use super::tensors::{Checksum, Dtype, Tensor, TensorFile, floats, integers};
 use crate::{Result, ensure, error};
 
 const FORMAT: &str = "qnn-llama session";
@@ -38,13 +38,12 @@ impl Owner {
         );
         let wanted =
             if adapter.is_empty() { "no adapter".into() } else { format!("the adapter {adapter:?}") };
-        match (model == self.model, adapter == self.adapter) {
-            (true, _) => Ok(()),
-            (_, true) => {
-                Err(error!(Usage, "{name} was saved before {wanted} was replaced. Start a new session."))
-            }
-            _ => Err(error!(Usage, "{name} was saved with {wanted}. Restore it in a session with {wanted}.")),
+        if model == self.model {
+            return Ok(());
         }
+        let replaced = adapter == self.adapter;
+        ensure!(!replaced, Usage, "{name} was saved before {wanted} was replaced. Start a new session.");
+        Err(error!(Usage, "{name} was saved with {wanted}. Restore it in a session with {wanted}."))
     }
 }
 
@@ -68,11 +67,8 @@ impl SavedSession {
             error!(Usage, "{name} isn't a saved session, or is cut short. Give a file that save wrote.")
         })?;
         let version = file.metadata("version");
-        ensure!(
-            version == VERSION || older::VERSIONS.contains(&version),
-            Usage,
-            "{name} has version {version}, which is too new. Upgrade qnn-llama."
-        );
+        let known = version == VERSION || older::VERSIONS.contains(&version);
+        ensure!(known, Usage, "{name} has version {version}, which is too new. Upgrade qnn-llama.");
         owner.check(path, &file)?;
         let damaged = |cause: &str| error!(Usage, "{name} is damaged: {cause}. Restore another copy.");
         if !file.is_intact(&[file.metadata("messages"), file.metadata("window")].concat()) {
@@ -107,7 +103,7 @@ fn read_state(file: &TensorFile) -> Option<State> {
     };
     let messages: Vec<Message> = serde_json::from_str(file.metadata("messages")).ok()?;
     let ids = file.tensor(IDS).filter(|ids| ids.dtype == Dtype::I32 && ids.shape.len() == 1)?;
-    let tokens = ids.bytes.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
+    let tokens = integers(ids.bytes).collect();
     let state = State { messages, tokens, ..serde_json::from_str(older::window(file)).ok()? };
     state.messages.iter().all(is_message).then_some(state)
 }
@@ -137,10 +133,8 @@ fn images_fit(file: &TensorFile, plan: &Plan, messages: &[Message]) -> bool {
     let mut keys = HashSet::new();
     let shapes_fit = images_in(file).all(|(key, grid, tensor)| {
         let rows = plan.images.as_ref().map_or(0, |format| format.image_rows(&grid));
-        keys.insert(key)
-            && rows > 0
-            && tensor.dtype == Dtype::F32
-            && tensor.shape == [rows, plan.hidden_size as usize]
+        let fits = tensor.dtype == Dtype::F32 && tensor.shape == [rows, plan.hidden_size as usize];
+        keys.insert(key) && rows > 0 && fits
     });
     shapes_fit && image_keys(messages).all(|key| keys.contains(key))
 }
@@ -150,19 +144,11 @@ fn folder_of(path: &Path) -> &Path {
 }
 
 pub fn check_writable(path: &Path) -> Result<()> {
-    let folder = folder_of(path);
-    ensure!(
-        folder.is_dir(),
-        Usage,
-        "The folder {} doesn't exist. Create it, or save elsewhere.",
-        folder.display()
-    );
-    ensure!(
-        path.file_name().is_some() && (!path.exists() || saved_file(path).is_some()),
-        Usage,
-        "{} exists and isn't a saved session. Choose another name.",
-        path.display()
-    );
+    let (name, folder) = (path.display(), folder_of(path));
+    let shown = folder.display();
+    ensure!(folder.is_dir(), Usage, "The folder {shown} doesn't exist. Create it, or save elsewhere.");
+    let is_free = path.file_name().is_some() && (!path.exists() || saved_file(path).is_some());
+    ensure!(is_free, Usage, "{name} exists and isn't a saved session. Choose another name.");
     Ok(())
 }
 
@@ -244,11 +230,8 @@ pub fn save<'a>(
         // The library renames its file into place before it is on the disk, so it gets a folder to do that in.
         let folder = tempfile::tempdir_in(folder_of(path))?;
         let scratch = folder.path().join("session");
-        safetensors::serialize_to_file(
-            tensors.iter().map(|each| (&each.name, each)),
-            Some(metadata),
-            &scratch,
-        )?;
+        let named = tensors.iter().map(|each| (&each.name, each));
+        safetensors::serialize_to_file(named, Some(metadata), &scratch)?;
         File::open(&scratch)?.sync_all()?;
         if let Ok(earlier) = path.metadata() {
             fs::set_permissions(&scratch, earlier.permissions())?;

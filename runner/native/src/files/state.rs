@@ -42,13 +42,8 @@ impl State {
             .map(|all| Vec::from_iter(all.iter().filter(|each| has_role(each, "user"))));
         let same = old.iter().zip(&new).take_while(|(old, new)| old == new).count();
         let dropped_turns = self.dropped_turns.min(same).min(new.len().saturating_sub(1));
-        Self {
-            messages,
-            tokens: self.tokens.clone(),
-            dropped_turns,
-            date: self.date.filter(|_| same > 0),
-            ..*self
-        }
+        let date = self.date.filter(|_| same > 0);
+        Self { messages, tokens: self.tokens.clone(), dropped_turns, date, ..*self }
     }
 }
 

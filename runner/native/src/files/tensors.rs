@@ -68,6 +68,10 @@ impl TensorFile {
     }
 }
 
+pub fn integers(bytes: &[u8]) -> impl Iterator<Item = u32> {
+    bytes.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes))
+}
+
 pub fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
     bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes))
 }

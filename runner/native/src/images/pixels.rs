@@ -18,12 +18,8 @@ pub struct Pixels<'a> {
 impl<'a> Pixels<'a> {
     /// Refuses a size that no image has. A decoder calls it before it decodes anything.
     pub fn check_size(width: usize, height: usize, name: &str) -> Result<()> {
-        ensure!(
-            width.saturating_mul(height) <= MAX_PIXELS,
-            Usage,
-            "{name} has more than {} megapixels. Scale it down first.",
-            MAX_PIXELS / 1_000_000
-        );
+        let (fits, most) = (width.saturating_mul(height) <= MAX_PIXELS, MAX_PIXELS / 1_000_000);
+        ensure!(fits, Usage, "{name} has more than {most} megapixels. Scale it down first.");
         ensure!(
             (1..=MAX_ASPECT * width.min(height)).contains(&width.max(height)),
             Usage,
@@ -47,9 +43,8 @@ impl<'a> Pixels<'a> {
             if channels == 3 {
                 rgb.copy_from_slice(given);
             } else {
-                for (target, &[red, green, blue, alpha]) in
-                    rgb.as_chunks_mut().0.iter_mut().zip(given.as_chunks().0)
-                {
+                let pairs = rgb.as_chunks_mut().0.iter_mut().zip(given.as_chunks().0);
+                for (target, &[red, green, blue, alpha]) in pairs {
                     *target = [red, green, blue].map(|colour| on_white(colour, alpha));
                 }
             }

@@ -50,10 +50,8 @@ impl ImageStore {
     }
 
     fn format(&self) -> Result<&ImageFormat> {
-        let refusal = || {
-            error!(Usage, "This model reads only text. Leave the images out, or export a model that sees.")
-        };
-        self.format.as_ref().ok_or_else(refusal)
+        let refusal = "This model reads only text. Leave the images out, or export a model that sees.";
+        self.format.as_ref().ok_or_else(|| error!(Usage, "{refusal}"))
     }
 
     /// Returns its key, which the same pixels always have.
@@ -85,13 +83,8 @@ impl ImageStore {
     pub fn of(&self, messages: &[Message]) -> Result<Vec<Arc<StoredImage>>> {
         let held = |key| {
             self.format()?;
-            let unknown = || {
-                error!(
-                    Usage,
-                    "A message names an image that this session doesn't hold. Give the image again."
-                )
-            };
-            self.images.get(key).cloned().ok_or_else(unknown)
+            let unknown = "A message names an image that this session doesn't hold. Give the image again.";
+            self.images.get(key).cloned().ok_or_else(|| error!(Usage, "{unknown}"))
         };
         image_keys(messages).map(held).collect()
     }
@@ -103,11 +96,8 @@ impl ImageStore {
     /// The template's ids, with each image's mark replaced as the model's processor does.
     pub fn expand(&self, ids: Vec<u32>, images: &[Arc<StoredImage>]) -> Result<Vec<u32>> {
         let Some(ImageFormat { token, tile_tokens, prompts, .. }) = &self.format else { return Ok(ids) };
-        ensure!(
-            images.len() <= MAX_IMAGES,
-            Usage,
-            "A conversation can have {MAX_IMAGES} images. Leave out the earlier ones."
-        );
+        let fit = images.len() <= MAX_IMAGES;
+        ensure!(fit, Usage, "A conversation can have {MAX_IMAGES} images. Leave out the earlier ones.");
         let marks = ids.iter().filter(|id| *id == token).count();
         ensure!(
             marks == images.len(),
@@ -128,12 +118,9 @@ impl ImageStore {
 
     /// For ids that come with no conversation.
     pub fn check_none_in(&self, ids: &[u32]) -> Result<()> {
-        match self.format.as_ref().map(|format| format.token).filter(|token| ids.contains(token)) {
-            Some(token) => Err(error!(
-                Usage,
-                "The token {token} stands for an image. Give images to chat, and leave it out."
-            )),
-            None => Ok(()),
-        }
+        let Some(ImageFormat { token, .. }) = &self.format else { return Ok(()) };
+        let remedy = "Give images to chat, and leave it out.";
+        ensure!(!ids.contains(token), Usage, "The token {token} stands for an image. {remedy}");
+        Ok(())
     }
 }

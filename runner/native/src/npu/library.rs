@@ -64,23 +64,16 @@ impl Library {
     pub fn load(folder: Option<&Path>) -> Result<Self> {
         let folder = folder.map_or_else(own_library_folder, Path::to_owned);
         let folder = std::path::absolute(&folder).unwrap_or(folder);
-        for name in [RUNTIME, PLUGIN, BACKEND] {
-            ensure!(
-                folder.join(name).is_file(),
-                Engine,
-                "{} is missing. {REMEDY}",
-                folder.join(name).display()
-            );
+        for path in [RUNTIME, PLUGIN, BACKEND].map(|name| folder.join(name)) {
+            ensure!(path.is_file(), Engine, "{} is missing. {REMEDY}", path.display());
         }
         // SAFETY: both libraries read these only as they load, and offer no other way to set them. The C header
         // tells callers not to read the environment from other threads during the first load.
         unsafe {
             env::set_var("ORT_DISABLE_TELEMETRY", "1");
             if cfg!(target_arch = "aarch64") && env::var_os("ADSP_LIBRARY_PATH").is_none() {
-                env::set_var(
-                    "ADSP_LIBRARY_PATH",
-                    [folder.as_os_str(), VENDOR_DSP_FOLDERS.as_ref()].join(OsStr::new("")),
-                );
+                let folders = [folder.as_os_str(), VENDOR_DSP_FOLDERS.as_ref()].join(OsStr::new(""));
+                env::set_var("ADSP_LIBRARY_PATH", folders);
             }
         }
         // SAFETY: the calls follow onnxruntime_c_api.h.
@@ -91,26 +84,20 @@ impl Library {
 
     unsafe fn start(folder: &Path) -> Result<Self> {
         let failed = |cause: libloading::Error| {
-            error!(
-                Engine,
-                "{}",
-                std::error::Error::source(&cause).map_or(cause.to_string(), ToString::to_string)
-            )
+            let reason = std::error::Error::source(&cause).unwrap_or(&cause);
+            error!(Engine, "{reason}")
         };
         unsafe {
             let library =
                 std::mem::ManuallyDrop::new(libloading::Library::new(folder.join(RUNTIME)).map_err(failed)?);
-            let base = library
-                .get::<unsafe extern "system" fn() -> *const OrtApiBase>(b"OrtGetApiBase")
-                .map_err(failed)?;
+            type GetApiBase = unsafe extern "system" fn() -> *const OrtApiBase;
+            let base = library.get::<GetApiBase>(b"OrtGetApiBase").map_err(failed)?;
             let api = ((*base()).GetApi)(ort_sys::ORT_API_VERSION).as_ref();
             let api = api
                 .ok_or_else(|| error!(Engine, "ONNX Runtime is older than 1.{}", ort_sys::ORT_API_VERSION))?;
             let mut environment = ptr::null_mut();
-            ort!(
-                api,
-                CreateEnv(OrtLoggingLevel::ORT_LOGGING_LEVEL_ERROR, c"qnn-llama".as_ptr(), &mut environment)
-            )?;
+            let level = OrtLoggingLevel::ORT_LOGGING_LEVEL_ERROR;
+            ort!(api, CreateEnv(level, c"qnn-llama".as_ptr(), &mut environment))?;
             ort!(api, DisableTelemetryEvents(environment))?;
             let plugin = c_string(folder.join(PLUGIN))?;
             ort!(api, RegisterExecutionProviderLibrary(environment, PROVIDER.as_ptr(), plugin.as_ptr()))?;

@@ -101,13 +101,10 @@ struct Npu {
 
 impl Npu {
     fn load(library: &'static Library, binaries: &[Binary], chains: &[Chain]) -> Result<Self> {
-        let api = library.api;
+        let (api, owner) = (library.api, OrtAllocatorType::OrtDeviceAllocator);
         // SAFETY: the call follows onnxruntime_c_api.h.
         let plain_memory = Owned::new(api.ReleaseMemoryInfo, |out| unsafe {
-            ort!(
-                api,
-                CreateCpuMemoryInfo(OrtAllocatorType::OrtDeviceAllocator, OrtMemType::OrtMemTypeDefault, out)
-            )
+            ort!(api, CreateCpuMemoryInfo(owner, OrtMemType::OrtMemTypeDefault, out))
         })?;
         let mut npu = Self { api, sessions: Vec::new(), plain_memory, shared: None };
         for (index, binary) in binaries.iter().enumerate() {
@@ -134,11 +131,8 @@ impl Npu {
     }
 
     unsafe fn tensor(&self, value: &Value, region: Region) -> Result<Owned<OrtValue>> {
-        let memory = self
-            .shared
-            .as_ref()
-            .filter(|_| region.shared)
-            .map_or(&self.plain_memory, |shared| &shared.memory);
+        let (api, shared) = (self.api, self.shared.as_ref().filter(|_| region.shared));
+        let memory = shared.map_or(&self.plain_memory, |shared| &shared.memory);
         let element = match value.port.encoding.dtype {
             DataType::Uint8 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
             DataType::Uint16 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
@@ -146,9 +140,9 @@ impl Npu {
         };
         let sizes: Vec<i64> = value.port.shape.iter().map(|&size| size.into()).collect();
         let (address, shape, rank) = (region.address.cast(), sizes.as_ptr(), sizes.len());
-        Owned::new(self.api.ReleaseValue, |out| unsafe {
+        Owned::new(api.ReleaseValue, |out| unsafe {
             ort!(
-                self.api,
+                api,
                 CreateTensorWithDataAsOrtValue(memory.0, address, region.size, shape, rank, element, out)
             )
         })
@@ -180,14 +174,11 @@ impl Npu {
 
 impl Backend for Npu {
     unsafe fn run(&mut self, chain: usize, regions: &[Region]) -> std::result::Result<(), Failure> {
+        let Err(cause) = (unsafe { self.execute(chain, regions) }) else { return Ok(()) };
         // The plugin reports a subsystem restart (SSR) in these words, with no status of its own.
-        unsafe { self.execute(chain, regions) }.map_err(|cause| {
-            match cause.message.contains("SSR detected") {
-                true => {
-                    Failure::Restarted(error!(Engine, "The NPU keeps restarting: {cause}. Try again later."))
-                }
-                false => Failure::Other(error!(Engine, "The NPU couldn't run a graph: {cause}. Try again.")),
-            }
+        Err(match cause.message.contains("SSR detected") {
+            true => Failure::Restarted(error!(Engine, "The NPU keeps restarting: {cause}. Try again later.")),
+            false => Failure::Other(error!(Engine, "The NPU couldn't run a graph: {cause}. Try again.")),
         })
     }
 
@@ -235,18 +226,8 @@ impl Session {
                 ort!(api, AddSessionConfigEntry(options.0, key.as_ptr(), value.as_ptr()))?;
             }
             let (count, keys, values) = (keys.len(), keys.as_ptr(), values.as_ptr());
-            ort!(
-                api,
-                SessionOptionsAppendExecutionProvider_V2(
-                    options.0,
-                    environment,
-                    &device,
-                    1,
-                    keys,
-                    values,
-                    count
-                )
-            )?;
+            let add_provider = api.SessionOptionsAppendExecutionProvider_V2;
+            library::checked(api, add_provider(options.0, environment, &device, 1, keys, values, count))?;
             let (bytes, size) = (model.bytes.as_ptr().cast(), model.bytes.len());
             Owned::new(api.ReleaseSession, |out| {
                 ort!(api, CreateSessionFromArray(environment, bytes, size, options.0, out))

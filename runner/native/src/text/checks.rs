@@ -21,12 +21,8 @@ pub struct TextCheck {
 
 impl TextCheck {
     pub fn verify(&self, tokenizer: &Tokenizer) -> Result<()> {
-        let extras = Extras {
-            tools: &self.tools,
-            template_args: Some(&self.template_args),
-            date: Some(self.date),
-            ..Extras::default()
-        };
+        let (template_args, date) = (Some(&self.template_args), Some(self.date));
+        let extras = Extras { tools: &self.tools, template_args, date, ..Extras::default() };
         let ids = match &self.text {
             Some(text) => tokenizer.encode_prompt(text),
             None => tokenizer.encode_chat(&self.messages, true, extras),

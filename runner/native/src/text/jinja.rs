@@ -8,8 +8,7 @@ use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::pattern;
-use super::python_json::invalid;
-use super::python_json::to_json;
+use super::python_json::{invalid, to_json};
 use super::python_values::{python_method, python_str, trim};
 use crate::error;
 
@@ -23,8 +22,29 @@ pub const DATE: &str = "the date";
 pub struct Template(Environment<'static>);
 
 impl Template {
-    pub fn new(source: &str) -> Result<Self, Error> {
-        compile(source).map(Self)
+    pub fn new(template: &str) -> Result<Self, Error> {
+        let mut jinja = Environment::new();
+        jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        jinja.set_fuel(Some(FUEL));
+        jinja.set_unknown_method_callback(python_method);
+        minijinja_contrib::add_to_environment(&mut jinja);
+        jinja.set_formatter(|out, _, value| Ok(out.write_str(&python_str(value))?));
+        jinja.add_filter("string", python_str);
+        jinja.add_filter("trim", trim);
+        jinja.add_filter("tojson", to_json);
+        jinja.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+        jinja.add_function("strftime_now", strftime_now);
+        jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+        jinja.add_test("sequence", |value: &Value| {
+            matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
+        });
+        jinja.add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
+        // transformers' own `generation` block only marks what a model is trained on.
+        let generation = pattern(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})");
+        let source =
+            generation.replace_all(template, "${1}with${2}").replace("\r\n", "\n").replace('\r', "\n");
+        jinja.add_template_owned(NAME, source)?;
+        Ok(Self(jinja))
     }
 
     pub fn render(&self, variables: impl serde::Serialize) -> crate::Result<String> {
@@ -33,21 +53,16 @@ impl Template {
         let Err(cause) = template.render_captured_to(Serde(variables), &mut text) else {
             return Ok(String::from_utf8(text.0).expect("text"));
         };
-        let excess = match cause.kind() {
-            ErrorKind::OutOfFuel => "runs for too long",
-            ErrorKind::WriteFailure => "builds too long a text",
+        let shorten = "Shorten the messages, or correct the template.";
+        let problem = match cause.kind() {
+            ErrorKind::OutOfFuel => format!("runs for too long. {shorten}"),
+            ErrorKind::WriteFailure => format!("builds too long a text. {shorten}"),
             _ => {
                 let cause = cause.detail().map_or_else(|| cause.to_string(), str::to_owned);
-                return Err(error!(
-                    Usage,
-                    "The model's chat template refused the messages ({cause}). Change them to suit it."
-                ));
+                format!("refused the messages ({cause}). Change them to suit it.")
             }
         };
-        Err(error!(
-            Usage,
-            "The model's chat template {excess}. Shorten the messages, or correct the template."
-        ))
+        Err(error!(Usage, "The model's chat template {problem}"))
     }
 }
 
@@ -64,30 +79,6 @@ impl io::Write for LimitedText {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-fn compile(template: &str) -> Result<Environment<'static>, Error> {
-    let mut jinja = Environment::new();
-    jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    jinja.set_fuel(Some(FUEL));
-    jinja.set_unknown_method_callback(python_method);
-    minijinja_contrib::add_to_environment(&mut jinja);
-    jinja.set_formatter(|out, _, value| Ok(out.write_str(&python_str(value))?));
-    jinja.add_filter("string", python_str);
-    jinja.add_filter("trim", trim);
-    jinja.add_filter("tojson", to_json);
-    jinja.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
-    jinja.add_function("strftime_now", strftime_now);
-    jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-    jinja.add_test("sequence", |value: &Value| {
-        matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
-    });
-    jinja.add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
-    // transformers' own `generation` block only marks what a model is trained on.
-    let generation = pattern(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})");
-    let source = generation.replace_all(template, "${1}with${2}").replace("\r\n", "\n").replace('\r', "\n");
-    jinja.add_template_owned(NAME, source)?;
-    Ok(jinja)
 }
 
 /// Seconds from 1970 to what the clock on the wall shows. It has no zone, so travel changes no stored date.

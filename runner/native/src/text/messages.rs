@@ -117,11 +117,8 @@ fn check_call(call: &mut Value) -> Result<()> {
         Value::String(text) => serde_json::from_str(text).unwrap_or_default(),
         given => given.clone(),
     };
-    ensure!(
-        arguments.is_object(),
-        Usage,
-        "The arguments of a call of {name} aren't a JSON object. Correct them."
-    );
+    let is_object = arguments.is_object();
+    ensure!(is_object, Usage, "The arguments of a call of {name} aren't a JSON object. Correct them.");
     let mut parsed = Map::from_iter([("name".into(), name.into())]);
     parsed.extend(function.as_object().cloned().unwrap_or_default());
     parsed.insert("arguments".into(), arguments);

@@ -58,9 +58,8 @@ impl JsonStyle {
                     keys.sort();
                 }
                 let entry = |key: &Value| {
-                    Ok(self.quoted(&key.to_string())
-                        + &self.colon
-                        + &self.write(&value.get_item(key)?, depth + 1)?)
+                    let item = self.write(&value.get_item(key)?, depth + 1)?;
+                    Ok(self.quoted(&key.to_string()) + &self.colon + &item)
                 };
                 (["{", "}"], keys.iter().map(entry).collect())
             }

@@ -57,10 +57,8 @@ impl<'a> Splitter<'a> {
         }
         if let Some((reasoning, rest)) = text.split_once(closing) {
             self.phase = if self.constrained { Phase::Answer } else { Phase::Closed };
-            return (
-                rstrip(reasoning).into(),
-                if self.constrained { String::new() } else { self.push(rest).1 },
-            );
+            let answer = if self.constrained { String::new() } else { self.push(rest).1 };
+            return (rstrip(reasoning).into(), answer);
         }
         let before_tag = closing.char_indices().rev().find_map(|(end, _)| text.strip_suffix(&closing[..end]));
         let certain = rstrip(before_tag.unwrap_or(text));

@@ -16,12 +16,8 @@ pub struct Detokenizer<'a> {
 
 impl<'a> Detokenizer<'a> {
     pub fn new(tokenizer: &'a Tokenizer, preceding: &[u32], special: BTreeSet<u32>) -> Self {
-        Self {
-            tokenizer,
-            special,
-            shown: preceding[preceding.len().saturating_sub(8)..].to_vec(),
-            held: Vec::new(),
-        }
+        let shown = preceding[preceding.len().saturating_sub(8)..].to_vec();
+        Self { tokenizer, special, shown, held: Vec::new() }
     }
 
     pub fn push(&mut self, token: u32) -> Result<String> {
@@ -82,11 +78,8 @@ impl<'a> StopStrings<'a> {
     }
 
     fn release(&mut self, end: usize) -> String {
-        let text = self.held[..end]
-            .char_indices()
-            .filter(|&(at, _)| self.visible[at])
-            .map(|(_, letter)| letter)
-            .collect();
+        let visible = self.held[..end].char_indices().filter(|&(at, _)| self.visible[at]);
+        let text = visible.map(|(_, letter)| letter).collect();
         self.held.drain(..end);
         self.visible.drain(..end);
         text

@@ -75,12 +75,8 @@ pub fn build(tokenizer: &Arc<Tokenizer>) -> Result<TokEnv> {
     let plain = vocabulary.added.keys().copied().filter(|id| !tokenizer.hidden().contains(id));
     let plain_added = TokenSet::new(plain.collect(), vocabulary)
         .map_err(|cause| error!(Pack, "The tokenizer's added tokens can't be searched for: {cause}."))?;
-    Ok(Arc::new(Tokens {
-        trie: trie.with_eos_tokens(&stop_ids),
-        tokenizer: tokenizer.clone(),
-        continuing,
-        plain_added,
-    }))
+    let trie = trie.with_eos_tokens(&stop_ids);
+    Ok(Arc::new(Tokens { trie, tokenizer: tokenizer.clone(), continuing, plain_added }))
 }
 
 /// A normalizer or pre-tokenizer that puts no space before a text.

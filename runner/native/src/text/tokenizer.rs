@@ -63,13 +63,11 @@ impl Tokenizer {
         let compile = |source: &Option<String>| {
             source.as_deref().filter(|text| !text.is_empty()).map(Template::new).transpose()
         };
+        let reply_marks = &conventions.reasoning_marks | &conventions.call_marks;
         let mut tokenizer = Self {
             template: compile(&chat.template)?,
             tool_template: compile(&chat.tool_template)?,
-            in_replies: TokenSet::new(
-                &hidden - &(&conventions.reasoning_marks | &conventions.call_marks),
-                &vocabulary,
-            )?,
+            in_replies: TokenSet::new(&hidden - &reply_marks, &vocabulary)?,
             control: TokenSet::new(&hidden | &conventions.turn_marks, &vocabulary)?,
             hidden: TokenSet::new(hidden, &vocabulary)?,
             aliased: vocabulary.plain.clone(),
@@ -122,34 +120,23 @@ impl Tokenizer {
         add_generation_prompt: bool,
         extras: Extras,
     ) -> Result<Vec<u32>> {
-        let escaped = |message: &Message| {
-            self.escape_map(
-                message,
-                if has_role(message, "assistant") { &self.in_replies } else { &self.control },
-            )
-        };
-        let mut safe: Vec<_> = self
-            .with_tools(messages, extras.tools)?
-            .iter()
-            .map(|message| self.with_calls(escaped(message)))
-            .collect();
+        let mut safe = Vec::new();
+        for message in self.with_tools(messages, extras.tools)? {
+            let marks = if has_role(&message, "assistant") { &self.in_replies } else { &self.control };
+            safe.push(self.with_calls(self.escape_map(&message, marks)));
+        }
         let tools: Vec<_> = extras.tools.iter().map(|tool| self.escape(tool, &self.control)).collect();
         let arguments = extras.template_args.into_iter().flatten().map(|(name, value)| {
             let is_token = self.chat.special_tokens.contains_key(name);
             (name.clone(), if is_token { value.clone() } else { self.escape(value, &self.control) })
         });
         let continues = extras.continue_final_message;
-        if let Some(Value::String(last)) =
-            safe.last_mut().and_then(|last| last.get_mut("content")).filter(|_| continues)
-        {
+        let last = safe.last_mut().and_then(|last| last.get_mut("content"));
+        if continues && let Some(Value::String(last)) = last {
             *last += &format!("{} ", *END);
         }
-        let text = self.render(
-            safe,
-            add_generation_prompt && !continues,
-            &tools,
-            arguments.chain([(DATE.into(), json!(extras.date))]).collect(),
-        )?;
+        let arguments = arguments.chain([(DATE.into(), json!(extras.date))]).collect();
+        let text = self.render(safe, add_generation_prompt && !continues, &tools, arguments)?;
         self.encode_rendered(if continues { cut_at_end(&text)? } else { &text })
     }
 
@@ -162,11 +149,8 @@ impl Tokenizer {
     /// Puts the tools in the system message, for a template that reads them there.
     fn with_tools(&self, messages: &[Message], tools: &[Value]) -> Result<Vec<Message>> {
         let (tools_in, mut placed) = (self.chat.conventions.tools_in, messages.to_vec());
-        ensure!(
-            tools.is_empty() || tools_in.is_some(),
-            Usage,
-            "This model's chat template has no tools. Leave them out."
-        );
+        let can_place = tools.is_empty() || tools_in.is_some();
+        ensure!(can_place, Usage, "This model's chat template has no tools. Leave them out.");
         if !tools.is_empty() && tools_in == Some(ToolsIn::System) {
             if !placed.first().is_some_and(|first| has_role(first, "system")) {
                 placed.insert(0, message("system", ""));
@@ -183,10 +167,8 @@ impl Tokenizer {
             && let Some(Value::Array(calls)) = message.shift_remove("tool_calls")
         {
             let (text, calls) = (content(&message), write_calls(&calls, &conventions.calls));
-            message.insert(
-                "content".into(),
-                if text.is_empty() { calls } else { format!("{text}\n{calls}") }.into(),
-            );
+            let text = if text.is_empty() { calls } else { format!("{text}\n{calls}") };
+            message.insert("content".into(), text.into());
         }
         message
     }
@@ -207,10 +189,8 @@ impl Tokenizer {
         let mut variables = Map::from_iter([("documents".into(), Value::Null)]);
         variables.extend(self.chat.special_tokens.iter().map(|(name, text)| (name.clone(), json!(text))));
         variables.extend(arguments);
-        variables.insert(
-            "messages".into(),
-            messages.into_iter().map(|each| for_template(each, self.chat.content_as_parts)).collect(),
-        );
+        let messages = messages.into_iter().map(|each| for_template(each, self.chat.content_as_parts));
+        variables.insert("messages".into(), messages.collect());
         variables.insert("tools".into(), if tools.is_empty() { Value::Null } else { tools.into() });
         variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
         template.render(variables)
@@ -234,12 +214,8 @@ impl Tokenizer {
 
     /// Replaces control tokens' text with a number that stands for it.
     fn escape_text(&self, text: &str, tokens: &TokenSet) -> String {
-        tokens
-            .text
-            .replace_all(text, |found: &Captures| {
-                format!("{}{:07}", *SECRET, self.vocabulary.added_id(&found[0]))
-            })
-            .into_owned()
+        let escaped = |found: &Captures| format!("{}{:07}", *SECRET, self.vocabulary.added_id(&found[0]));
+        tokens.text.replace_all(text, escaped).into_owned()
     }
 
     fn escape_map(&self, map: &Map<String, Value>, tokens: &TokenSet) -> Map<String, Value> {
@@ -280,10 +256,8 @@ impl Tokenizer {
     /// between them piece by piece would be wrong, since SentencePiece starts each piece with a space.
     fn encode_escaped(&self, text: &str) -> Result<Vec<u32>> {
         let vocabulary = &self.vocabulary;
-        let text = self
-            .control
-            .text
-            .replace_all(text, |found: &Captures| alias(self.vocabulary.added_id(&found[0])));
+        let text =
+            self.control.text.replace_all(text, |found: &Captures| alias(vocabulary.added_id(&found[0])));
         let spelling = |id: u32| vocabulary.added.get(&id).map_or("", |token| &token.content);
         let text =
             ESCAPED.replace_all(&text, |found: &Captures| spelling(found[1].parse().unwrap_or(u32::MAX)));
@@ -305,11 +279,8 @@ impl Tokenizer {
 
 pub fn check_template_args(arguments: &Map<String, Value>) -> Result<()> {
     for name in SET_BY_THE_CALL {
-        ensure!(
-            !arguments.contains_key(name),
-            Usage,
-            "{name} can't be a template argument, since each call sets it. Leave it out."
-        );
+        let given = arguments.contains_key(name);
+        ensure!(!given, Usage, "{name} can't be a template argument, since each call sets it. Leave it out.");
     }
     Ok(())
 }

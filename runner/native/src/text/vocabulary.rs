@@ -44,10 +44,8 @@ impl TokenSet {
             ids.iter().filter_map(|id| vocabulary.added.get(id)).map(|token| &token.content).collect();
         texts.sort_by_key(|text| std::cmp::Reverse(text.len()));
         let choices: Vec<_> = texts.into_iter().map(|text| regex::escape(text)).collect();
-        Ok(Self {
-            ids,
-            text: Regex::new(&if choices.is_empty() { r"[^\s\S]".into() } else { choices.join("|") })?,
-        })
+        let pattern = if choices.is_empty() { r"[^\s\S]".into() } else { choices.join("|") };
+        Ok(Self { ids, text: Regex::new(&pattern)? })
     }
 }
 
