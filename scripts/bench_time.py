@@ -29,6 +29,7 @@ from onnx import helper
 
 from qnn_llama.evaluation.report.timing import QCS9100_GB_S, graph_seconds
 from qnn_llama.htp.lowering import ChannelScales, Lowering, QnnOp, QnnTensor
+from qnn_llama.model.blocks import Scope
 from qnn_llama.model.config import Layer, ModelConfig, Rope
 from qnn_llama.model.decoder import layers_graph
 from qnn_llama.model.graph import Tensor
@@ -155,7 +156,7 @@ def compare(shape: str, bits: int, context: int, width: int, by_op: bool) -> flo
     sizes = SHAPES[shape]
     config = ModelConfig("llama", 64, *sizes, context, 1e-5, (Rope(sizes[-1]),), (Layer(),))
     random = np.random.default_rng(0)
-    graph = layers_graph("layer", config, range(1), width, context, heads_apart=True)
+    graph = layers_graph("layer", Scope(config, width, context, heads_apart=True), range(1))
     weights = {
         name: Matrix(random.integers(0, 8, size, np.int8), np.full(size[0], 1e-3, np.float32), bits)
         if len(size) == 2

@@ -161,10 +161,8 @@ class Lowering:
                 shared = f"{'half_' * (dtype == 'float16')}ones_{len(gain)}"
                 return [_constant(shared if (gain == 1).all() else name, gain, dtype)]
             case "layer_norm":  # the HTP silently halves the output unless the weight's encoding is symmetric
-                ones, encoding = (
-                    np.ones(node.inputs[0].shape[-1], np.float32),
-                    Encoding.covering(-1, 1, dtype, symmetric=True),
-                )
+                ones = np.ones(node.inputs[0].shape[-1], np.float32)
+                encoding = Encoding.covering(-1, 1, dtype, symmetric=True)
                 return [_static(f"signed_ones_{len(ones)}", encoding.encode(ones), encoding)]
             case "scale":
                 factor = np.full((1, 1, 1, 1), attributes["factor"], np.float32)
@@ -198,9 +196,8 @@ def _with_flat_half_norm(op: QnnOp) -> list[QnnOp]:
     if op.type != "RmsNorm" or source.dtype != np.float16 or source.shape[:2] == (1, 1):
         return [op]
     shape = (1, 1, math.prod(source.shape[:3]), source.shape[3])
-    rows, normed = (
-        replace(source, name=f"{op.name}.{end}", kind="NATIVE", shape=shape) for end in ("in", "out")
-    )
+    rows = replace(source, name=f"{op.name}.in", kind="NATIVE", shape=shape)
+    normed = replace(rows, name=f"{op.name}.out")
     return [
         QnnOp(f"{rows.name}.reshape", "Reshape", [source], [rows]),
         replace(op, inputs=[rows, *op.inputs[1:]], outputs=[normed]),

@@ -37,9 +37,8 @@ def programs_for(bundle: Bundle, emulator: bool, progress: Progress) -> Programs
 
 def emulator_twin(bundle: Bundle, progress: Progress | None = None) -> Programs:
     """Built on first use, and kept in the bundle, or in the user's cache if the bundle is read-only."""
-    build = Build(
-        bundle.config, bundle.layout, bundle.encodings, bundle.file, (bundle.chip,), for_device=False
-    )
+    chips = (bundle.chip,)
+    build = Build(bundle.config, bundle.layout, bundle.encodings, bundle.file, chips, for_device=False)
     files = dict.fromkeys(name for stage in bundle.layout.stages for name in stage_files(stage))
     identity = repr(([sha256(bundle.file(name)) for name in files], build.identity()))
     home = bundle.path if os.access(bundle.path, os.W_OK) else cache_folder()

@@ -32,9 +32,8 @@ class Rope:
     long_factor: tuple[float, ...] = ()
     attention_factor: float = 1.0  # multiplies cos and sin
     turning_pairs: int = 0  # proportional: the channels after these stand still
-    query_growth: float = (
-        0.0  # queries grow by this times log(1 + position // original_max_position_embeddings)
-    )
+    # Queries grow by this times log(1 + position // original_max_position_embeddings).
+    query_growth: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -136,20 +135,14 @@ class ModelConfig:
     def _mixer_sizes(self, layer: Layer) -> tuple[dict[str, int], str, int]:
         """The rows of each matrix that reads the mixer's input; the one that writes its output; and its columns."""
         if layer.mixer == "convolution":
-            return (
-                dict.fromkeys(("b_proj", "c_proj", "x_proj"), self.hidden_size),
-                "out_proj",
-                self.hidden_size,
-            )
+            readers = dict.fromkeys(("b_proj", "c_proj", "x_proj"), self.hidden_size)
+            return readers, "out_proj", self.hidden_size
         if layer.mixer == "delta":
             assert self.delta
             heads, keys = self.delta.value_heads, self.delta.key_heads * self.delta.key_size
             values = heads * self.delta.value_size
-            return (
-                {"x_proj": 2 * keys + values, "z_proj": values, "a_proj": heads, "b_proj": heads},
-                "out_proj",
-                values,
-            )
+            readers = {"x_proj": 2 * keys + values, "z_proj": values, "a_proj": heads, "b_proj": heads}
+            return readers, "out_proj", values
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         readers = {"q_proj": queries} | ({"k_proj": keys, "v_proj": keys} if layer.shares is None else {})
         return readers | ({"g_proj": queries} if self.attention_gate else {}), "o_proj", queries

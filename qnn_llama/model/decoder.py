@@ -9,7 +9,7 @@ from qnn_llama.model.blocks.delta import delta_state, gated_delta_rule
 from qnn_llama.model.blocks.mlp import gated_mlp
 from qnn_llama.model.blocks.per_layer import per_layer_embedding
 from qnn_llama.model.config import ModelConfig
-from qnn_llama.model.graph import Graph, GraphBuilder, Tensor
+from qnn_llama.model.graph import Graph, Tensor
 from qnn_llama.model.ports import HIDDEN_IN, HIDDEN_OUT, LOGITS, KvCache, Port, State
 
 # A layer's own regions, with the matrices that may lie in them. The matrices of a region share their input.
@@ -32,31 +32,8 @@ def layer_regions(config: ModelConfig, index: int) -> dict[str, list[str]]:
     return {region: names for region, names in present.items() if names or not _LAYER_REGIONS[region]}
 
 
-def layers_graph(
-    name: str,
-    config: ModelConfig,
-    layers: range,
-    width: int,
-    slots: int,
-    *,
-    heads_apart: bool = False,
-    adapter_rank: int = 0,
-    rings: bool = False,
-    isolated: bool = False,
-    damped_from: int | None = None,
-) -> Graph:
+def layers_graph(name: str, scope: Scope, layers: range) -> Graph:
     """The hidden state [1, 1, T, E] through some layers, with each layer's state as inputs and outputs."""
-    scope = Scope(
-        GraphBuilder(),
-        config,
-        width,
-        slots,
-        heads_apart=heads_apart,
-        adapter_rank=adapter_rank,
-        rings=rings,
-        isolated=isolated,
-        damped_from=damped_from,
-    )
     hidden = hidden_input(scope, layers.start)
     for index in layers:
         hidden = layer(scope, hidden, index)
@@ -66,7 +43,7 @@ def layers_graph(
 
 def head_graph(name: str, config: ModelConfig, ids: range, width: int) -> Graph:
     """The hidden state [1, 1, T, E] to the logits of a part of the vocabulary, laid out as [T, len(ids)]."""
-    scope = Scope(GraphBuilder(), config, width, slots=0)
+    scope = Scope(config, width, slots=0)
     logits = head(scope, hidden_input(scope, len(config.layers)), ids)
     # The HTP writes whole tiles of 8 x 4 positions, so it would pad a single row of logits 32-fold.
     tiled = logits if len(ids) % 32 else scope.graph.reshape(logits, (width, 8, 4, len(ids) // 32))
@@ -107,13 +84,11 @@ def layer(scope: Scope, hidden: Tensor, index: int) -> Tensor:
     hidden = _add_to_residual(scope, hidden, mixed, f"{at}.attn_out_norm", f"{at}.middle")
     fed = gated_mlp(scope, normed(hidden, "mlp"), index)
     hidden = scope.damped(hidden) if index == scope.damped_from else hidden
-    hidden = _add_to_residual(
-        scope, hidden, fed, f"{at}.mlp_out_norm", f"{at}.fed" if config.per_layer_size else output
-    )
+    quantity = f"{at}.fed" if config.per_layer_size else output
+    hidden = _add_to_residual(scope, hidden, fed, f"{at}.mlp_out_norm", quantity)
     if config.per_layer_size:
-        hidden = _add_to_residual(
-            scope, hidden, per_layer_embedding(scope, hidden, index), f"{at}.ple_out_norm", output
-        )
+        embedded = per_layer_embedding(scope, hidden, index)
+        hidden = _add_to_residual(scope, hidden, embedded, f"{at}.ple_out_norm", output)
     return scope.graph.gain(hidden, f"{at}.scale", f"{at}.output") if config.layer_scales else hidden
 
 

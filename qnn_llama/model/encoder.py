@@ -41,9 +41,8 @@ class _Block:
         graph, config, at = self._graph, self._config, self._at
         x = graph.binary("add", x, self._attention(self._norm(x, "attn_norm")), f"{at}.middle")
         inner = self._project(self._norm(x, "mlp_norm"), "up_proj", config.intermediate_size, "up")
-        fed = self._project(
-            self._activate(inner, config.activation), "down_proj", config.hidden_size, "mlp_out"
-        )
+        active = self._activate(inner, config.activation)
+        fed = self._project(active, "down_proj", config.hidden_size, "mlp_out")
         return graph.binary("add", x, fed, f"{at}.output")
 
     def connector(self, x: Tensor) -> Tensor:
@@ -57,9 +56,8 @@ class _Block:
             squares = graph.transpose(graph.reshape(x, (side, merge, side, joined)), (0, 2, 1, 3))
             x = graph.reshape(squares, (1, 1, side * side, merge * joined))
         if config.connector_activation:
-            x = self._activate(
-                self._project(x, "up_proj", config.output_size, "up"), config.connector_activation
-            )
+            inner = self._project(x, "up_proj", config.output_size, "up")
+            x = self._activate(inner, config.connector_activation)
         return self._project(x, "down_proj", config.output_size, "output")
 
     def _attention(self, normed: Tensor) -> Tensor:
@@ -72,9 +70,8 @@ class _Block:
         heads = []
         for query, key, value in zip(queries, keys, values, strict=True):
             scores = graph.matmul(query, graph.transpose(key, (0, 1, 3, 2)), f"{at}.similarities")
-            heads.append(
-                graph.matmul(graph.unary("softmax", scores, f"{at}.softmax"), value, f"{at}.attended")
-            )
+            weights = graph.unary("softmax", scores, f"{at}.softmax")
+            heads.append(graph.matmul(weights, value, f"{at}.attended"))
         return self._project(graph.concat(heads, 3), "o_proj", size, "attn_out")
 
     def _project(self, x: Tensor, matrix: str, size: int, quantity: str) -> Tensor:

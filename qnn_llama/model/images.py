@@ -41,9 +41,8 @@ class ImageFormat:
             )
         prompts = (self.prompts[grid] for grid in grids)
         prompted = [each for token in ids for each in (next(prompts) if token == self.token else [token])]
-        return [
-            each for token in prompted for each in [token] * (self.tile_tokens if token == self.token else 1)
-        ]
+        repeats = {self.token: self.tile_tokens}
+        return [token for token in prompted for _ in range(repeats.get(token, 1))]
 
     def image_rows(self, grid: str) -> int:
         return self.prompts[grid].count(self.token) * self.tile_tokens

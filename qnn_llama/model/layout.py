@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Literal
 
 from qnn_llama.errors import UsageError
+from qnn_llama.model.blocks import Scope
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import head_graph, layers_graph, model_caches, model_states
 from qnn_llama.model.encoder import encoder_graph
@@ -96,14 +97,15 @@ class Layout:
         routes = {c.graph: r for r in plan.steps + plan.heads for c in r.calls if c.stage == stage.name}
         if stage.kind == "head":
             return [head_graph(name, config, stage.span, route.width) for name, route in routes.items()]
-        build = partial(
-            layers_graph,
-            heads_apart=heads_apart,
-            adapter_rank=self.adapter_rank,
-            rings=any(cache.slots for cache in plan.caches),
-            damped_from=self.damped_from,
-        )
-        return [build(name, config, stage.span, route.width, route.context) for name, route in routes.items()]
+        rings, graphs = any(cache.slots for cache in plan.caches), []
+        build = partial(Scope, config, adapter_rank=self.adapter_rank, damped_from=self.damped_from)
+        for name, route in routes.items():
+            scope = build(route.width, route.context, heads_apart=heads_apart, rings=rings)
+            graphs.append(layers_graph(name, scope, stage.span))
+        return graphs
+
+    def graphs_by_call(self, config: ModelConfig) -> dict[Call, Graph]:
+        return {Call(stage.name, g.name): g for stage in self.stages for g in self.graphs(config, stage)}
 
 
 def default_contexts(config: ModelConfig) -> tuple[int, ...]:

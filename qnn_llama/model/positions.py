@@ -30,11 +30,11 @@ def position_rows(
 
 def position_tables(config: ModelConfig, context: int, damped: bool = False) -> dict[str, Floats]:
     """[context, columns] each, so that a runtime only looks rows up and knows no kind of RoPE."""
-    return {
-        f"{port.source}{LONG * long}": rows
-        for long in ((False, True) if config.long_rope_after else (False,))
-        for port, rows in position_rows(config, np.arange(context), long, damped).items()
-    }
+    tables: dict[str, Floats] = {}
+    for suffix in ("", LONG) if config.long_rope_after else ("",):
+        rows = position_rows(config, np.arange(context), suffix == LONG, damped)
+        tables |= {f"{port.source}{suffix}": table for port, table in rows.items()}
+    return tables
 
 
 def ancestry(step: Step) -> NDArray[np.bool_]:

@@ -39,9 +39,8 @@ def _frequencies(rope: Rope, long: bool) -> Floats:
         case "linear":
             return np.divide(plain, rope.factor, dtype=np.float32)
         case "proportional":
-            return np.where(np.arange(len(plain)) < rope.turning_pairs, plain / rope.factor, 0).astype(
-                np.float32
-            )
+            turns = np.arange(len(plain)) < rope.turning_pairs
+            return np.where(turns, plain / rope.factor, 0).astype(np.float32)
         case "llama3":
             return _llama3(rope, plain)
         case "yarn":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from qnn_llama.model.blocks import Scope
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import head_graph, layers_graph
 from qnn_llama.model.encoder import encoder_graph
@@ -97,9 +98,9 @@ def widen_noisy_regions(config: ModelConfig, ranges: Mapping[str, Range], recipe
 def _graphs(config: ModelConfig, rank: int = 0, damped_from: int | None = None) -> list[Graph]:
     """The layers, the head and any image encoder, as narrow as they can be and still have every quantity."""
     width = 4 if config.delta else 1  # a chunk of linear attention has quantities that one token lacks
-    layers = range(len(config.layers))
+    scope = Scope(config, width, slots=0, adapter_rank=rank, damped_from=damped_from)
     graphs = [
-        layers_graph("layers", config, layers, width, slots=0, adapter_rank=rank, damped_from=damped_from),
+        layers_graph("layers", scope, range(len(config.layers))),
         head_graph("head", config, range(1), width=1),
     ]
     if config.encoder:

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qnn_llama.checkpoint import open_checkpoint
+from qnn_llama.model.blocks import Scope
 from qnn_llama.model.decoder import layers_graph
 from qnn_llama.model.layout import even_spans
 from qnn_llama.model.pytorch.interpreter import FloatWeights, Interpreter
@@ -14,7 +15,7 @@ def test_the_form_that_is_compiled_computes_what_the_simulated_form_does(checkpo
     source = open_checkpoint(checkpoint)
     weights = FloatWeights({name: source.tensor(name) for name in source.config.weight_shapes()})
     together, apart = (
-        layers_graph("g", source.config, range(2), width, 8, heads_apart=a) for a in (False, True)
+        layers_graph("g", Scope(source.config, width, 8, heads_apart=a), range(2)) for a in (False, True)
     )
     generator = torch.Generator().manual_seed(0)
     inputs = {tensor.name: torch.randn(tensor.shape, generator=generator) for tensor in together.inputs}

@@ -19,7 +19,6 @@ STATE = "state"  # all that a mixer with a state does between its projections
 class Scope:
     """The graph that is being built, and the size of step that it is for."""
 
-    graph: GraphBuilder
     config: ModelConfig
     width: int
     slots: int  # 0 for a whole sequence at once, with no cache and no state as input
@@ -31,6 +30,7 @@ class Scope:
     rings: bool = False  # the caches of sliding-window layers have only the slots that their window needs
     isolated: bool = False  # every token is the first of a sequence of its own
     damped_from: int | None = None  # from this layer's MLP on, a sequence's first token is scaled down
+    graph: GraphBuilder = field(default_factory=GraphBuilder)
     # Each head's cached and new entries, by cache, for later layers that share them.
     attended: dict[str, Sequence[Tensor]] = field(default_factory=dict)
 
@@ -71,9 +71,8 @@ class Scope:
     def activated(self, x: Tensor, activation: Activation, at: str) -> Tensor:
         if activation != "silu":
             return self.graph.unary("gelu", x, f"{at}.active", tanh=activation == "gelu_tanh")
-        return self.graph.binary(
-            "multiply", x, self.graph.unary("sigmoid", x, f"{at}.sigmoid"), f"{at}.active"
-        )
+        sigmoid = self.graph.unary("sigmoid", x, f"{at}.sigmoid")
+        return self.graph.binary("multiply", x, sigmoid, f"{at}.active")
 
     def soft_cap(self, x: Tensor, cap: float | None, quantity: str) -> Tensor:
         if cap is None:

@@ -22,9 +22,8 @@ def attention_caches(config: ModelConfig, index: int, rings: bool = False) -> tu
     owner = index if layer.shares is None else layer.shares
     sizes = (owner, own.num_kv_heads, own.head_dim)
     ring = (layer.window, ring_slots(layer.window)) if rings and layer.window else (None, None)
-    return KvCache(f"keys_{owner}", "keys", *sizes, 3, *ring), KvCache(
-        f"values_{owner}", "values", *sizes, 2, *ring
-    )
+    keys = KvCache(f"keys_{owner}", "keys", *sizes, 3, *ring)
+    return keys, KvCache(f"values_{owner}", "values", *sizes, 2, *ring)
 
 
 def attention(scope: Scope, normed: Tensor, index: int) -> Tensor:
@@ -33,27 +32,23 @@ def attention(scope: Scope, normed: Tensor, index: int) -> Tensor:
     queries = _heads(scope, _projected(scope, normed, index, "q"))
     for letter, cache in zip("kv", caches, strict=True):
         if cache.layer == index:
-            scope.attended[cache.name] = _through_cache(
-                scope, _projected(scope, normed, index, letter), cache
-            )
+            projected = _projected(scope, normed, index, letter)
+            scope.attended[cache.name] = _through_cache(scope, projected, cache)
         elif cache.name not in scope.attended:  # the layer that made them is in an earlier graph
             quantity = f"layers.{cache.layer}.{_QUANTITIES[letter]}"
             entries = graph.input(cache.entries_port, cache.shape(scope.width), quantity, CACHE)
             scope.attended[cache.name] = _after_cached(scope, _split_heads(scope, entries), cache)
     keys, values = (scope.attended[cache.name] for cache in caches)
-    port, group = (
-        mask_port(scope.config.layers[index].window, caches[0].ring(scope.slots)),
-        len(queries) // len(keys),
-    )
+    port = mask_port(scope.config.layers[index].window, caches[0].ring(scope.slots))
+    group = len(queries) // len(keys)
     # One mask serves all heads: a mask tiled per head is reported to break causality on v79 and v81.
     mask = graph.input(port, (1, 1, scope.width, keys[0].shape[3]), "mask", ATTENTION)
     heads = [_attend(scope, q, keys[n // group], values[n // group], mask, at) for n, q in enumerate(queries)]
     mixed = _merged(scope, heads)
     if scope.config.attention_gate:
         gate = graph.convert(scope.project(normed, index, "g_proj", "g"), ATTENTION)
-        mixed = graph.binary(
-            "multiply", mixed, graph.unary("sigmoid", gate, f"{at}.g.sigmoid"), f"{at}.mixed"
-        )
+        sigmoid = graph.unary("sigmoid", gate, f"{at}.g.sigmoid")
+        mixed = graph.binary("multiply", mixed, sigmoid, f"{at}.mixed")
     return scope.project(graph.convert(mixed, f"{at}.o"), index, "o_proj", "attn_out")
 
 
@@ -99,9 +94,8 @@ def _after_cached(scope: Scope, new: Sequence[Tensor], cache: KvCache) -> Sequen
         return new
     shape = cache.shape(cache.ring(scope.slots) or scope.slots)
     cached = scope.graph.input(cache.port("in"), shape, new[0].quantity, CACHE)
-    return [
-        scope.graph.concat(pair, cache.axis) for pair in zip(_split_heads(scope, cached), new, strict=True)
-    ]
+    pairs = zip(_split_heads(scope, cached), new, strict=True)
+    return [scope.graph.concat(pair, cache.axis) for pair in pairs]
 
 
 def _projected(scope: Scope, normed: Tensor, index: int, letter: str) -> Tensor:

@@ -31,9 +31,8 @@ _LOG_SERIES = _LOG_FIT.convert(kind=Polynomial).coef.astype(float).tolist()
 def delta_state(config: ModelConfig, index: int) -> State:
     sizes = config.delta
     assert sizes
-    return State(
-        f"memory_{index}", index, (1, sizes.value_heads, sizes.key_size, sizes.value_size), "replace"
-    )
+    shape = (1, sizes.value_heads, sizes.key_size, sizes.value_size)
+    return State(f"memory_{index}", index, shape, "replace")
 
 
 def gated_delta_rule(scope: Scope, normed: Tensor, index: int) -> Tensor:
@@ -68,9 +67,8 @@ def gated_delta_rule(scope: Scope, normed: Tensor, index: int) -> Tensor:
 
 
 def _with_number(scope: Scope, op: Op, x: Tensor, number: float) -> Tensor:
-    return scope.graph.binary(
-        op, x, scope.graph.constant(np.full((1, 1, 1, 1), number), x, x.quantity), x.quantity
-    )
+    constant = scope.graph.constant(np.full((1, 1, 1, 1), number), x, x.quantity)
+    return scope.graph.binary(op, x, constant, x.quantity)
 
 
 def _softplus(scope: Scope, x: Tensor, quantity: str) -> Tensor:
@@ -185,8 +183,6 @@ class _Rule:
     def _binary(self, op: Op, left: Tensor, right: Tensor, name: str) -> Tensor:
         return self.scope.graph.binary(op, left, right, f"{self.at}.delta_{name}")
 
-    plus, minus, times = (
-        partialmethod(_binary, "add"),
-        partialmethod(_binary, "subtract"),
-        partialmethod(_binary, "multiply"),
-    )
+    plus = partialmethod(_binary, "add")
+    minus = partialmethod(_binary, "subtract")
+    times = partialmethod(_binary, "multiply")

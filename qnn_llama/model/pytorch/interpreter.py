@@ -41,12 +41,8 @@ class FloatWeights:
 def _linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """On AMD's processors, large products are half as fast again through oneDNN as through PyTorch's default."""
     large = x.numel() * len(weight) >= 1 << 26 and x.shape[-2] >= 64
-    if (
-        large
-        and x.is_cpu
-        and not (x.requires_grad or weight.requires_grad)
-        and torch.backends.mkldnn.is_available()
-    ):
+    trains = x.requires_grad or weight.requires_grad
+    if large and x.is_cpu and not trains and torch.backends.mkldnn.is_available():
         return functional.linear(x.to_mkldnn(), weight).to_dense()
     return functional.linear(x, weight)
 
@@ -92,9 +88,8 @@ class Interpreter:
         if node.op != "linear":
             vector = weights.vector
             if isinstance(weights, QuantizedWeights) and self._encodings:
-                vector = partial(
-                    weights.vector, half=self._encodings[node.inputs[0].encoding_name].dtype == "float16"
-                )
+                half = self._encodings[node.inputs[0].encoding_name].dtype == "float16"
+                vector = partial(weights.vector, half=half)
             kernel = _kernel(node, vector)
             return in_any_order(node.op, kernel) if self._encodings else kernel
         name, rows = f"{node.attributes['matrix']}.weight", node.attributes["rows"]

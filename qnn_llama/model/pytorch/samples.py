@@ -5,13 +5,14 @@ whatever else later layers will read: shared keys and values, and per-layer embe
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from qnn_llama.model.blocks import Scope
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import layers_graph, model_caches
 from qnn_llama.model.graph import Graph
@@ -86,12 +87,8 @@ def embed_samples(
 def stream_inputs(config: ModelConfig, layer: int, stream: torch.Tensor) -> Values:
     """The parts of the stream that enters a layer, by the names of their ports."""
     caches, embeddings = _shared_caches(config, layer), _embedding_names(config, layer)
-    sizes = [
-        config.hidden_size,
-        *(c.heads * c.size for c in caches),
-        *[config.per_layer_size] * len(embeddings),
-    ]
-    hidden, *parts = stream.split(sizes, 3)
+    later = [cache.heads * cache.size for cache in caches] + [config.per_layer_size] * len(embeddings)
+    hidden, *parts = stream.split([config.hidden_size, *later], 3)
     values = {HIDDEN_IN.name: hidden} | dict(zip(embeddings, parts[len(caches) :], strict=True))
     for cache, rows in zip(caches, parts, strict=False):
         by_head = rows[0].unflatten(2, (cache.heads, cache.size)).permute(2, 0, 1, 3)
@@ -101,9 +98,8 @@ def stream_inputs(config: ModelConfig, layer: int, stream: torch.Tensor) -> Valu
 
 def passed_on(config: ModelConfig, layer: int) -> list[str]:
     """The names of a layer's inputs and outputs that make up the stream after it."""
-    shared = (
-        c.port("out") if c.layer == layer else c.entries_port for c in _shared_caches(config, layer + 1)
-    )
+    caches = _shared_caches(config, layer + 1)
+    shared = (cache.port("out") if cache.layer == layer else cache.entries_port for cache in caches)
     return [HIDDEN_OUT.name, *(port.name for port in shared), *_embedding_names(config, layer + 1)]
 
 
@@ -117,9 +113,7 @@ def stream_after(config: ModelConfig, layer: int, values: Values) -> torch.Tenso
 
 def _shared_caches(config: ModelConfig, layer: int) -> list[KvCache]:
     """Those that are made before a layer, and read from it on."""
-    owners = {
-        each.shares for each in config.layers[layer:] if each.shares is not None and each.shares < layer
-    }
+    owners = {each.shares for each in config.layers[layer:]} & set(range(layer))
     return [cache for cache in model_caches(config) if cache.layer in owners] if owners else []
 
 
@@ -131,17 +125,9 @@ def _embedding_names(config: ModelConfig, layer: int) -> list[str]:
 def sample_graph(
     config: ModelConfig, layer: int, sample: Sample, adapter_rank: int = 0, damped_from: int | None = None
 ) -> Graph:
-    span, width = range(layer, layer + 1), len(sample.ids)
-    return layers_graph(
-        "layer",
-        config,
-        span,
-        width,
-        0,
-        adapter_rank=adapter_rank,
-        isolated=sample.isolated,
-        damped_from=damped_from,
-    )
+    scope = Scope(config, len(sample.ids), slots=0, isolated=sample.isolated)
+    scope = replace(scope, adapter_rank=adapter_rank, damped_from=damped_from)
+    return layers_graph("layer", scope, range(layer, layer + 1))
 
 
 def run_layer(
@@ -164,8 +150,7 @@ def run_layer(
     inputs[FIRST_TOKEN.name] = gains
     for tensor in graph.inputs:
         if adapter and encodings and (port := graph.ports[tensor.name]).role == "adapter":
-            inputs[port.name] = torch.from_numpy(
-                encodings[tensor.encoding_name].decode(adapter[str(port.source)])
-            )
+            real = encodings[tensor.encoding_name].decode(adapter[str(port.source)])
+            inputs[port.name] = torch.from_numpy(real)
     stream = stream_after(config, layer, inputs | Interpreter(graph, weights, encodings)(inputs, observer))
     return stream / gains if after else stream

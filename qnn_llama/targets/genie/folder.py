@@ -26,12 +26,9 @@ _RECORD = TypeAdapter(_Record)
 def is_current(output: Path, key: str) -> bool:
     """Whether `output` holds this very pack. Its settings are the user's to edit, so they needn't match."""
     record = _record(output)
-    return (
-        record is not None
-        and record.key == key
-        and all((output / name).is_file() for name in record.files)
-        and all(sha256(output / name) == record.files[name] for name in record.files if _is_binary(name))
-    )
+    if record is None or record.key != key or not all((output / name).is_file() for name in record.files):
+        return False
+    return all(sha256(output / name) == record.files[name] for name in record.files if _is_binary(name))
 
 
 @contextmanager

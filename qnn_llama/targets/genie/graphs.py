@@ -33,20 +33,13 @@ class Part:
         return [*embedding, *map(layer_file, self.layers), *head]
 
 
-def graph_name(shape: StepShape, number: int, parts: int) -> str:
-    role = "token" if shape.width == 1 else "prompt"
-    return f"{role}_ar{shape.width}_cl{shape.context}_{number}_of_{parts}"
-
-
 def part_graph(
     name: str, config: ModelConfig, part: Part, shape: StepShape, damped_from: int | None = None
 ) -> Graph:
     """From input_ids [1, T] or the part before, to logits [1, T, ids] or the part after."""
     graph, width, size = _Renaming(config), shape.width, config.hidden_size
-    # Genie's context counts the new tokens too.
-    scope = Scope(
-        graph, config, width, slots=shape.context - width, heads_apart=True, damped_from=damped_from
-    )
+    slots = shape.context - width  # Genie's context counts the new tokens too
+    scope = Scope(config, width, slots, heads_apart=True, damped_from=damped_from, graph=graph)
     if part.embedding:
         ids = graph.input(Port("input_ids", "tokens"), (1, width), _IDS, _IDS)
         rows = graph.gather(ids, "embedding", size, "embedding", RESIDUAL)

@@ -18,7 +18,7 @@ from qnn_llama.progress import Progress
 from qnn_llama.quantizers.recipes.recipe import npu_weight_bytes
 from qnn_llama.targets.genie import settings
 from qnn_llama.targets.genie.folder import is_current, writing
-from qnn_llama.targets.genie.graphs import Part, graph_name, part_graph, with_genies_own
+from qnn_llama.targets.genie.graphs import Part, part_graph, with_genies_own
 from qnn_llama.text.tokenizer import Tokenizer
 
 SAMPLE_PROMPT_FILE = "sample_prompt.txt"
@@ -80,9 +80,8 @@ class Pack:
         output, texts = output.resolve(), self._texts()
         jobs = [self._job(index) for index in range(len(self._parts))]
         built = [(binary_identity(job.graphs), job.shares) for job in jobs]
-        key = hashlib.sha256(
-            repr((self.bundle.fingerprint, self._encodings, built, texts)).encode()
-        ).hexdigest()
+        identity = repr((self.bundle.fingerprint, self._encodings, built, texts))
+        key = hashlib.sha256(identity.encode()).hexdigest()
         if note := settings.generation_note(self._tokenizer.spec.generation):
             progress.note(note)
         if self.bundle.manifest.draft:
@@ -102,25 +101,17 @@ class Pack:
                 advance()
 
     def _job(self, index: int) -> CompileJob:
-        bundle, part = self.bundle, self._parts[index]
-        graphs = [
-            part_graph(
-                graph_name(shape, index + 1, len(self._parts)),
-                bundle.config,
-                part,
-                shape,
-                bundle.layout.damped_from,
-            )
-            for shape in reversed(self.shapes)
-        ]
+        bundle, part, graphs = self.bundle, self._parts[index], []
+        for shape in reversed(self.shapes):
+            role = "token" if shape.width == 1 else "prompt"
+            name = f"{role}_ar{shape.width}_cl{shape.context}_{index + 1}_of_{len(self._parts)}"
+            graphs.append(part_graph(name, bundle.config, part, shape, bundle.layout.damped_from))
         files = [bundle.file(name) for name in part.weight_files]
         return CompileJob(graphs, with_genies_own(self._encodings), files, bundle.chip, not self.emulator)
 
     def _texts(self) -> dict[str, str]:
-        chip, tokenizer = self.bundle.chip, self._tokenizer
-        dialog = settings.dialog_config(
-            self.bundle.config, tokenizer, self.context, self.binaries, chip, self.emulator
-        )
+        config, chip, tokenizer = self.bundle.config, self.bundle.chip, self._tokenizer
+        dialog = settings.dialog_config(config, tokenizer, self.context, self.binaries, chip, self.emulator)
         return {
             settings.CONFIG_FILE: json.dumps(dialog, indent=2),
             settings.HTP_CONFIG_FILE: json.dumps(settings.htp_config(chip, self.emulator), indent=2),

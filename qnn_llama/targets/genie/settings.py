@@ -38,10 +38,8 @@ def check_expressible(config: ModelConfig, context: int) -> None:
         problem = f"its layers use {len(ropes)} kinds of RoPE, and Genie computes exactly one"
     elif ropes[0].kind == "proportional":
         problem = "its RoPE is proportional, which Genie lacks"
-    elif ropes[0].attention_factor < 1:
-        problem = (
-            f"its RoPE has an attention_factor of {ropes[0].attention_factor:g}, below Genie's least of 1"
-        )
+    elif (factor := ropes[0].attention_factor) < 1:
+        problem = f"its RoPE has an attention_factor of {factor:g}, below Genie's least of 1"
     elif config.vocab_size * config.hidden_size * 2 > _GRAPH_LIMIT_BYTES:
         problem = "Genie keeps the embedding on the NPU, where it would exceed a graph's 2 GB"
     elif window < context:
@@ -105,9 +103,8 @@ def sampler_config(generation: Generation, vocabulary_size: int) -> dict[str, An
     if not asked.get("temperature"):  # raising top-k is all that it then takes to sample
         return _section({"seed": 42, "temp": 0.8, "top-k": 1, "top-p": 0.95})
     top_k = min(asked.get("top_k") or vocabulary_size, vocabulary_size)
-    return _section(
-        {"seed": 42, "temp": asked["temperature"], "top-k": top_k, "top-p": asked.get("top_p", 1.0)}
-    )
+    top_p = asked.get("top_p", 1.0)
+    return _section({"seed": 42, "temp": asked["temperature"], "top-k": top_k, "top-p": top_p})
 
 
 def generation_note(generation: Generation) -> str | None:
