@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.chips import Chip, find_chip
-from qnn_llama.bundle.folder import CheckedFolder
+from qnn_llama.bundle.folder import CheckedFolder, starts_with_mark
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, FORMAT, MANIFEST, REMEDY, Binary, read_manifest
 from qnn_llama.bundle.older import OBSOLETE_IN_BUNDLE
 from qnn_llama.bundle.weights import EMBEDDING_FILE, load_weights, weight_files
@@ -43,10 +43,7 @@ _OWN_FILES = re.compile(
 
 def is_bundle(path: Path) -> bool:
     """True for a damaged bundle too, if its manifest still begins as ours do."""
-    if not (path / MANIFEST).is_file():
-        return False
-    with (path / MANIFEST).open("rb") as file:
-        return FORMAT.encode() in file.read(256)
+    return starts_with_mark(path / MANIFEST, FORMAT)
 
 
 def is_own_file(name: Path) -> bool:
@@ -136,7 +133,6 @@ class Bundle(CheckedFolder):
     @cached_property
     def fingerprint(self) -> str:
         """Equal for bundles that compute the same numbers, whatever their chip, contexts and shards."""
-        checksums = (
-            self.manifest.files[name].sha256 for name in (*weight_files(self.config), ENCODINGS_FILE)
-        )
-        return hashlib.sha256(f"{''.join(checksums)}{self.layout.adapter_rank or ''}".encode()).hexdigest()
+        names = (*weight_files(self.config), ENCODINGS_FILE)
+        checksums = "".join(self.manifest.files[name].sha256 for name in names)
+        return hashlib.sha256(f"{checksums}{self.layout.adapter_rank or ''}".encode()).hexdigest()

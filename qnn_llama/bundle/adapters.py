@@ -38,10 +38,8 @@ class Adapters:
 
     def metadata(self, name: str) -> dict[str, str]:
         path = self.path(name)
-        metadata, remedy = (
-            read_metadata(path),
-            f"Make it again with `qnn-llama adapt BUNDLE DIR --name {name}`.",
-        )
+        metadata = read_metadata(path)
+        remedy = f"Make it again with `qnn-llama adapt BUNDLE DIR --name {name}`."
         if metadata.get("format") != FORMAT:
             raise BundleError(f"{path} is missing, cut short, or no adapter of qnn-llama's. {remedy}")
         if metadata.get("version") != VERSION:
@@ -58,10 +56,9 @@ class Adapters:
 
     def check_writable(self, name: str) -> None:
         check_name(name)
-        if self.path(name).exists() and read_metadata(self.path(name)).get("format") != FORMAT:
-            raise UsageError(
-                f"{self.path(name)} exists and isn't an adapter. Delete it, or choose another name."
-            )
+        path = self.path(name)
+        if path.exists() and read_metadata(path).get("format") != FORMAT:
+            raise UsageError(f"{path} exists and isn't an adapter. Delete it, or choose another name.")
 
     def save(self, name: str, codes: AdapterCodes, facts: Mapping[str, str]) -> None:
         self.check_writable(name)

@@ -8,6 +8,14 @@ from qnn_llama.errors import BundleError
 from qnn_llama.files import sha256
 
 
+def starts_with_mark(path: Path, mark: str) -> bool:
+    """Whether it is a file with `mark` in its first bytes, as ours have even when they are damaged."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return mark.encode() in file.read(256)
+
+
 class CheckedFolder:
     def __init__(self, path: Path, files: Mapping[str, FileRecord], remedy: str) -> None:
         self.path, self._files, self._remedy = path, files, remedy

@@ -97,11 +97,10 @@ def recovered_head(content: Content, soc: str, file: Callable[[str], Path]) -> R
     levels, (_, scale, zero_point) = (tables.pop(name) for name in _SCORING_TABLES)
     hidden, query, logits = ports["hidden"], ports["query"], Encoding("uint16", float(scale), int(zero_point))
     cap, capped = _soft_cap(logits, levels)
+    normed = query if hidden.dtype == "uint16" else Encoding.covering(*query.bounds, "uint8")
     encodings = {
         "layers.0.output@residual": hidden,
-        "final_norm@residual": query
-        if hidden.dtype == "uint16"
-        else Encoding.covering(*query.bounds, "uint8"),
+        "final_norm@residual": normed,
         "final_norm@head": query,
         "logits@head": logits,
     }

@@ -16,7 +16,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from qnn_llama.bundle.adapters import Adapters
-from qnn_llama.bundle.folder import CheckedFolder
+from qnn_llama.bundle.folder import CheckedFolder, starts_with_mark
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, MAX_MANIFEST_BYTES, Binary, Draft, FileRecord
 from qnn_llama.bundle.weights import weights_of
 from qnn_llama.errors import BundleError
@@ -67,18 +67,13 @@ _ADAPTER = TypeAdapter(PackManifest)
 
 def is_pack(path: Path) -> bool:
     """True for a damaged pack too, while either file of its manifest is there."""
-    if (path / MANIFEST).is_file():
-        with (path / MANIFEST).open("rb") as file:
-            if FORMAT.encode() in file.read(256):
-                return True
-    return (path / CHECKSUM).is_file()
+    return starts_with_mark(path / MANIFEST, FORMAT) or (path / CHECKSUM).is_file()
 
 
 def write_pack_manifest(folder: Path, manifest: PackManifest) -> None:
-    header = {"format": FORMAT, "format_version": FORMAT_VERSION}
-    text = json.dumps(
-        header | _ADAPTER.dump_python(manifest, mode="json", by_alias=True), separators=(",", ":")
-    )
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION}
+    content |= _ADAPTER.dump_python(manifest, mode="json", by_alias=True)
+    text = json.dumps(content, separators=(",", ":"))
     write_text(folder / MANIFEST, text)
     write_text(folder / CHECKSUM, hashlib.sha256(text.encode()).hexdigest())
 

@@ -62,10 +62,9 @@ def save_arrays(
 ) -> None:
     path.parent.mkdir(exist_ok=True)
     with replacing(path) as scratch:
+        contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         try:
-            save_file(
-                {name: np.ascontiguousarray(array) for name, array in arrays.items()}, scratch, metadata
-            )
+            save_file(contiguous, scratch, metadata)
         except SafetensorError as error:  # how the library reports a full disk
             raise OSError(f"Can't write {path}: {error}") from error
         scratch.chmod(path.parent.stat().st_mode & 0o666)

@@ -33,9 +33,8 @@ def write_programs(
     with replacing_folder(output) as folder:
         for source in sources:
             for binary in source.binaries:
-                name = (
-                    f"{binary.stage.name}.pte" if len(chips) == 1 else f"{binary.soc}/{binary.stage.name}.pte"
-                )
+                chip_folder = "" if len(chips) == 1 else f"{binary.soc}/"
+                name = f"{chip_folder}{binary.stage.name}.pte"
                 (folder / name).parent.mkdir(exist_ok=True)
                 write_program(binary, source.folder, folder / name, Worker(), shared_buffer=not emulator)
                 written.append(asdict(replace(binary, file=name)))

@@ -23,7 +23,6 @@ from qnn_llama.files import replacing_folder, user_path
 from qnn_llama.htp.compiler import CompileJob, compile_binary, qairt_version
 from qnn_llama.htp.stages import Build, compiling
 from qnn_llama.model.layout import Layout
-from qnn_llama.model.plan import Call
 from qnn_llama.progress import Progress
 from qnn_llama.targets.app.packing import finish_pack
 
@@ -100,18 +99,16 @@ def _upgrade_bundle(source: Path, folder: Path, progress: Progress) -> list[str]
 def _upgrade_pack(source: Path, folder: Path, progress: Progress) -> list[str]:
     """Reads `source` and writes to its copy. Returns the names of the pack's files."""
     content = pack.read_pack_content(source)
-    new = _without_absent_chips(
-        pack.parse_pack_manifest(source, older.converted_pack(content)), source, progress
-    )
+    converted = pack.parse_pack_manifest(source, older.converted_pack(content))
+    new = _without_absent_chips(converted, source, progress)
     records = {name: FileRecord(**record) for name, record in content["files"].items()}
     checked = CheckedFolder(source, records, pack.REMEDY)
     for name in new.files:
         if not name.startswith(f"{DRAFT_FOLDER}/"):
             checked.file(name)
     if not new.plan.heads:
-        new = _with_head(
-            new, older.recovered_head(content, next(iter(new.chips)), checked.file), folder, progress
-        )
+        head = older.recovered_head(content, next(iter(new.chips)), checked.file)
+        new = _with_head(new, head, folder, progress)
     if new.draft:
         checked.file(f"{DRAFT_FOLDER}/{pack.MANIFEST}")
         names = _upgrade_pack(source / DRAFT_FOLDER, folder / DRAFT_FOLDER, progress)
@@ -142,16 +139,14 @@ def _with_head(
     old: PackManifest, head: older.RecoveredHead, folder: Path, progress: Progress
 ) -> PackManifest:
     version, plan = qairt_version(), replace(old.plan, heads=head.layout.plan(head.config).heads)
-    graphs = {stage: head.layout.graphs(head.config, stage) for stage in head.layout.heads}
-    by_call = {Call(stage.name, graph.name): graph for stage in graphs for graph in graphs[stage]}
-    advance = progress.stage("Compiling the head", len(old.chips) * len(graphs))
+    stages, by_call = head.layout.heads, head.layout.graphs_by_call(head.config)
+    advance = progress.stage("Compiling the head", len(old.chips) * len(stages))
     binaries, chips = list(old.binaries), {}
     for soc, packed in old.chips.items():
         chip, made = find_chip(soc), []
-        for stage in graphs:
-            job = CompileJob(
-                graphs[stage], head.encodings, [head.weights], chip, share_weights=not old.emulator
-            )
+        for stage in stages:
+            graphs = head.layout.graphs(head.config, stage)
+            job = CompileJob(graphs, head.encodings, [head.weights], chip, share_weights=not old.emulator)
             name = f"{soc}/{stage.name}.bin"
             made.append(Binary(soc, stage, name, job.shares, *compile_binary(job, folder / name)))
             advance()

@@ -39,23 +39,22 @@ def find_conventions(vocabulary: Vocabulary, render: Render) -> Conventions:
     frame = _try(render, [_SYSTEM, _USER, _ASSISTANT, _USER]) + _try(render, [_USER, _ASSISTANT, _USER])
     marks = {i for text, i in vocabulary.added_ids.items() if text in frame and re.search(r"[^\w\s]", text)}
     result = {"role": "tool", "content": "a", "name": _NAME, "tool_call_id": _CALL["id"]}
-    called = _try(
-        render, [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, result], _TOOLS
-    )
+    call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+    called = _try(render, [_USER, call, result], _TOOLS)
     in_variable = _NAME in _try(render, [_USER], _TOOLS)
     in_system = _NAME in _try(render, [_SYSTEM | {"tools": _NAME}, _USER])
     reasoning, calls = _reasoning(vocabulary), _call_format(vocabulary, called)
     # JSON shows its own start and end, so the special tokens around it stay out of a reply's text.
     call_marks = [] if calls.syntax.startswith("json") else [calls.opening, calls.closing, calls.quote]
+    if calls.syntax == "named":
+        call_marks.append("[CALL_ID]")
     return Conventions(
         turn_marks=tuple(sorted(vocabulary.stop_ids | marks)),
         reasoning=reasoning,
         reasoning_marks=tuple(sorted(vocabulary.special_tokens_in([reasoning.opening, reasoning.closing]))),
         tools_in="variable" if in_variable else "system" if in_system else None,
         calls=calls,
-        call_marks=tuple(
-            sorted(vocabulary.special_tokens_in(call_marks + ["[CALL_ID]"] * (calls.syntax == "named")))
-        ),
+        call_marks=tuple(sorted(vocabulary.special_tokens_in(call_marks))),
         writes_calls=vocabulary.template_mentions("tool_calls"),
     )
 

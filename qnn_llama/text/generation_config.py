@@ -112,9 +112,8 @@ def usable_generation(generation: Generation) -> tuple[Generation, list[str]]:
         for token, value in generation.logit_bias.items()
         if 0 <= token <= _LARGEST and not math.isnan(value)
     }
-    problems += [
-        f"it can't bias the token {token} so" for token in generation.logit_bias.keys() - bias.keys()
-    ]
+    left_out = generation.logit_bias.keys() - bias.keys()
+    problems += [f"it can't bias the token {token} so" for token in left_out]
     length = generation.max_length
     length = min(length, _LARGEST) if length and length > 0 else None
     return replace(generation, sampling=sampling, logit_bias=bias, max_length=length), problems

@@ -35,10 +35,9 @@ def checked_messages(messages: Any) -> list[dict[str, Any]]:
 
 def text_of(message: Message) -> str:
     """Content is text, unless it has images. Then it is a list of parts."""
-    content = message["content"]
-    return (
-        content if isinstance(content, str) else "\n".join(p["text"] for p in content if p["type"] == "text")
-    )
+    if isinstance(content := message["content"], str):
+        return content
+    return "\n".join(part["text"] for part in content if part["type"] == "text")
 
 
 def is_image(part: Any) -> bool:
@@ -46,22 +45,16 @@ def is_image(part: Any) -> bool:
 
 
 def image_keys(messages: Sequence[Message]) -> list[str]:
-    parts = (
-        part for message in messages if isinstance(message["content"], list) for part in message["content"]
-    )
-    return [part["id"] for part in parts if part["type"] == "image"]
+    lists = (message["content"] for message in messages if isinstance(message["content"], list))
+    return [part["id"] for parts in lists for part in parts if part["type"] == "image"]
 
 
 def checked_tools(tools: Any) -> list[dict[str, Any]] | None:
-    def is_tool(tool: Any) -> bool:
-        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-        return isinstance(function, Mapping) and isinstance(function.get("name"), str)
-
     if isinstance(tools, Sequence) and any(map(callable, tools)):
         from transformers.utils import get_json_schema  # describes a function by its type hints and docstring
 
         tools = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
-    if tools and not (isinstance(tools, Sequence) and all(map(is_tool, tools))):
+    if tools and not (isinstance(tools, Sequence) and all(map(_function, tools))):
         raise UsageError('Give tools as a list of {"type": "function", "function": {"name": text, ...}}.')
     return _copy(tools, "The tools") if tools else None
 
@@ -95,10 +88,15 @@ def _content(content: Any, role: str) -> str | list[Mapping[str, Any]]:
     return parts
 
 
+def _function(tool: Any) -> Mapping[str, Any] | None:
+    """Of a tool or a call, wrapped as OpenAI does it or not. None unless it has a name."""
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    return function if isinstance(function, Mapping) and isinstance(function.get("name"), str) else None
+
+
 def _call(call: Any) -> dict[str, Any]:
     """Arguments are JSON text on the wire, and templates expect the object."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+    if not (function := _function(call)):
         raise UsageError('Give tool_calls as a list of {"function": {"name": text, "arguments": object}}.')
     arguments = function.get("arguments") or {}
     with suppress(ValueError, RecursionError):

@@ -71,12 +71,10 @@ class Tokenizer(Vocabulary):
         if not self.has_template:
             raise UsageError(_NO_TEMPLATE)
         # A reply may hold markers that the template has to see, such as the end of its reasoning.
-        safe = [
-            self._with_calls(
-                self._escape(each, self._in_replies if each["role"] == "assistant" else self._marks)
-            )
-            for each in self._with_tools(messages, tools)
-        ]
+        safe = []
+        for message in self._with_tools(messages, tools):
+            marks = self._in_replies if message["role"] == "assistant" else self._marks
+            safe.append(self._with_calls(self._escape(message, marks)))
         arguments = {
             name: value if name in self.spec.special_tokens else self._escape(value, self._marks)
             for name, value in (template_args or {}).items()
@@ -136,10 +134,9 @@ class Tokenizer(Vocabulary):
 
         def shows(as_parts: bool) -> bool:
             messages = [_for_template({"role": "user", "content": _SECRET}, as_parts)]
+            variables = {**self.spec.special_tokens, "messages": messages}
             try:
-                return _SECRET in template.render(
-                    self.spec.chat_template or "", {**self.spec.special_tokens, "messages": messages}, None
-                )
+                return _SECRET in template.render(self.spec.chat_template or "", variables)
             except template.RunawayTemplate:
                 raise
             except UsageError:
@@ -248,9 +245,9 @@ def _for_template(message: Message, as_parts: bool) -> dict[str, Any]:
     if as_parts and isinstance(fields.get("content"), str):
         fields["content"] = [{"type": "text", "text": fields["content"]}]
     reasoning = next((fields[key] for key in _REASONING_KEYS if key in fields), None)
-    return (
-        fields if reasoning is None else {"thinking": reasoning} | fields | {"reasoning_content": reasoning}
-    )
+    if reasoning is None:
+        return fields
+    return {"thinking": reasoning} | fields | {"reasoning_content": reasoning}
 
 
 def _cut_at_end(text: str) -> str:

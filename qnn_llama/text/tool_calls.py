@@ -33,6 +33,7 @@ _AFTER_CALL = re.compile(r"\s*(?:<\|?/[\w|]+>|```|;)|")
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _STRING_OR_LETTER = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|.""", re.DOTALL)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
+_NO_CALL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)  # how a reader refuses a text
 
 
 @dataclass(frozen=True)
@@ -68,18 +69,12 @@ def read_calls(text: str, tools: ToolList, form: CallFormat) -> Iterator[Call]:
     while position < len(text) and (start := starts.search(text, position)):
         position = start.start() + 1
         for reader in (own, _json) if own and start["own"] is not None else (_json,):
-            with suppress(
-                ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-            ):  # then it is no call
+            with suppress(*_NO_CALL):
                 found, end = reader(text, start.end(), form, functions)
                 if found and all(name in functions and isinstance(given, dict) for name, given in found):
                     json.dumps(found, allow_nan=False)  # Python's literals include sets and bytes
-                    closing = re.compile(rf"\s*{re.escape(form.closing)}").match(text, end)
-                    position = (
-                        _match(_AFTER_CALL, text, end).end()
-                        if not (form.closing and closing)
-                        else closing.end()
-                    )
+                    closing = form.closing and re.compile(rf"\s*{re.escape(form.closing)}").match(text, end)
+                    position = (closing or _match(_AFTER_CALL, text, end)).end()
                     yield from (Call(name, given, start.start(), position) for name, given in found)
                     break
 
@@ -88,16 +83,16 @@ def write_calls(calls: Sequence[Mapping[str, Any]], form: CallFormat) -> str:
     """As the model would have written them. Every template with another syntax than these writes its own."""
     functions = [call.get("function", call) for call in calls]
     if form.syntax == "python":
-        lists = [
-            ", ".join(f"{key}={_dump(value)}" for key, value in f["arguments"].items()) for f in functions
-        ]
-        parts = [
-            "[" + ", ".join(f"{f['name']}({given})" for f, given in zip(functions, lists, strict=True)) + "]"
-        ]
+        parts = [f"[{', '.join(map(_python_call, functions))}]"]
     else:
         objects = [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
         parts = [_dump(objects)] if form.syntax == "json_list" else list(map(_dump, objects))
     return "\n".join(form.opening + part + form.closing for part in parts)
+
+
+def _python_call(function: Mapping[str, Any]) -> str:
+    arguments = ", ".join(f"{key}={_dump(value)}" for key, value in function["arguments"].items())
+    return f"{function['name']}({arguments})"
 
 
 def _dump(value: Any) -> str:
@@ -112,9 +107,8 @@ def _match(pattern: str | re.Pattern[str], text: str, position: int) -> re.Match
 
 def _json(text: str, position: int, form: CallFormat, functions: Json) -> Found:
     value, end = json.JSONDecoder().raw_decode(text, position)
-    items = [
-        item if isinstance(item, dict) else {} for item in (value if isinstance(value, list) else [value])
-    ]
+    listed = value if isinstance(value, list) else [value]
+    items = [item if isinstance(item, dict) else {} for item in listed]
     pairs = [(item.get("name"), item.get("arguments", item.get("parameters"))) for item in items]
     return [(name, json.loads(given) if isinstance(given, str) else given) for name, given in pairs], end
 
@@ -145,9 +139,8 @@ def _literal(text: str, position: int) -> tuple[Any, int]:
         if not depth and token[0] in (",", ")"):
             return ast.literal_eval(_JsonWords().visit(ast.parse(source.strip(), mode="eval"))), token.start()
         depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))
-        source += (
-            token[0].replace("\n", "\\n") if len(token[0]) > 1 else token[0]
-        )  # models break lines in strings
+        # Models break lines in strings.
+        source += token[0].replace("\n", "\\n") if len(token[0]) > 1 else token[0]
     raise ValueError("cut short")
 
 
@@ -161,10 +154,8 @@ def _xml(text: str, position: int, form: CallFormat, functions: Json) -> Found:
     properties = (functions.get(head[1], {}).get("parameters") or {}).get("properties") or {}
     position = head.end()
     while parameter := _PARAMETER.match(text, position):
-        arguments[parameter[1]], position = (
-            _typed(parameter[2], properties.get(parameter[1])),
-            parameter.end(),
-        )
+        arguments[parameter[1]] = _typed(parameter[2], properties.get(parameter[1]))
+        position = parameter.end()
     return [(head[1], arguments)], _match(r"\s*</function>", text, position).end()
 
 
@@ -172,12 +163,9 @@ def _typed(text: str, schema: Any) -> Any:
     """XML has no quotes, so only the tool's schema tells the text 12 from the number."""
     options = [schema, *schema.get("anyOf", [])] if isinstance(schema, dict) else []
     is_text = any("string" in each.get("type", ()) or text in each.get("enum", ()) for each in options)
-    with suppress(ValueError):
-        return (
-            text
-            if is_text
-            else json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        )
+    if not is_text:
+        with suppress(ValueError):
+            return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     return text
 
 

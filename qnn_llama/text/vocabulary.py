@@ -54,9 +54,8 @@ class Vocabulary:
     def special_tokens_in(self, texts: Iterable[str]) -> frozenset[int]:
         """The special tokens whose text is part of one of `texts`. End tokens don't count."""
         joined = "\0".join(texts)
-        return (
-            frozenset(i for text, i in self.added_ids.items() if text in joined) & self.hidden - self.stop_ids
-        )
+        found = frozenset(index for text, index in self.added_ids.items() if text in joined)
+        return found & (self.hidden - self.stop_ids)
 
     def encode_continuation(self, text: str, special: bool = False) -> list[int]:
         """Text in the middle of a reply, with no space put before it. Only `special` reads special tokens."""
@@ -86,9 +85,8 @@ class Vocabulary:
 
         steps = tokenizers.Tokenizer(tokenizers.models.BPE())
         steps.normalizer, steps.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
-        continuing = tokenizers.Tokenizer.from_str(
-            json.dumps(json.loads(steps.to_str(), object_hook=without_space))
-        )
+        edited = json.loads(steps.to_str(), object_hook=without_space)
+        continuing = tokenizers.Tokenizer.from_str(json.dumps(edited))
         continuing.model = self._backend.model
         return continuing
 

@@ -35,10 +35,8 @@ def _images_line(images: dict[str, Any] | None) -> str:
 
 
 def _print_traffic(graphs: list[dict[str, Any]], soc: str, floors: bool) -> None:
-    print(
-        f"\n{'Graph':<20}{'Read':>12}{'Written':>12}{'Spilled':>12}"
-        + floors * f"{'Floor':>12}{'Over floor':>12}"
-    )
+    titles = ["Read", "Written", "Spilled"] + (["Floor", "Over floor"] if floors else [])
+    print(f"\n{'Graph':<20}" + "".join(f"{title:>12}" for title in titles))
     for graph in graphs:
         sizes = [graph[key] for key in ("ddr_read_bytes", "ddr_write_bytes", "spill_bytes")]
         columns = "".join(f"{megabytes(size):>12}" for size in sizes)
@@ -55,11 +53,8 @@ def _print_speed(graphs: list[dict[str, Any]], images: dict[str, Any] | None, so
     )
     for context in sorted({graph["context"] for graph in graphs}):
         steps = [graph for graph in graphs if graph["context"] == context]  # narrowest first
-        decode, width, prefill = (
-            steps[0]["estimated_seconds"],
-            steps[-1]["width"],
-            steps[-1]["estimated_seconds"],
-        )
+        decode, prefill = steps[0]["estimated_seconds"], steps[-1]["estimated_seconds"]
+        width = steps[-1]["width"]
         print(
             f"  Context {context}: {1 / decode:.0f} tokens/s without speculation. The first token takes "
             f"{1000 * prefill:.1f} ms for each {width} tokens of the prompt ({width / prefill:.0f} tokens/s)."

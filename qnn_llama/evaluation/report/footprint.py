@@ -2,13 +2,14 @@
 
 import gzip
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle
-from qnn_llama.bundle.manifest import Binary, CompiledPort, FileRecord
+from qnn_llama.bundle.manifest import Binary, CompiledGraph, FileRecord
 from qnn_llama.bundle.pack import Pack
 from qnn_llama.bundle.weights import EMBEDDING_FILE
 
@@ -34,26 +35,20 @@ def pack_footprint(pack: Pack) -> dict[str, Any]:
     files, tables = pack.manifest.files, sum(table.nbytes for table in pack.tables.values())
     names = {*pack.manifest.embedding, CONTINUATIONS_FILE} & files.keys()
     memory = sum(files[name].size for name in names) + tables + _loaded_bytes(pack.manifest.binaries, files)
-    return {
-        "download_bytes": sum(path.stat().st_size for path in pack.path.rglob("*") if path.is_file()),
-        "device_memory_bytes": memory
-        + (pack_footprint(pack.draft)["device_memory_bytes"] if pack.draft else 0),
-    }
+    if draft := pack.draft:
+        memory += pack_footprint(draft)["device_memory_bytes"]
+    download = sum(path.stat().st_size for path in pack.path.rglob("*") if path.is_file())
+    return {"download_bytes": download, "device_memory_bytes": memory}
 
 
 def _loaded_bytes(binaries: Sequence[Binary], files: Mapping[str, FileRecord]) -> int:
     """The binaries, an adapter and one conversation's longest cache, on the chip that needs most."""
-
-    def needed(binary: Binary) -> int:
-        held = (
-            [p for p in graph.inputs if p.role in ("cache", "state", "adapter")] for graph in binary.graphs
-        )
-        return files[binary.file].size + max(sum(map(_port_bytes, ports)) for ports in held)
-
-    return max(
-        sum(needed(b) for b in binaries if b.soc == soc) for soc in {binary.soc for binary in binaries}
-    )
+    by_chip: Counter[str] = Counter()
+    for binary in binaries:
+        by_chip[binary.soc] += files[binary.file].size + max(map(_held_bytes, binary.graphs))
+    return max(by_chip.values())
 
 
-def _port_bytes(port: CompiledPort) -> int:
-    return math.prod(port.shape) * np.dtype(port.encoding.dtype).itemsize
+def _held_bytes(graph: CompiledGraph) -> int:
+    held = (port for port in graph.inputs if port.role in ("cache", "state", "adapter"))
+    return sum(math.prod(port.shape) * np.dtype(port.encoding.dtype).itemsize for port in held)

@@ -11,7 +11,7 @@ from qnn_llama.bundle.pack import Pack
 from qnn_llama.bundle.weights import encoder_file
 from qnn_llama.evaluation.report.footprint import bundle_footprint, pack_footprint
 from qnn_llama.evaluation.report.timing import estimated_seconds
-from qnn_llama.evaluation.report.traffic import moved_by_step, step_traffic
+from qnn_llama.evaluation.report.traffic import step_facts, step_traffic
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.plan import Plan
 from qnn_llama.quantizers.recipes.recipe import Recipe, matrix_bytes, matrix_shapes
@@ -66,13 +66,7 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
     manifest, binaries = pack.manifest, pack.binaries(pack.socs[0])
     seconds = manifest.chips[pack.socs[0]].estimated_seconds
     graphs = [
-        {
-            "name": step.name,
-            "width": step.width,
-            "context": step.context,
-            "estimated_seconds": seconds[step.name],
-        }
-        | moved_by_step(pack.plan, binaries, step)
+        step_facts(pack.plan, binaries, step) | {"estimated_seconds": seconds[step.name]}
         for step in pack.plan.steps
     ]
     return {

@@ -38,14 +38,10 @@ def assumed_bandwidth(chip: Chip) -> float:
 def estimated_seconds(bundle: Bundle) -> dict[str, float]:
     """By the name of each step, with its head; and as "tile" for the image encoder, if there is one."""
     plan, layout, bandwidth = bundle.plan, bundle.layout, assumed_bandwidth(bundle.chip)
-    graphs = {
-        Call(stage.name, g.name): g for stage in layout.stages for g in layout.graphs(bundle.config, stage)
-    }
+    graphs = layout.graphs_by_call(bundle.config)
 
     def seconds(calls: Sequence[Call]) -> float:
-        return sum(
-            graph_seconds(graphs[call], calls_bytes(bundle.binaries, [call]), bandwidth) for call in calls
-        )
+        return sum(graph_seconds(graphs[c], calls_bytes(bundle.binaries, [c]), bandwidth) for c in calls)
 
     steps = {step.name: seconds(plan.usual_calls(step)) for step in plan.steps}
     return steps | ({"tile": seconds(plan.encoder)} if plan.encoder else {})

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.manifest import Binary, find_graph
@@ -29,17 +30,19 @@ class StepTraffic:
 
 
 def step_traffic(bundle: Bundle, shape: StepShape) -> StepTraffic:
-    plan, step = bundle.plan, bundle.plan.step(shape)
-    made = bundle.manifest.quantization
+    plan, made = bundle.plan, bundle.manifest.quantization
     floor = npu_weight_bytes(bundle.config, made.matrices)
     floor += cache_bytes(plan, made.activations[CACHE], shape.context)
-    moved = moved_by_step(plan, bundle.binaries, step)
-    return StepTraffic(step.name, shape.width, shape.context, **moved, floor_bytes=floor)
+    return StepTraffic(**step_facts(plan, bundle.binaries, plan.step(shape)), floor_bytes=floor)
 
 
-def moved_by_step(plan: Plan, binaries: Sequence[Binary], step: Route) -> dict[str, int]:
+def step_facts(plan: Plan, binaries: Sequence[Binary], step: Route) -> dict[str, Any]:
+    """StepTraffic's fields but the floor, which a pack can't tell."""
     parts = [find_graph(binaries, call)[1].traffic for call in plan.usual_calls(step)]
     return {
+        "name": step.name,
+        "width": step.width,
+        "context": step.context,
         "ddr_read_bytes": sum(part.read_bytes for part in parts),
         "ddr_write_bytes": sum(part.write_bytes for part in parts),
         "spill_bytes": sum(part.spill_bytes for part in parts),

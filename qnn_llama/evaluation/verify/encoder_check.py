@@ -43,10 +43,8 @@ class EncoderCheck:
         if isinstance(reference := load_reference(self._checkpoint), str):
             return Check("encoder float", "skipped", reference)
         normal = self._encoder.pixels
-        pixels = (torch.tensor(self._tile) * normal.factor - torch.tensor(normal.mean)) / torch.tensor(
-            normal.deviation
-        )
-        pixels = pixels.permute(2, 0, 1)[None]
+        centred = torch.tensor(self._tile) * normal.factor - torch.tensor(normal.mean)
+        pixels = (centred / torch.tensor(normal.deviation)).permute(2, 0, 1)[None]
         if "pixel_attention_mask" in inspect.signature(reference.get_image_features).parameters:
             pixels = pixels[None]  # such a model takes a list of tiles for each conversation
         expected = reference.get_image_features(pixel_values=pixels).pooler_output[0] * self._encoder.scale
@@ -99,9 +97,8 @@ class EncoderCheck:
             return Check(stage, "passed", detail)
         calls = sim.plan.encoder
         if len(calls) > 1 and isinstance(engine, Engine):
-            calls = (
-                tuple(c for c in calls if not error_on(with_one_graph_from(sim, engine, c)) <= limit) or calls
-            )
+            wrong = tuple(c for c in calls if not error_on(with_one_graph_from(sim, engine, c)) <= limit)
+            calls = wrong or calls
         graphs = tuple(call.graph for call in calls)
         return Check(stage, "failed", f"in {' or '.join(graphs)}, {detail}", "image encoder", None, graphs)
 

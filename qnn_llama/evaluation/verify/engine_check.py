@@ -42,11 +42,8 @@ class EngineCheck:
             if failure := self._leak(shape):
                 return failure
             advance()
-        return Check(
-            "causality",
-            "passed",
-            f"on {name}, masked positions change nothing in {len(shapes)} sizes of step",
-        )
+        detail = f"on {name}, masked positions change nothing in {len(shapes)} sizes of step"
+        return Check("causality", "passed", detail)
 
     def agreement(self, allowed_kl: float, adapter: str | None, progress: Progress) -> Check:
         """Every graph gets the same inputs on both engines: a nearly empty cache, then a full one with `adapter`."""

@@ -23,11 +23,8 @@ def load_reference(checkpoint: Checkpoint) -> Any:
     from transformers.utils import logging
 
     path = Path(checkpoint.name)
-    if path.exists() and (
-        checkpoint.params_file
-        or not (path / "config.json").is_file()
-        or (path / "adapter_config.json").exists()
-    ):
+    is_plain = (path / "config.json").is_file() and not (path / "adapter_config.json").exists()
+    if path.exists() and (checkpoint.params_file or not is_plain):
         return "transformers doesn't read this checkpoint's format"
     needed = 6 * sum(map(math.prod, checkpoint.config.weight_shapes().values()))
     if needed > psutil.virtual_memory().available:
@@ -60,6 +57,6 @@ def check_float(checkpoint: Checkpoint, sample: Sample) -> Check:
             return Check("float", "failed", f"differs from transformers by {error:.1e}", location)
     error = float((float_head(model, hidden) - expected.logits[0]).abs().max() / expected.logits.abs().max())
     detail = f"differs from transformers by {error:.1e} of the largest logit"
-    return (
-        Check("float", "passed", detail) if error <= _TOLERANCE else Check("float", "failed", detail, "head")
-    )
+    if error <= _TOLERANCE:
+        return Check("float", "passed", detail)
+    return Check("float", "failed", detail, "head")

@@ -32,9 +32,8 @@ def check_sim(
     recorded = {stage.name: stage.own for stage in bundle.manifest.stage_errors}
 
     def diverged(stage: StageError) -> bool:
-        return not stage.own <= (
-            _GROWTH * recorded[stage.name] + _SLACK if recorded else _LARGEST_STAGE_ERROR
-        )
+        limit = _GROWTH * recorded[stage.name] + _SLACK if recorded else _LARGEST_STAGE_ERROR
+        return not stage.own <= limit
 
     culprit = next(filter(diverged, errors), None)
     if culprit is None and not is_ruined(quality):
@@ -42,15 +41,11 @@ def check_sim(
     culprit = culprit or max(errors, key=lambda stage: stage.own)
     detail += f"; above {RUINED_KL} a model is ruined" if is_ruined(quality) else ""
     detail += f"; {culprit.name} is off by {culprit.own:.1%}"
-    detail += (
-        f", and was off by {recorded[culprit.name]:.1%} at export" if diverged(culprit) and recorded else ""
-    )
+    if diverged(culprit) and recorded:
+        detail += f", and was off by {recorded[culprit.name]:.1%} at export"
     layer = errors.index(culprit) - 1
-    tensor = (
-        _worst_tensor(model, simulation, layer, samples[0])
-        if 0 <= layer < len(bundle.config.layers)
-        else None
-    )
+    is_layer = 0 <= layer < len(bundle.config.layers)
+    tensor = _worst_tensor(model, simulation, layer, samples[0]) if is_layer else None
     return Check("sim", "failed", detail, culprit.name, tensor)
 
 

@@ -45,9 +45,8 @@ def compare_with_sim(bundle: Bundle, progress: Progress) -> HubComparison:
     limit = _LIMIT_AT_8_BITS if "uint8" in bundle.manifest.quantization.activations.values() else _LIMIT
     errors = []
     with hosted_phone(bundle) as phone:
-        from qnn_llama.targets.aihub.recording import (
-            sim_calls,  # torch takes seconds, and a missing token none
-        )
+        # torch takes seconds, and a missing token none.
+        from qnn_llama.targets.aihub.recording import sim_calls
 
         jobs = Jobs(phone, bundle, progress)
         started = [

@@ -52,8 +52,7 @@ def profile_bundle(bundle: Bundle, progress: Progress) -> HubProfile:
             times.append(GraphTime(binary.stage.name, graph, spent / 1e6, job.url))
             advance()
     seconds = {Call(time.binary, time.graph): time.seconds for time in times}
-    totals = {
-        step: sum(seconds[call] for call in bundle.plan.usual_calls(step)) for step in bundle.plan.steps
-    }
+    plan = bundle.plan
+    totals = {step: sum(seconds[call] for call in plan.usual_calls(step)) for step in plan.steps}
     steps = tuple(StepTime(s.name, s.width, s.context, total, s.width / total) for s, total in totals.items())
     return HubProfile(phone.device.name, bundle.chip.name, phone.qairt_version, tuple(times), steps)

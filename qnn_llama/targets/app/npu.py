@@ -75,9 +75,8 @@ def _processor_name() -> str:
         if sys.platform == "win32":
             import winreg
 
-            with winreg.OpenKey(
-                winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
-            ) as key:
+            name = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, name) as key:
                 return str(winreg.QueryValueEx(key, "ProcessorNameString")[0])
         return Path("/sys/devices/soc0/machine").read_text().strip()
     return ""

@@ -59,9 +59,8 @@ def write_pack(
             write_pack(draft, folder / DRAFT_FOLDER, chips, None, emulator, progress)
         embedding = _write_embedding(bundle, folder)
         save_arrays(folder / pack.TABLES_FILE, bundle.tables)
-        (folder / pack.TOKENIZER_FILE).write_bytes(
-            gzip.compress(bundle.tokenizer.tokenizer_json.encode(), mtime=0)
-        )
+        tokenizer = gzip.compress(bundle.tokenizer.tokenizer_json.encode(), mtime=0)
+        (folder / pack.TOKENIZER_FILE).write_bytes(tokenizer)
         if system and system_ids:
             _write_system_session(bundles[0], system, system_ids, date, folder / pack.SYSTEM_FILE, progress)
         manifest = PackManifest(
@@ -103,9 +102,8 @@ def finish_pack(folder: Path, manifest: PackManifest) -> PackManifest:
 
 
 def _packed_chip(bundle: Bundle) -> PackedChip:
-    return PackedChip(
-        bundle.chip.hexagon, bundle.chip.soc_model, bundle.chip.parts, estimated_seconds(bundle)
-    )
+    chip = bundle.chip
+    return PackedChip(chip.hexagon, chip.soc_model, chip.parts, estimated_seconds(bundle))
 
 
 def _copy(binary: Binary, source: Path, folder: Path) -> Binary:
@@ -127,22 +125,16 @@ def _write_embedding(bundle: Bundle, folder: Path) -> tuple[str, ...]:
     with safe_open(source, "numpy") as embedding:
         for number, name in enumerate(names):
             part = slice(rows * number // count, rows * (number + 1) // count)
-            save_arrays(
-                folder / name, {key: embedding.get_slice(key)[part] for key in embedding.offset_keys()}
-            )
+            arrays = {key: embedding.get_slice(key)[part] for key in embedding.offset_keys()}
+            save_arrays(folder / name, arrays)
     return names
 
 
 def _system_ids(bundle: Bundle, system: str, date: int) -> list[int]:
     """The ids that every conversation with this system prompt starts with."""
     tokenizer = Tokenizer(bundle.tokenizer)
-    first, second = (
-        tokenizer.encode_chat(
-            [{"role": "system", "content": system}, {"role": "user", "content": question}],
-            now=as_datetime(date),
-        )
-        for question in ("A", "b")
-    )
+    chats = ([{"role": "system", "content": system}, {"role": "user", "content": text}] for text in "Ab")
+    first, second = (tokenizer.encode_chat(chat, now=as_datetime(date)) for chat in chats)
     ids = first[: common_prefix(first, second)]
     if len(first) >= (context := bundle.plan.shapes[-1].context):
         raise ContextOverflow(

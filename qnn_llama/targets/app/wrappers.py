@@ -35,9 +35,8 @@ def write_wrappers(folder: Path, plan: Plan, binaries: Sequence[Binary]) -> list
     for binary in binaries:
         stage = binary.stage.name
         for graph in binary.graphs:
-            wrappers[stage].append(
-                write(f"{stage}_{graph.name.removeprefix(f'{stage}_')}", [(binary, graph)])
-            )
+            name = graph.name.removeprefix(f"{stage}_")
+            wrappers[stage].append(write(f"{stage}_{name}", [(binary, graph)]))
     for step in plan.steps:
         if _can_chain(calls := [find_graph(binaries, call) for call in step.calls]):
             wrappers[step.calls[0].stage].append(write(step.name, calls))
