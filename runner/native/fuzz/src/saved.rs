@@ -14,7 +14,14 @@ static PLAN: LazyLock<Plan> = LazyLock::new(|| qnn_llama_fuzz::description().unw
 fn with_checksum(path: &Path, input: &[u8]) -> Option<Vec<u8>> {
     let file = TensorFile::open(path).ok()?;
     let at = input.windows(64).position(|text| text == file.metadata("sha256").as_bytes())?;
-    Some([&input[..at], file.checksum(&[file.metadata("messages"), file.metadata("window")].concat()).as_bytes(), &input[at + 64..]].concat())
+    Some(
+        [
+            &input[..at],
+            file.checksum(&[file.metadata("messages"), file.metadata("window")].concat()).as_bytes(),
+            &input[at + 64..],
+        ]
+        .concat(),
+    )
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

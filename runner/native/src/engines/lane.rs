@@ -139,10 +139,12 @@ impl Lane {
             let count = (positions.end - position).min(width - from).min(self.slots - to);
             let target = self.buffer[(self.origin + to) * slot_size..].chunks_mut(self.slots * slot_size);
             let rows = target.zip(source[from * slot_size..].chunks(width * slot_size));
-            // A decode step scatters thousands of single keys, and a call of memcpy for each would be most of it.
+            // A step scatters thousands of keys, 1 or 16 at a time, and a call of memcpy for each would be most of it.
             match count * slot_size {
                 1 => rows.for_each(|(to, from)| to[0] = from[0]),
                 2 => rows.for_each(|(to, from)| to[..2].copy_from_slice(&from[..2])),
+                16 => rows.for_each(|(to, from)| to[..16].copy_from_slice(&from[..16])),
+                32 => rows.for_each(|(to, from)| to[..32].copy_from_slice(&from[..32])),
                 size => rows.for_each(|(to, from)| to[..size].copy_from_slice(&from[..size])),
             }
             position += count;

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::files::encoding::Encoding;
 
-const BLOCK: usize = 128;
+const BLOCK: usize = 512;
 
 /// Runs of codes, in the order of their ids.
 pub struct Logits<'a>(pub(super) Vec<(Encoding, &'a [u8])>);
@@ -35,24 +35,28 @@ impl Logits<'_> {
 
     /// The `count` largest of the ids below `limit`, best first. Lower ids win a tie. None if one is NaN or infinite.
     pub fn likeliest(&self, limit: usize, count: usize) -> Option<Vec<(u32, f32)>> {
-        let (mut best, mut floor, mut real) = (Vec::<(u32, f32)>::new(), f32::NEG_INFINITY, [0.0; BLOCK]);
+        let mut blocks = Vec::new();
         for (first, encoding, codes) in self.runs(limit) {
             for (start, block) in
                 (first as u32..).step_by(BLOCK).zip(codes.chunks(BLOCK * encoding.code_size()))
             {
-                if Some(encoding.largest(block)).filter(|&largest| largest < f32::INFINITY)? <= floor {
-                    continue; // as nearly every block is
-                }
-                encoding.decode(block, &mut real);
-                for (id, &logit) in (start..).zip(&real[..block.len() / encoding.code_size()]) {
-                    if logit > floor {
-                        best.insert(best.partition_point(|&(_, other)| other >= logit), (id, logit));
-                        best.truncate(count);
-                        floor = best.get(count - 1).map_or(floor, |&(_, last)| last);
-                    }
-                }
+                let largest = Some(encoding.largest(block)).filter(|&largest| largest < f32::INFINITY)?;
+                blocks.push((start, largest, encoding, block));
             }
         }
+        // They lie in the `count` blocks with the largest maxima, and none is below the least of those.
+        let order = |a: (u32, f32), b: (u32, f32)| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
+        let (mut best, mut floor, mut real) = (Vec::new(), f32::NEG_INFINITY, [0.0; BLOCK]);
+        if blocks.len() >= count {
+            floor = blocks.select_nth_unstable_by(count - 1, |a, b| order((a.0, a.1), (b.0, b.1))).1.1;
+        }
+        for &(start, _, encoding, block) in blocks.iter().take(count) {
+            encoding.decode(block, &mut real);
+            let logits = real[..block.len() / encoding.code_size()].iter().copied();
+            best.extend((start..).zip(logits).filter(|&(_, logit)| logit >= floor));
+        }
+        best.sort_unstable_by(|&a, &b| order(a, b));
+        best.truncate(count);
         Some(best)
     }
 }

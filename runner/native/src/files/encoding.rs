@@ -25,8 +25,12 @@ impl Encoding {
     }
 
     pub fn encode(&self, real: &[f32], codes: &mut [u8]) {
-        // A cast to an integer saturates, which is the clipping that the reference does.
-        let code = |value: f32| (value / self.scale).round_ties_even() + self.zero_point;
+        // Adding this rounds a tie to even, and leaves the integer in the low bits. Unlike `round_ties_even` and a
+        // cast, it compiles to vector instructions everywhere.
+        const ROUNDER: f32 = 12_582_912.0;
+        let (zero, highest) = (self.zero_point, if self.dtype == DataType::Uint8 { 255.0 } else { 65535.0 });
+        let code =
+            |value: f32| ((value / self.scale).max(-zero).min(highest - zero) + ROUNDER + zero).to_bits();
         if self.dtype == DataType::Uint8 {
             return codes.iter_mut().zip(real).for_each(|(byte, &value)| *byte = code(value) as u8);
         }

@@ -34,17 +34,24 @@ pub fn draw(scores: &[f32], sampling: &Sampling, position: usize, estimates: &mu
     let estimated = if (1..scores.len()).contains(&sampling.top_k) {
         pick(estimates.top_k(scores, sampling.top_k), None, 0.0)
     } else if top_p == 1.0 && min_p == 0.0 {
-        estimates.invert_cdf(scores, temperature, share).map(|id| id as u32)
+        [true, false]
+            .into_iter()
+            .find_map(|coarse| Some(estimates.invert_cdf(scores, temperature, coarse, share)? as u32))
     } else {
         // The few ids that top-p or min-p keep get exact weights, and all others only count in the total.
-        let bounds = estimates.total(scores, temperature);
-        let with_total = |total: (f64, f64)| {
-            [1e-3, 1e-4, 1e-5, 1e-6].into_iter().find_map(|floor: f64| {
+        [Some(true), Some(false), None].into_iter().find_map(|coarse| {
+            let total = match coarse {
+                Some(coarse) => estimates.total(scores, temperature, coarse)?,
+                None => [(0..scores.len()).map(weigh).sum(); 2].into(),
+            };
+            // Coarse bounds are too wide for a light id to lie between them.
+            let mut floors =
+                [1e-3, 1e-4, 1e-5, 1e-6].into_iter().take(if coarse == Some(true) { 1 } else { 4 });
+            floors.find_map(|floor: f64| {
                 let lowest = best + (temperature * (floor / 2.0).ln()) as f32;
                 pick(estimates.at_least(scores, lowest.next_down()), Some(total), floor)
             })
-        };
-        bounds.and_then(with_total).or_else(|| with_total([(0..scores.len()).map(weigh).sum(); 2].into()))
+        })
     };
     Ok(estimated.or_else(|| pick((0..scores.len()).collect(), None, 0.0)).expect("an exact draw"))
 }

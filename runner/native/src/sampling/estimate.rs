@@ -6,6 +6,7 @@
 
 /// Bounds the relative error of a sum of estimates, with a factor of ten to spare.
 const ERROR: f64 = 2e-5;
+const COARSE_ERROR: f64 = 0.04;
 const BLOCK: usize = 256;
 
 #[derive(Default)]
@@ -49,21 +50,36 @@ impl Estimates {
     }
 
     /// Bounds on the sum of all weights. None at a temperature that float32 can't work with.
-    pub fn total(&mut self, scores: &[f32], temperature: f64) -> Option<(f64, f64)> {
-        let (best, factor) = (self.best, factor(temperature)?);
-        // Blocks below 2**-40 add less than a tenth of the error allowed, even in the largest vocabulary.
-        let weigh = |(block, &largest): (&[f32], &f32)| {
-            if (largest - best) * factor > -40.0 { weight_of(block, best, factor) } else { 0.0 }
-        };
+    ///
+    /// `coarse` takes a quarter of the time, and is enough where a few ids have most of the weight.
+    pub fn total(&mut self, scores: &[f32], temperature: f64, coarse: bool) -> Option<(f64, f64)> {
+        let (best, factor, mut error) = (self.best, factor(temperature)?, 0.0);
         self.sums.clear();
-        self.sums.extend(scores.chunks(BLOCK).zip(&self.maxima).map(weigh));
+        for (block, largest) in scores.chunks(BLOCK).zip(&self.maxima) {
+            let (sum, share) = match (largest - best) * factor {
+                // Such blocks add less than a tenth of the error allowed, even in the largest vocabulary.
+                ..-40.0 => (0.0, 0.0),
+                ..-10.0 if coarse => {
+                    (sum_of(block, |score| coarse_exp2((score - best) * factor)), COARSE_ERROR)
+                }
+                _ => (sum_of(block, |score| exp2((score - best) * factor)), ERROR),
+            };
+            self.sums.push(sum);
+            error += sum * share;
+        }
         let total: f64 = self.sums.iter().sum();
-        Some((total * (1.0 - ERROR), total * (1.0 + ERROR)))
+        Some((total - error, total + error))
     }
 
     /// The id at which the running sum of all weights exceeds that share of them. None if the estimates can't tell.
-    pub fn invert_cdf(&mut self, scores: &[f32], temperature: f64, share: f64) -> Option<usize> {
-        let ((least, most), factor) = (self.total(scores, temperature)?, factor(temperature)?);
+    pub fn invert_cdf(
+        &mut self,
+        scores: &[f32],
+        temperature: f64,
+        coarse: bool,
+        share: f64,
+    ) -> Option<usize> {
+        let ((least, most), factor) = (self.total(scores, temperature, coarse)?, factor(temperature)?);
         let (mut target, margin) = (share * least.midpoint(most), (most - least) / 2.0);
         let mut holds_target = |weight: f64| {
             let holds = target < weight;
@@ -93,12 +109,19 @@ fn largest(scores: &[f32]) -> f32 {
     if any_nan { f32::NAN } else { maxima.iter().chain(rest).copied().fold(f32::NEG_INFINITY, larger) }
 }
 
-fn weight_of(scores: &[f32], best: f32, factor: f32) -> f64 {
+fn sum_of(scores: &[f32], weigh: impl Fn(f32) -> f32) -> f64 {
     let mut weights = [0.0; BLOCK];
-    weights.iter_mut().zip(scores).for_each(|(weight, score)| *weight = exp2((score - best) * factor));
+    weights.iter_mut().zip(scores).for_each(|(weight, &score)| *weight = weigh(score));
     let rows = weights.as_chunks::<16>().0.iter();
     let sums = rows.fold([0.0; 16], |sums, row| std::array::from_fn(|lane| sums[lane] + row[lane]));
     sums.into_iter().map(f64::from).sum()
+}
+
+/// A straight line between powers of two: the sum leaves the power in the low bits, in 128ths.
+fn coarse_exp2(power: f32) -> f32 {
+    const BIASED: f32 = 98_304.0 + 127.0;
+    let power = if power > -126.0 { power } else { -126.0 };
+    0.97 * f32::from_bits((power + BIASED).to_bits() << 16)
 }
 
 /// For a power of at most 0. It has no branch or call, so the compiler uses vector instructions.
@@ -118,12 +141,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_estimate_is_within_a_tenth_of_the_error_allowed() {
+    fn estimates_are_within_the_errors_allowed() {
         for power in (0..100_000).map(|step| step as f32 * -0.00125) {
-            assert!(
-                (f64::from(exp2(power)) / f64::from(power).exp2() - 1.0).abs() < ERROR / 10.0,
-                "at {power}"
-            );
+            let error = |estimate: f32| (f64::from(power).exp2() / f64::from(estimate) - 1.0).abs();
+            assert!(error(exp2(power)) < ERROR / 10.0, "at {power}");
+            assert!(error(coarse_exp2(power)) < COARSE_ERROR - ERROR, "at {power}");
         }
     }
 

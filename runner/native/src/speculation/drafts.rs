@@ -89,17 +89,25 @@ impl Tree {
 /// The tokens seen after one n-gram.
 #[derive(Default)]
 struct Followers {
-    weights: Guesses,
-    /// Indices into `weights`, the heaviest first.
-    ranked: Vec<usize>,
+    /// Each token, how many others came before it, and its weight. Sorted by token, as a list can have thousands.
+    weights: Vec<(u32, u32, f64)>,
+    /// The tokens, the heaviest first.
+    ranked: Vec<u32>,
     total: f64,
     ranked_at: f64,
 }
 
 impl Followers {
     fn add(&mut self, token: u32, weight: f64) {
-        add(&mut self.weights, token, weight);
+        match self.place(token) {
+            Ok(at) => self.weights[at].2 += weight,
+            Err(at) => self.weights.insert(at, (token, self.weights.len() as u32, weight)),
+        }
         self.total += weight;
+    }
+
+    fn place(&self, token: u32) -> Result<usize, usize> {
+        self.weights.binary_search_by_key(&token, |each| each.0)
     }
 
     /// Shares the trusted part of `mass` among the `count` likeliest tokens. Returns the rest.
@@ -109,13 +117,14 @@ impl Followers {
         }
         // A long list's order hardly changes with one more token.
         if self.total > 1.03 * self.ranked_at {
-            self.ranked = (0..self.weights.len()).collect();
-            self.ranked.sort_by(|&a, &b| self.weights[b].1.total_cmp(&self.weights[a].1));
+            let mut ranked = self.weights.clone();
+            ranked.sort_unstable_by(|a, b| b.2.total_cmp(&a.2).then(a.1.cmp(&b.1)));
+            self.ranked = ranked.into_iter().map(|each| each.0).collect();
             self.ranked_at = self.total;
         }
         let unit = mass / (self.total + smoothing * self.weights.len() as f64);
-        for &index in self.ranked.iter().take(count) {
-            add(chances, self.weights[index].0, unit * self.weights[index].1);
+        for &token in self.ranked.iter().take(count) {
+            add(chances, token, unit * self.weights[self.place(token).expect("a ranked token")].2);
         }
         mass - unit * self.total
     }
