@@ -11,7 +11,8 @@ from qnn_llama.bundle.manifest import Binary
 from qnn_llama.bundle.weights import save_weights
 from qnn_llama.htp.compiler import CompileJob, compile_binary
 from qnn_llama.htp.emulator import Emulator
-from qnn_llama.htp.program import write_program
+from qnn_llama.htp.program import program_path, write_program
+from qnn_llama.htp.worker import Worker
 from qnn_llama.model.graph import GraphBuilder
 from qnn_llama.model.layout import Stage
 from qnn_llama.model.plan import Call
@@ -56,7 +57,7 @@ def test_sim_has_the_emulators_very_sums(soc, tmp_path):
     job = CompileJob([graph], encodings, [tmp_path / "weights"], chip, share_weights=False)
     binary = Binary(soc, stage, "products.bin", False, *compile_binary(job, tmp_path / "products.bin"))
     with closing(Emulator(tmp_path)) as emulator:
-        write_program(binary, tmp_path, emulator.worker, shared_buffer=False)
+        write_program(binary, tmp_path, program_path(tmp_path, binary), Worker(), shared_buffer=False)
         backend = CompiledBackend([binary], emulator.execute, None)
         outputs = backend.run(Call(stage.name, graph.name), lambda port: inputs[port.name])
     emulated = {port.name: value for port, value in outputs.items()}
