@@ -32,8 +32,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qnn-llama"
 
 
+def is_swappable(folder: Path) -> bool:
+    return not (os.path.ismount(folder) or Path.cwd().is_relative_to(folder))
+
+
 def check_swappable(output: Path, error: type[Exception]) -> None:
-    if output.exists() and (os.path.ismount(output) or Path.cwd().is_relative_to(output)):
+    if output.exists() and not is_swappable(output):
         raise error(
             f"The output replaces its folder whole, and {output} is a mount point or holds the working folder. "
             f"Choose a folder inside it, such as -o {output / 'model'}."

@@ -1,6 +1,5 @@
 """Rewrites a bundle or a pack in today's format, from its own files. bundle/older.py knows the older formats."""
 
-import os
 import re
 import shutil
 from collections.abc import Collection
@@ -9,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from qnn_llama.bundle import Bundle, manifest, older, pack
+from qnn_llama.bundle import Bundle, is_bundle, manifest, older, pack
 from qnn_llama.bundle.adapters import FOLDER as ADAPTERS
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.chips import find_chip
@@ -19,7 +18,7 @@ from qnn_llama.bundle.pack import PackManifest
 from qnn_llama.bundle.weights import save_arrays
 from qnn_llama.errors import BundleError, UsageError
 from qnn_llama.evaluation.report.timing import assumed_bandwidth, graph_seconds
-from qnn_llama.files import replacing_folder, user_path
+from qnn_llama.files import is_swappable, replacing_folder, user_path
 from qnn_llama.htp.compiler import CompileJob, compile_binary, qairt_version
 from qnn_llama.htp.stages import Build, compiling
 from qnn_llama.model.layout import Layout
@@ -34,7 +33,12 @@ def upgrade_folder(path: str | Path, progress: Progress) -> bool:
     content = pack.read_pack_content(source) if is_pack else manifest.read_content(source)
     if content["format_version"] == (pack if is_pack else manifest).FORMAT_VERSION:
         return False
-    if os.path.ismount(source) or Path.cwd().is_relative_to(source):
+    for parent in (source.parent, user_path(path).absolute().parent):  # the draft's folder may be a link
+        if (parent / DRAFT_FOLDER).resolve() == source and (pack.is_pack(parent) or is_bundle(parent)):
+            raise UsageError(
+                f"{path} is the draft model of {parent}, which holds its checksums. Upgrade {parent}, which does both."
+            )
+    if not is_swappable(source):
         raise UsageError(
             f"upgrade replaces its folder whole, and {source} is a mount point or holds the working folder. "
             "Run it from outside that folder, or on a copy."

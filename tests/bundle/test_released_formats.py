@@ -164,6 +164,14 @@ def test_a_pack_of_format_1_is_refused_with_the_remedy(second, runtime):
 
 
 @compiles
+@pytest.mark.parametrize("name", ["pack", "bundle"])
+def test_a_draft_model_is_upgraded_only_with_its_parent(second, name, tmp_path, capsys):
+    before = contents(parent := shutil.copytree(second / name, tmp_path / name))
+    assert (command("upgrade", parent / "draft"), contents(parent)) == (1, before)
+    assert f"Upgrade {parent}," in capsys.readouterr().err
+
+
+@compiles
 def test_an_upgraded_pack_gives_the_same_logits_and_replies(second, tmp_path, native_reply):
     pack = shutil.copytree(second / "pack", tmp_path / "pack")
     (pack / "notes.txt").write_text("mine")
