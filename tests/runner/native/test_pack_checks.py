@@ -96,6 +96,15 @@ def test_a_template_that_renders_differently_here_is_refused(native, tmp_path, e
         assert "other tokens than Python does" in refusal(native, pack)
 
 
+def test_a_template_that_differs_only_with_tools_refuses_only_requests_with_tools(native, tmp_path):
+    template = "{% for tool in tools or [] %}{{ tool.function.name | center(30) }}{% endfor %}" + CHATML
+    ask = chat(native, pack_with(tmp_path, chat_template=template))
+    tools = [{"type": "function", "function": {"name": "time"}}]
+    refused = native.send("generate", session=0, prompt="Hi", options={"tools": tools})
+    assert "other tokens than Python does for tools" in refused["message"]
+    assert ask("Hi")["value"]["reply"]["tokens"]
+
+
 @pytest.mark.parametrize("top_k", [-1, 50.0])
 def test_sampling_defaults_reach_the_runtime_in_types_that_it_takes(native, tmp_path, top_k):
     generation, _ = read_generation({"do_sample": True, "top_k": top_k}, ())

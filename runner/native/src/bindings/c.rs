@@ -171,10 +171,8 @@ pub unsafe extern "C" fn qnn_llama_model_load(
     unsafe {
         create(model, || {
             let loaded = ask(Request::Load { folders: vec![path(pack)?], options: options_json(options)? })?;
-            Ok(CModel {
-                handle: number(&loaded["handle"]),
-                vocabulary: number(&loaded["info"]["vocabulary"]),
-            })
+            let (handle, vocabulary) = (number(&loaded["handle"]), number(&loaded["info"]["vocabulary"]));
+            Ok(CModel { handle, vocabulary })
         })
     }
 }

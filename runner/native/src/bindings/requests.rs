@@ -158,8 +158,8 @@ impl Runtime {
             }
             Request::AddImage { session, width, height, channels } => {
                 let row = |row| listener(Event::Row { row, size: width * channels });
-                let picture = Pixels::new((width, height), channels, row)?;
-                return Ok(json!({"id": handles.session(session)?.lock()?.add_image(picture)?}));
+                let pixels = Pixels::new((width, height), channels, row)?;
+                return Ok(json!({"id": handles.session(session)?.lock()?.add_image(pixels)?}));
             }
             Request::Begin(session) => *handles.session(session)?.announced() = Some(Canceller::default()),
             Request::Generate { session, prompt, options } => {

@@ -1,11 +1,12 @@
 //! Carries a saved session to or from a caller on another machine, through a file that is gone afterwards.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::{env, process};
+
+use tempfile::TempDir;
 
 use crate::{Error, Result, Session, error};
 
@@ -13,9 +14,10 @@ const PREFIX: &str = "qnn-llama-transfer-";
 const PART_BYTES: u64 = 4 << 20;
 
 pub fn download(session: &mut Session, output: impl Fn(&[u8]) -> Result<()>) -> Result<()> {
-    let scratch = Scratch::new()?;
-    session.save(&scratch.file())?;
-    let file = File::open(scratch.file()).map_err(failed)?;
+    let scratch = scratch_folder()?;
+    let path = scratch.path().join("session");
+    session.save(&path)?;
+    let file = File::open(path).map_err(failed)?;
     drop(scratch); // the open file stays readable
     loop {
         let mut part = Vec::new();
@@ -27,8 +29,8 @@ pub fn download(session: &mut Session, output: impl Fn(&[u8]) -> Result<()>) -> 
 }
 
 pub fn upload(session: &mut Session, name: &str, input: impl Fn() -> Result<Vec<u8>>) -> Result<()> {
-    let scratch = Scratch::new()?;
-    let path = scratch.file();
+    let scratch = scratch_folder()?;
+    let path = scratch.path().join("session");
     let mut file = File::create(&path).map_err(failed)?;
     while let part = input()?
         && !part.is_empty()
@@ -59,24 +61,7 @@ fn failed(cause: io::Error) -> Error {
 }
 
 /// A private folder, named after this process, that is deleted when it is dropped.
-struct Scratch(PathBuf);
-
-impl Scratch {
-    fn new() -> Result<Self> {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        let name = format!("{PREFIX}{}-{}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
-        let folder = env::temp_dir().join(name);
-        DirBuilder::new().mode(0o700).create(&folder).map_err(failed)?;
-        Ok(Self(folder))
-    }
-
-    fn file(&self) -> PathBuf {
-        self.0.join("session")
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
+fn scratch_folder() -> Result<TempDir> {
+    let (prefix, private) = (format!("{PREFIX}{}-", process::id()), Permissions::from_mode(0o700));
+    tempfile::Builder::new().prefix(&prefix).permissions(private).tempdir().map_err(failed)
 }

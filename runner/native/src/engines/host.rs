@@ -40,12 +40,10 @@ impl Engine {
         let tables = TensorFile::open(&description.tables)
             .map_err(|cause| error!(Pack, "its position tables can't be read: {cause}"))?;
         let (wiring, plan) = (Wiring::new(&description, &tables)?, &description.plan);
+        let embedding =
+            Embedding::open(&description.embedding, plan.vocabulary as usize, plan.embedding_size())?;
         Ok(Self {
-            embedding: Embedding::open(
-                &description.embedding,
-                plan.vocabulary as usize,
-                plan.embedding_size(),
-            )?,
+            embedding,
             scratch: wiring.scratch.iter().map(|_| None).collect(),
             wiring: Arc::new(wiring),
             description,
@@ -86,12 +84,8 @@ impl Engine {
         let (adapter, plan) = (self.adapter_buffers(adapter)?, self.plan());
         let states = plan.states.iter().zip(&self.wiring.kept_encodings[plan.caches.len()..]);
         let states = states.map(|(shape, &encoding)| State::new(shape, encoding, self.shared.as_ref()));
-        Ok(Cache {
-            lanes: Vec::new(),
-            layout: None,
-            states: States::new(states.collect::<Result<_>>()?),
-            adapter,
-        })
+        let states = States::new(states.collect::<Result<_>>()?);
+        Ok(Cache { lanes: Vec::new(), layout: None, states, adapter })
     }
 
     fn adapter_buffers(&mut self, adapter: Option<&Adapter>) -> Result<Arc<Vec<Buffer>>> {
@@ -285,11 +279,8 @@ fn fill_input(
         Role::Position => {
             let name = port.source.as_deref().unwrap_or_default();
             let long = step.long_positions.then(|| tables.tensor(&format!("{name}:long"))).flatten();
-            step.write_positions(
-                port,
-                &long.or_else(|| tables.tensor(name)).expect("a checked table"),
-                codes,
-            );
+            let table = long.or_else(|| tables.tensor(name)).expect("a checked table");
+            step.write_positions(port, &table, codes);
         }
         Role::Valid => {
             port.encoding.fill(0.0, codes);

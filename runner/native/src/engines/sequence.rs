@@ -138,10 +138,8 @@ impl CachedSequence {
             let count = format.image_rows(&image.grid);
             if fed < count && marked.peek().is_some() {
                 let copy = |rows: &[f32]| {
-                    rows.chunks(size)
-                        .skip(fed)
-                        .zip(&mut marked)
-                        .for_each(|(row, (target, _))| target.copy_from_slice(row))
+                    let unfed = rows.chunks(size).skip(fed);
+                    unfed.zip(&mut marked).for_each(|(row, (target, _))| target.copy_from_slice(row))
                 };
                 image.with_embeddings(|tile| encode_tile(engine, tile, stats), copy)?;
             }

@@ -67,13 +67,9 @@ impl Wiring {
     pub fn new(description: &Description, tables: &TensorFile) -> Result<Self> {
         let plan = &description.plan;
         check_plan(plan)?;
-        let mut builder = Builder {
-            description,
-            tables,
-            wiring: Wiring::default(),
-            places: HashMap::new(),
-            encodings: vec![None; plan.kept().count()],
-        };
+        let encodings = vec![None; plan.kept().count()];
+        let mut builder =
+            Builder { description, tables, wiring: Wiring::default(), places: HashMap::new(), encodings };
         let steps = plan.steps.iter().map(|step| builder.route(step)).collect::<Result<_>>()?;
         let mut heads: Vec<_> = plan.heads.iter().map(|head| builder.route(head)).collect::<Result<_>>()?;
         heads.sort_by_key(|head| head.width);

@@ -212,11 +212,10 @@ impl Pack {
 
 /// The version comes first, since a later format may have other fields and another kind of checksum.
 fn parse_manifest(path: &Path, text: &[u8], checksum: Result<Vec<u8>>) -> Result<Manifest> {
-    #[derive(Deserialize)]
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
     struct Format {
-        #[serde(default)]
         format: String,
-        #[serde(default)]
         format_version: u64,
     }
     let shown = path.display();

@@ -82,12 +82,8 @@ impl SavedSession {
     }
 
     pub fn images(&self) -> Vec<SavedImage> {
-        let read = |(key, grid, tensor): (_, _, Tensor)| SavedImage {
-            key,
-            grid,
-            rows: floats(tensor.bytes).collect(),
-        };
-        images_in(&self.file).map(read).collect()
+        let images = images_in(&self.file);
+        images.map(|(key, grid, rows)| SavedImage { key, grid, rows: floats(rows.bytes).collect() }).collect()
     }
 
     /// The values of a cache or a state.

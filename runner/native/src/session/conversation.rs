@@ -72,13 +72,8 @@ impl<'a> Conversation<'a> {
     /// With its oldest turns out of the window: enough to free half of what older turns can take, or all.
     pub fn slid(&self, capacity: usize, reply_length: usize) -> Result<Self> {
         let from_turn = |dropped_turns: usize| {
-            Self::new(
-                self.tokenizer,
-                self.store,
-                State { dropped_turns, ..self.state.clone() },
-                self.extras,
-                true,
-            )
+            let state = State { dropped_turns, ..self.state.clone() };
+            Self::new(self.tokenizer, self.store, state, self.extras, true)
         };
         let mut high = self.state.turns().len().saturating_sub(1);
         let mut low = high.min(self.state.dropped_turns + 1);

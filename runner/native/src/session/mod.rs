@@ -198,15 +198,14 @@ impl Session {
                 Usage,
                 "Only the assistant's message can be continued. End the list with one."
             );
+            if !tools.is_empty() {
+                model.tools_agree.clone()?;
+            }
             self.images.of(&messages)?;
             self.images.keep_only(&self.state.messages, &messages);
-            let extras = Extras {
-                tools,
-                template_args: Some(template_args),
-                continue_final_message: *continues,
-                date: None,
-            };
-            let state = model.dated(self.state.with_messages(messages));
+            let (template_args, continue_final_message) = (Some(template_args), *continues);
+            let extras = Extras { tools, template_args, continue_final_message, date: None };
+            let state = model.dated(self.state.with_messages(messages), self.options.adapter.as_deref());
             Some(Conversation::new(&model.tokenizer, &self.images, state, extras, true)?)
         } else {
             let unused = tools.is_empty() && !continues && options.reasoning_budget.is_none();
@@ -239,13 +238,12 @@ impl Session {
         let (whole, capacity) = ([&self.state.tokens, new].concat(), self.model.engine.capacity());
         let slides = whole.len() > capacity && self.options.overflow == Overflow::Slide && images.is_empty();
         let kept = if slides { slide_tokens(&whole, capacity, new.len()) } else { whole.clone() };
+        let (added, total, before) = (new.len(), kept.len(), kept.len() - new.len());
         ensure!(
-            kept.len() <= capacity,
+            total <= capacity,
             ContextOverflow,
-            "{} tokens after {} make {}, and the context holds {capacity}. Feed fewer, or export a larger --context.",
-            new.len(),
-            kept.len() - new.len(),
-            kept.len()
+            "{added} tokens after {before} make {total}, and the context holds {capacity}. Feed fewer, or export a \
+             larger --context."
         );
         let mut logits = Vec::new();
         self.sequence.prefill(&kept, 1, &|| false, &mut Stats::default(), &mut |_, row| {
@@ -315,16 +313,13 @@ impl Session {
         let mut tensors = self.sequence.read(&self.state.tokens)?;
         for image in self.images.of(&self.state.messages)? {
             if images.iter().all(|saved| saved.key != image.key) {
-                let rows = image.with_embeddings(
-                    |tile| encode_tile(engine, tile, &mut Stats::default()),
-                    <[_]>::to_vec,
-                )?;
+                let encode = |tile: &_| encode_tile(engine, tile, &mut Stats::default());
+                let rows = image.with_embeddings(encode, <[_]>::to_vec)?;
                 images.push(SavedImage { key: image.key.clone(), grid: image.grid.clone(), rows });
             }
         }
-        tensors.extend(
-            images.into_iter().map(|image| LazyTensor::of_image(image, engine.plan.hidden_size as usize)),
-        );
+        let columns = engine.plan.hidden_size as usize;
+        tensors.extend(images.into_iter().map(|image| LazyTensor::of_image(image, columns)));
         saved::save(path, &self.owner, &self.state, tensors)
     }
 

@@ -79,6 +79,8 @@ pub(super) struct Loaded {
     pub draft: Option<(Arc<SharedEngine>, f64)>,
     pub continuations: Option<Arc<Continuations>>,
     pub tokenizer: Arc<Tokenizer>,
+    /// Whether the template gives Python's ids with tools. If not, only a request with tools is refused.
+    pub tools_agree: Result<()>,
     /// The default system prompt, with its cache.
     pub prefilled: Option<SavedSession>,
     pub emulated: bool,
@@ -120,7 +122,11 @@ impl Model {
         let table = pack.lists(CONTINUATIONS).then(|| pack.file(CONTINUATIONS)).transpose()?;
         let table = table.map(|path| Continuations::open(&path, engine.plan.vocabulary)).transpose();
         let continuations = table.map_err(|cause| pack.contradiction(&cause.message))?.map(Arc::new);
-        let tokenizer = read_tokenizer(&pack)?.into();
+        let tokenizer = Arc::new(read_tokenizer(&pack)?);
+        let checks: Vec<TextCheck> = pack.parse(&pack.manifest.checks)?;
+        let (with_tools, without): (Vec<_>, Vec<_>) = checks.into_iter().partition(TextCheck::has_tools);
+        without.iter().try_for_each(|check| check.verify(&tokenizer))?;
+        let tools_agree = with_tools.iter().try_for_each(|check| check.verify(&tokenizer));
         let owner = Owner { model: pack.manifest.fingerprint.clone(), adapter: String::new() };
         let prefilled = pack.manifest.system.as_ref().map(|_| pack.file(SYSTEM_SESSION)).transpose()?;
         let prefilled = prefilled.map(|path| SavedSession::open(&path, &owner, &engine.plan)).transpose()?;
@@ -139,6 +145,7 @@ impl Model {
             grammars: OnceLock::new(),
             pack,
             tokenizer,
+            tools_agree,
             prefilled,
         })))
     }
@@ -195,13 +202,14 @@ impl Loaded {
             .transpose()
     }
 
-    /// With the date that its template is to print. The pack's own system prompt keeps that of its cache.
-    pub fn dated(&self, state: State) -> State {
-        let packed = self.prefilled.as_ref().map(|saved| &saved.state);
-        let packed = packed
-            .filter(|packed| state.messages.starts_with(&packed.messages))
-            .and_then(|packed| packed.date);
-        State { date: Some(state.date.or(packed).unwrap_or_else(wall_clock)), ..state }
+    /// With the date to print. The pack's own system prompt keeps that of its cache, which no adapter can use.
+    pub fn dated(&self, state: State, adapter: Option<&str>) -> State {
+        let packed = self.prefilled.as_ref().filter(|_| adapter.is_none()).map(|saved| &saved.state);
+        let packed = packed.filter(|packed| state.messages.starts_with(&packed.messages));
+        State {
+            date: Some(state.date.or(packed.and_then(|packed| packed.date)).unwrap_or_else(wall_clock)),
+            ..state
+        }
     }
 
     pub fn grammars(&self) -> Result<&Grammars> {
@@ -211,12 +219,8 @@ impl Loaded {
     pub fn check_ids(&self, ids: &[u32]) -> Result<()> {
         ensure!(!ids.is_empty(), Usage, "The prompt is empty. Give at least one token.");
         let size = self.engine.plan.vocabulary;
-        match ids.iter().find(|&&id| id >= size) {
-            Some(stray) => {
-                Err(error!(Usage, "The model has no token {stray}. Its ids run from 0 to {}.", size - 1))
-            }
-            None => Ok(()),
-        }
+        let Some(stray) = ids.iter().find(|&&id| id >= size) else { return Ok(()) };
+        Err(error!(Usage, "The model has no token {stray}. Its ids run from 0 to {}.", size - 1))
     }
 }
 
@@ -238,13 +242,10 @@ fn read_tokenizer(pack: &Pack) -> Result<Tokenizer> {
     let unzipped = std::fs::File::open(path)
         .and_then(|file| flate2::read::GzDecoder::new(file).take(MAX_TOKENIZER_BYTES).read_to_end(&mut json));
     unzipped.map_err(|cause| pack.contradiction(&format!("{FILE} can't be read ({cause})")))?;
-    let tokenizer = Tokenizer::new(&json, &pack.parse(&pack.manifest.chat)?).map_err(|cause| {
+    Tokenizer::new(&json, &pack.parse(&pack.manifest.chat)?).map_err(|cause| {
         error!(
             Pack,
             "This runtime can't read the pack's tokenizer or chat template: {cause}. Export with another."
         )
-    })?;
-    let checks: Vec<TextCheck> = pack.parse(&pack.manifest.checks)?;
-    checks.iter().try_for_each(|check| check.verify(&tokenizer))?;
-    Ok(tokenizer)
+    })
 }

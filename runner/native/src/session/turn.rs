@@ -60,30 +60,23 @@ impl<'a> Turn<'a> {
     ) -> Result<Self> {
         let (model, tokenizer) = (context.model, &*context.model.tokenizer);
         let ids = conversation.as_ref().map_or(ids, |conversation| conversation.ids.clone());
-        let phase = match conversation.as_ref().map_or(Ok(Phase::Answer), Conversation::first_phase)? {
-            // Or any model could escape its constraint by writing the tag.
-            Phase::Start if options.is_constrained() && !tokenizer.chat.conventions.reasoning.expected => {
-                Phase::Answer
-            }
-            phase => phase,
-        };
+        let phase = conversation.as_ref().map_or(Ok(Phase::Answer), Conversation::first_phase)?;
+        // Or any model could escape its constraint by writing the tag.
+        let must_answer = options.is_constrained() && !tokenizer.chat.conventions.reasoning.expected;
+        let phase = if phase == Phase::Start && must_answer { Phase::Answer } else { phase };
         let grammar =
             options.is_constrained().then(|| Grammar::new(model.grammars()?, options)).transpose()?;
         let constraint = Constraint::new(tokenizer, grammar, options.reasoning_budget, phase);
         let vocabulary = tokenizer.vocabulary.size.min(model.engine.plan.vocabulary as usize);
         let continues = conversation.is_none() || options.continue_final_message;
-        context
-            .speculation
-            .take_if(|_| options.speculate == Some(false) || context.sequence.draft_width.is_none());
+        let speculates = options.speculate != Some(false) && context.sequence.draft_width.is_some();
+        context.speculation.take_if(|_| !speculates);
+        let (load_seconds, timed_on_device) = (model.load_seconds, !model.emulated);
         let mut turn = Self {
             limit: options.max_new_tokens.map_or_else(|| default_limit(model, ids.len()), Ok)?,
             sampler: Sampler::new(options, vocabulary, constraint),
             text: ReplyText::new(tokenizer, options, phase, if continues { &ids } else { &[] }),
-            stats: Stats {
-                load_seconds: model.load_seconds,
-                timed_on_device: !model.emulated,
-                ..Stats::default()
-            },
+            stats: Stats { load_seconds, timed_on_device, ..Stats::default() },
             tokens: Vec::new(),
             dropped: 0,
             context,
@@ -162,13 +155,8 @@ impl<'a> Turn<'a> {
 
     /// One or more tokens, or none if cancelled in the middle of a prefill.
     fn next_tokens(&mut self) -> Result<Vec<Sampled>> {
-        let Self {
-            context: Context { model, sequence, speculation, canceller, .. },
-            ids,
-            sampler,
-            stats,
-            ..
-        } = self;
+        let Self { context, ids, sampler, stats, .. } = self;
+        let Context { model, sequence, speculation, canceller, .. } = context;
         let (depth, cancelled) = (self.limit - self.tokens.len() - 1, || canceller.is_cancelled());
         let sample = |sampler: &mut Sampler<_>, logits: &Logits, ids: &[u32]| -> Result<Sampled> {
             let (token, vocabulary) = (sampler.sample(logits, ids)?, &model.tokenizer.vocabulary);
@@ -258,12 +246,8 @@ impl<'a> Turn<'a> {
 }
 
 fn default_limit(model: &Loaded, prompt_tokens: usize) -> Result<usize> {
-    let capacity = model.engine.capacity();
-    let Some(total) =
-        model.tokenizer.chat.generation.max_length.filter(|total| (1..capacity).contains(total))
-    else {
-        return Ok(capacity);
-    };
+    let (capacity, max_length) = (model.engine.capacity(), model.tokenizer.chat.generation.max_length);
+    let Some(total) = max_length.filter(|total| (1..capacity).contains(total)) else { return Ok(capacity) };
     ensure!(
         prompt_tokens < total,
         Usage,

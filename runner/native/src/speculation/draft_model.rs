@@ -27,13 +27,8 @@ impl DraftModel {
                 return Ok(false);
             }
             let behind = &before[sequence.ids.len()..];
-            sequence.run(
-                &behind[..behind.len().min(sequence.chunk)],
-                Vec::new(),
-                None,
-                stats,
-                &mut |_, _| Ok(()),
-            )?;
+            let chunk = &behind[..behind.len().min(sequence.chunk)];
+            sequence.run(chunk, Vec::new(), None, stats, &mut |_, _| Ok(()))?;
         }
         Ok(true)
     }

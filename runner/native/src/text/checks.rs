@@ -20,6 +20,10 @@ pub struct TextCheck {
 }
 
 impl TextCheck {
+    pub fn has_tools(&self) -> bool {
+        !self.tools.is_empty()
+    }
+
     pub fn verify(&self, tokenizer: &Tokenizer) -> Result<()> {
         let (template_args, date) = (Some(&self.template_args), Some(self.date));
         let extras = Extras { tools: &self.tools, template_args, date, ..Extras::default() };

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::inputs::{read_pair, read_schema, read_tools, user_path};
 
+const VERSION: &str = concat!("qnn-chat ", env!("CARGO_PKG_VERSION"), "\n");
 pub const HELP: &str = "\
 Usage: qnn-chat PACK [PROMPT] [OPTIONS]
 
@@ -76,9 +77,7 @@ pub fn parse() -> Result<Command> {
     while let Some(argument) = parser.next().map_err(mistake)? {
         let option = match argument {
             Short('h') | Long("help") => return Ok(Command::Print(HELP.into())),
-            Long("version") => {
-                return Ok(Command::Print(format!("qnn-chat {}\n", env!("CARGO_PKG_VERSION"))));
-            }
+            Long("version") => return Ok(Command::Print(VERSION.into())),
             Long(option) => option.to_owned(),
             Value(folder) if pack.is_none() => {
                 pack = Some(folder);
@@ -134,17 +133,11 @@ pub fn parse() -> Result<Command> {
         Usage,
         "--raw has no chat template, which --system, --image, --tools and --template-arg need. Leave one of them out."
     );
-    ensure!(
-        arguments.json || options.logprobs.is_none(),
-        Usage,
-        "Only --json prints logprobs. Add it, or leave out --logprobs."
-    );
+    let loses_logprobs = options.logprobs.is_some() && !arguments.json;
+    ensure!(!loses_logprobs, Usage, "Only --json prints logprobs. Add it, or leave out --logprobs.");
+    let ignores_prompt = arguments.chat && arguments.prompt.is_some();
+    ensure!(!ignores_prompt, Usage, "--chat reads its messages. Leave out the prompt.");
     (arguments.session.template_args, arguments.reply) = (options.template_args, reply);
-    ensure!(
-        !(arguments.chat && arguments.prompt.is_some()),
-        Usage,
-        "--chat reads its messages. Leave out the prompt."
-    );
     Ok(Command::Run(arguments.into()))
 }
 

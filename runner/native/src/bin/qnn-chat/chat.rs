@@ -10,8 +10,8 @@ use qnn_llama::{Canceller, Piece, Prompt, Reply, Result, Session, SessionOptions
 use serde_json::{Value, json};
 
 use crate::arguments::{Arguments, reply_options};
+use crate::images;
 use crate::inputs::{read_schema, read_value, user_path};
-use crate::photo;
 
 const HELP: &str = "\
 /undo                take back the last turn
@@ -58,7 +58,7 @@ impl Chat {
         if matches!(prompt, Prompt::Message(_)) {
             let paths = std::mem::take(&mut self.arguments.images);
             options.images =
-                paths.iter().map(|path| photo::add(path, &mut self.session)).collect::<Result<_>>()?;
+                paths.iter().map(|path| images::add(path, &mut self.session)).collect::<Result<_>>()?;
         }
         let mut print = |text: &str| {
             let shown = if on_terminal { &harmless(text) } else { text };
@@ -79,10 +79,8 @@ impl Chat {
             cancelled_by_interrupt(&canceller, || self.session.generate(prompt, &options, &mut on_piece))?;
         print(&if json { format!("{}\n", json!(reply)) } else { "\n".into() });
         if reply.dropped_tokens > 0 {
-            note(&format!(
-                "[The context was full, so the oldest {} tokens were dropped.]",
-                reply.dropped_tokens
-            ));
+            let count = reply.dropped_tokens;
+            note(&format!("[The context was full, so the oldest {count} tokens were dropped.]"));
         }
         note(&summary(&reply));
         self.keep().and(printed).map(|()| reply.finish_reason)
@@ -92,12 +90,8 @@ impl Chat {
         let (name, argument) =
             line.split_once(char::is_whitespace).map_or((line, ""), |(name, rest)| (name, rest.trim()));
         let path = user_path(argument);
-        let needs_messages = matches!(name, "undo" | "retry" | "system" | "image");
-        ensure!(
-            !(self.arguments.raw && needs_messages),
-            Usage,
-            "With --raw there are no messages, which /{name} needs."
-        );
+        let lacks_messages = self.arguments.raw && matches!(name, "undo" | "retry" | "system" | "image");
+        ensure!(!lacks_messages, Usage, "With --raw there are no messages, which /{name} needs.");
         match (name, argument.is_empty()) {
             ("help", _) => note(HELP),
             ("undo", true) => note(&format!("Took back: {}", self.session.undo()?)),
@@ -116,10 +110,10 @@ impl Chat {
                 note(system.map_or("There is no system prompt.", content));
             }
             ("system", false) => {
-                let others =
-                    self.session.state().messages.iter().filter(|each| !has_role(each, "system")).cloned();
-                self.session
-                    .set_messages([message("system", argument)].into_iter().chain(others).collect())?;
+                let mut messages = self.session.state().messages.clone();
+                messages.retain(|each| !has_role(each, "system"));
+                messages.insert(0, message("system", argument));
+                self.session.set_messages(messages)?;
                 note("The system prompt is replaced.");
             }
             ("set", _) => self.set(argument)?,
@@ -133,20 +127,15 @@ impl Chat {
             ("adapter", none) => {
                 // A cache never crosses adapters, so the conversation is prefilled again in a new session.
                 let adapter = (!none).then(|| argument.into());
-                let mut session = self
-                    .session
-                    .model()
-                    .session(SessionOptions { adapter, ..self.arguments.session.clone() })?;
+                let options = SessionOptions { adapter, ..self.arguments.session.clone() };
+                let mut session = self.session.model().session(options)?;
                 session.copy_from(&mut self.session)?;
                 self.session = session;
-                note(&if none {
-                    "Going on with no adapter.".into()
-                } else {
-                    format!("Going on with the adapter {argument}.")
-                });
+                let which = if none { "no adapter".into() } else { format!("the adapter {argument}") };
+                note(&format!("Going on with {which}."));
             }
             ("image", false) => {
-                photo::check(&path)?;
+                images::check(&path)?;
                 self.arguments.images.push(path);
                 note("The next message will have the image.");
             }
@@ -156,11 +145,8 @@ impl Chat {
             }
             ("load", false) => {
                 self.session.restore(&path)?;
-                note(&format!(
-                    "Restored {} tokens from {}.",
-                    self.session.state().tokens.len(),
-                    path.display()
-                ));
+                let count = self.session.state().tokens.len();
+                note(&format!("Restored {count} tokens from {}.", path.display()));
             }
             _ => return Err(error!(Usage, "The commands are:\n{HELP}")),
         }
@@ -231,9 +217,9 @@ fn read_message() -> Option<String> {
 /// A control character in a reply could otherwise drive the terminal.
 fn harmless(text: &str) -> String {
     let escaped = |letter: char| letter.is_control() && !matches!(letter, '\n' | '\t');
-    let picture =
+    let symbol =
         |letter: char| char::from_u32(0x2400 + letter as u32).filter(|_| letter < ' ').unwrap_or('\u{FFFD}');
-    text.chars().map(|letter| if escaped(letter) { picture(letter) } else { letter }).collect()
+    text.chars().map(|letter| if escaped(letter) { symbol(letter) } else { letter }).collect()
 }
 
 pub fn note(text: &str) {
@@ -250,12 +236,7 @@ fn summary(reply: &Reply) -> String {
         FinishReason::ContextFull => "; cut off by a full context",
         FinishReason::Cancelled => "; cancelled",
     };
-    format!(
-        "[npu: prefill {} tokens in {:.2} s, decode {} tokens in {} calls and {:.2} s, on {clock}{ending}]",
-        stats.prefill_tokens,
-        stats.prefill_seconds,
-        stats.generated_tokens,
-        stats.decode_calls,
-        stats.decode_seconds
-    )
+    let prefill = format!("{} tokens in {:.2} s", stats.prefill_tokens, stats.prefill_seconds);
+    let decode = format!("{} tokens in {} calls", stats.generated_tokens, stats.decode_calls);
+    format!("[npu: prefill {prefill}, decode {decode} and {:.2} s, on {clock}{ending}]", stats.decode_seconds)
 }

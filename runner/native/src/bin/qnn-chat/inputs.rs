@@ -65,11 +65,8 @@ pub fn read_text(source: impl Read, name: &str) -> Result<String> {
     let mut bytes = Vec::new();
     let size = source.take(MAX_INPUT_BYTES + 1).read_to_end(&mut bytes);
     let size = size.map_err(|cause| error!(Usage, "{name} can't be read: {cause}. Check the path."))?;
-    ensure!(
-        size as u64 <= MAX_INPUT_BYTES,
-        Usage,
-        "{name} has over {MAX_INPUT_BYTES} bytes. Give a shorter one."
-    );
+    let fits = size as u64 <= MAX_INPUT_BYTES;
+    ensure!(fits, Usage, "{name} has over {MAX_INPUT_BYTES} bytes. Give a shorter one.");
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!malformed, Usage, "{name} isn't UTF-8 text. Save it as UTF-8.");
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))

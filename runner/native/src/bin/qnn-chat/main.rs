@@ -2,8 +2,8 @@
 
 mod arguments;
 mod chat;
+mod images;
 mod inputs;
-mod photo;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -36,20 +36,16 @@ fn main() -> ExitCode {
 fn run(mut arguments: Arguments) -> Result<ExitCode> {
     // All that can be checked comes before the model loads, which can take a while.
     arguments.file.as_deref().map_or(Ok(()), saved::check_writable)?;
-    arguments.images.iter().try_for_each(|path| photo::check(path))?;
+    arguments.images.iter().try_for_each(|path| images::check(path))?;
     let mut prompt = arguments.prompt.take();
     if prompt.is_none() && !arguments.chat && !io::stdin().is_terminal() {
         let piped = read_text(io::stdin(), "The piped prompt")?;
-        prompt = Some(
-            if arguments.raw { piped.strip_suffix('\n').unwrap_or(&piped) } else { piped.trim_end() }.into(),
-        );
+        let text = if arguments.raw { piped.strip_suffix('\n').unwrap_or(&piped) } else { piped.trim_end() };
+        prompt = Some(text.into());
     }
-    let empty = |prompt: &String| if arguments.raw { prompt.is_empty() } else { prompt.trim().is_empty() };
-    ensure!(
-        !prompt.as_ref().is_some_and(empty),
-        Usage,
-        "The prompt is empty. Give one as an argument, or pipe one in."
-    );
+    let empty =
+        prompt.as_deref().is_some_and(|text| if arguments.raw { text } else { text.trim() }.is_empty());
+    ensure!(!empty, Usage, "The prompt is empty. Give one as an argument, or pipe one in.");
     if prompt.is_none() && !arguments.overflow_given {
         arguments.session.overflow = Overflow::Slide;
     }
@@ -59,16 +55,10 @@ fn run(mut arguments: Arguments) -> Result<ExitCode> {
     let mut session = Model::load(&arguments.pack, &arguments.load)?.session(arguments.session.clone())?;
     if let Some(file) = arguments.file.as_deref().filter(|file| file.exists()) {
         session.restore(file)?;
-        ensure!(
-            arguments
-                .session
-                .system
-                .as_ref()
-                .is_none_or(|text| session.state().messages.contains(&message("system", text))),
-            Usage,
-            "{} has another system prompt. Leave out --system, or start anew.",
-            file.display()
-        );
+        let system = arguments.session.system.as_ref().map(|text| message("system", text));
+        let (agrees, name) =
+            (system.is_none_or(|own| session.state().messages.contains(&own)), file.display());
+        ensure!(agrees, Usage, "{name} has another system prompt. Leave out --system, or start anew.");
     }
     chat::handle_interrupts()?;
     let mut chat = Chat { session, arguments, output };
