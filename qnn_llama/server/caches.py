@@ -55,10 +55,9 @@ class Caches:
             slot = self._slots[0]
         else:
             slot = _Slot(self._model.session(adapter=adapter), salt)
-        worth = best and shared(best) - shared(slot) >= max(
-            _COPY_TOKENS, len(best.session.tokens) * _COPY_SHARE
-        )
-        if best and worth and self._model.plan.can_rewind:  # a copied state is of use only at its end
+        saves = shared(best) - shared(slot) if best else 0
+        pays = best and saves >= max(_COPY_TOKENS, len(best.session.tokens) * _COPY_SHARE)
+        if best and pays and self._model.plan.can_rewind:  # a copied state is of use only at its end
             slot.session.copy_from(best.session)
         slot.prompt = self._without_generation_prompt(ids)
         self._slots = [*(other for other in self._slots if other is not slot), slot]

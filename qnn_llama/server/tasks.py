@@ -49,10 +49,10 @@ def chat_task(model: Model, request: ChatRequest, adapter: str | None, speculate
     echo = messages[-1]["content"] if request.echo and request.continues else ""
 
     def run(caches: Caches) -> Iterator[Event]:
-        ids = model.conversation(messages, **call).ids
+        ids = model.conversation(messages, **call, adapter=adapter).ids
         for index, options in enumerate(choices):
             session = caches.take(ids, adapter, request.cache_salt)
-            session.reset()  # the cache stays, and the template gets today's date
+            session.forget_date()  # as in `ids`, though the conversation may be an old one
             answer = partial(session.stream, messages, **call, **options)
             stream = answer()
             yield index, Started(echo)

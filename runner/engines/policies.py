@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from qnn_llama.errors import UsageError
 from qnn_llama.model.steps import CacheView
 
 
@@ -25,3 +26,9 @@ class ShiftPointer:
 
 
 POLICIES: dict[str, CachePolicy] = {"smart_mask": SmartMask(), "shift_pointer": ShiftPointer()}
+
+
+def find_policy(name: str) -> CachePolicy:
+    if name not in POLICIES:
+        raise UsageError(f"There is no KV updater {name!r}. Use {' or '.join(POLICIES)}.")
+    return POLICIES[name]

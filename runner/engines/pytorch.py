@@ -58,9 +58,8 @@ class PyTorchBackend:
         if not values.size:
             return torch.zeros(tensor.shape)
         if id(values) not in self._adapters:
-            self._adapters[id(values)] = torch.from_numpy(
-                self._encodings[tensor.encoding_name].decode(values)
-            )
+            real = self._encodings[tensor.encoding_name].decode(values)
+            self._adapters[id(values)] = torch.from_numpy(real)
         return self._adapters[id(values)]
 
     def close(self) -> None:

@@ -41,15 +41,12 @@ class ImageStore:
         if not isinstance(messages, Sequence):
             return messages
         _check_count(sum(is_image(part) and "id" not in part for each in messages for part in _parts(each)))
-        return [
-            {
-                **message,
-                "content": [self._keyed(part) if is_image(part) else part for part in _parts(message)],
-            }
-            if _parts(message)
-            else message
-            for message in messages
-        ]
+
+        def attached(message: Message) -> Message:
+            parts = [self._keyed(part) if is_image(part) else part for part in _parts(message)]
+            return {**message, "content": parts} if parts else message
+
+        return [attached(message) for message in messages]
 
     def of(self, messages: Sequence[Message]) -> list[StoredImage]:
         return [self._images[key] for key in image_keys(messages)]

@@ -84,16 +84,14 @@ def cut_tiles(image: Image.Image, format: ImageFormat) -> tuple[str, list[Tile]]
     if format.fit == "crop":
         width, height = (int(format.edge * length / min(image.size)) for length in image.size)
         left, top = (width - side) // 2, (height - side) // 2
-        return "0x0", [
-            np.asarray(image.resize((width, height), resample))[top : top + side, left : left + side]
-        ]
+        pixels = np.asarray(image.resize((width, height), resample))
+        return "0x0", [pixels[top : top + side, left : left + side]]
     if format.edge:
         image = image.resize(_with_longer_side(image, format.edge, multiple=2), resample)
     if format.fit == "stretch" or format.edge <= side:
         return "0x0", [np.asarray(image.resize((side, side), resample))]
-    image = image.resize(
-        _with_longer_side(image, math.ceil(format.edge / side) * side, multiple=side), resample
-    )
+    edge = math.ceil(format.edge / side) * side
+    image = image.resize(_with_longer_side(image, edge, multiple=side), resample)
     pixels, rows, columns = np.asarray(image), image.height // side, image.width // side
     tiles = [tile for band in np.split(pixels, rows) for tile in np.split(band, columns, axis=1)]
     return f"{rows}x{columns}", [*tiles, np.asarray(image.resize((side, side), resample))]

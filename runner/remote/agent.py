@@ -151,9 +151,8 @@ class Agent:
         log = self._log_end()
         lines = [line for line in log.splitlines() if line.strip() and not line.startswith("[INFO]")]
         advice = explain_log(f"{problem}\n{log}", self._hexagon) or remedy
-        return "\n".join(
-            [problem, *advice, *(["The agent's log ends:", *lines[-_LOG_LINES:]] if lines else [])]
-        )
+        ending = ["The agent's log ends:", *lines[-_LOG_LINES:]] if lines else []
+        return "\n".join([problem, *advice, *ending])
 
     def _log_end(self) -> str:
         if self._log.closed:

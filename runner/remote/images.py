@@ -9,7 +9,6 @@ import numpy as np
 from PIL.Image import Image
 from safetensors import safe_open
 
-from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.images.store import ImageStore, StoredImage, image_source
 from qnn_llama.runner.images.tiles import read_image
 from qnn_llama.runner.session import saved
@@ -20,9 +19,9 @@ from qnn_llama.text.messages import Message
 class DeviceImages(ImageStore):
     """The device's session holds at least these. A restored image has no pixels, but only its embeddings."""
 
-    def __init__(self, engine: Engine, send: Callable[[Image], None]) -> None:
-        super().__init__(engine.plan.images)
-        self._engine, self._send = engine, send
+    def __init__(self, owner: saved.Owner, send: Callable[[Image], None]) -> None:
+        super().__init__(owner.plan.images)
+        self._owner, self._send = owner, send
         self._pixels: dict[str, Image] = {}
 
     def keep_only(self, messages: Sequence[Message]) -> None:
@@ -47,13 +46,13 @@ class DeviceImages(ImageStore):
         restored = {(each.key, each.grid): each.rows[0] for each in self._images.values() if each.rows}
         if not restored:
             return
-        plan = self._engine.plan
+        plan = self._owner.plan
         shapes: dict[str, tuple[int, ...]] = {each.name: (each.heads, 0, each.size) for each in plan.caches}
         shapes |= {each.name: each.shape for each in plan.states}
         entries = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         with TemporaryDirectory() as folder:
             file = Path(folder, "images")
-            saved.save(file, saved.SavedSession(State(), entries, restored), self._engine, adapter)
+            saved.save(file, saved.SavedSession(State(), entries, restored), self._owner, adapter)
             upload(file)
 
     def _keyed(self, part: Mapping[str, Any]) -> dict[str, str]:

@@ -15,9 +15,6 @@ from pydantic import TypeAdapter
 from qnn_llama.errors import CacheLost, UsageError
 from qnn_llama.files import replacing, user_path
 from qnn_llama.model.steps import Floats
-from qnn_llama.runner.engines.host import Engine
-from qnn_llama.runner.engines.policies import POLICIES
-from qnn_llama.runner.engines.sequence import CachedSequence
 from qnn_llama.runner.remote.agent import Agent, Request
 from qnn_llama.runner.remote.connection import Connection
 from qnn_llama.runner.remote.images import DeviceImages
@@ -25,43 +22,29 @@ from qnn_llama.runner.sampling.logprobs import Logprob
 from qnn_llama.runner.sampling.options import Options
 from qnn_llama.runner.session import saved
 from qnn_llama.runner.session.conversation import Conversation
-from qnn_llama.runner.session.interface import File, Model, Session
+from qnn_llama.runner.session.interface import File, Model, Session, SessionOptions
 from qnn_llama.runner.session.reply import Piece, Reply, Stream
 from qnn_llama.runner.session.state import State
-from qnn_llama.runner.session.turn import Speculation, Turn
-from qnn_llama.runner.speculation.drafts import Drafter
-from qnn_llama.text.messages import Message, Tools, checked_messages, image_keys, text_of
-from qnn_llama.text.tokenizer import TemplateArgs
+from qnn_llama.runner.session.turn import Setup
+from qnn_llama.text.messages import Message, checked_messages, image_keys, text_of
 
 _PART_BYTES = 4 << 20
 _REPLY, _PIECE, _LOGPROBS = TypeAdapter(Reply), TypeAdapter(Piece), TypeAdapter(list[Logprob])
 
 
 class RemoteSession(Session):
-    """`engine` describes the device's, and runs nothing. `options` are the rest of those of qnn_llama_session_open."""
-
     _agent: Agent
+    _images: DeviceImages
     _close_on_device: Callable[[], Request | None]  # also called when this object is dropped
 
     def __init__(
-        self,
-        model: Model,
-        connection: Connection,
-        engine: Engine,
-        *,
-        system: str | None,
-        adapter: str | None,
-        template_args: TemplateArgs,
-        options: dict[str, Any],
+        self, model: Model, options: SessionOptions, connection: Connection, owner: saved.Owner
     ) -> None:
-        super().__init__(system, adapter, template_args)
-        self._model, self._connection, self._engine = model, connection, engine
-        self._images = DeviceImages(engine, self._send_image)
-        self._options = options | {"system": system, "adapter": adapter}
-        self._system = self._state.system  # what reset goes back to
+        super().__init__(model, options, DeviceImages(owner, self._send_image))
+        self._options, self._connection = options, connection
         self._unfinished: list[Request] = []  # the runtime takes one call of a session at a time
         self._cancels: list[Request] = []
-        self._cancelled = self._replying = False
+        self._replying = False
         self._device_is_ahead = False  # after a stream that was left, whose turn counts
         self._device_is_wrong = False  # after a call that was interrupted, which doesn't
         self._open(*connection.current())
@@ -88,9 +71,13 @@ class RemoteSession(Session):
         return _LOGPROBS.validate_python(answer["logprobs"])
 
     def cancel(self) -> None:
-        self._cancelled = True
+        super().cancel()
         if self._replying:
             self._cancels.append(self._agent.start("cancel", self._handle))
+
+    def forget_date(self) -> None:
+        super().forget_date()
+        self._device_is_wrong = True
 
     def undo(self) -> str:
         self._begin()
@@ -133,36 +120,21 @@ class RemoteSession(Session):
                 self._start("copy_from", other=other._handle).answer()
                 self._images.add_from(other._images)
 
-    def _begin(self) -> None:
-        super()._begin()
-        self._cancelled, self._system = False, self._state.system or self._system
-
     def _set_messages(self, messages: Sequence[Message]) -> None:
         with self._changing(replaces=True):
             checked = checked_messages(self._images.attach(messages)) if messages else []
             self._start("set_messages", messages=checked).answer()
 
-    def _chat(
-        self,
-        messages: Any,
-        appends: bool,
-        tools: Tools,
-        template_args: TemplateArgs,
-        continues: bool,
-        options: dict[str, Any],
-    ) -> Stream:
-        self._prepare()
-        earlier, new = self._state.messages, checked_messages(self._images.attach(messages))
-        self._images.keep_only(earlier + new)
-        state = self._state.with_messages(earlier + new if appends else new)
-        whole = Conversation(self._model.tokenizer, self._images, state, tools, template_args, continues)
-        options = self._checked(whole, options) | {
-            "tools": tools,
-            "template_args": template_args,
-            "continue_final_message": continues,
-            "images": image_keys(new) if appends else None,
+    def _chat(self, conversation: Conversation, appends: bool, options: dict[str, Any]) -> Stream:
+        messages = conversation.state.messages
+        options = self._checked(conversation, options) | {
+            "tools": conversation.tools,
+            "template_args": conversation.template_args,
+            "continue_final_message": conversation.continues,
+            "images": image_keys(messages[-1:]) if appends else None,
         }
-        return self._pieces({"message": text_of(new[0])} if appends else {"messages": new}, options, whole)
+        prompt = {"message": text_of(messages[-1])} if appends else {"messages": messages}
+        return self._pieces(prompt, options, conversation)
 
     def _complete(self, prompt: str | Iterable[int], options: dict[str, Any]) -> Stream:
         self._prepare()
@@ -172,23 +144,9 @@ class RemoteSession(Session):
     def _checked(self, prompt: Conversation | list[int], options: dict[str, Any]) -> dict[str, Any]:
         """The options as plain values, to which the runtime adds the model's own settings.
 
-        A mistake must raise when a stream is asked for, and the runtime only starts when it is read. So a turn is
-        set up here too, and never run.
+        A mistake must raise when a stream is asked for, and the runtime only starts when it is read.
         """
-        sequence = CachedSequence(self._engine, POLICIES["smart_mask"])
-        speculation, slides = (
-            Speculation(Drafter(frozenset(), None), None),
-            self._options["overflow"] == "slide",
-        )
-        Turn(
-            self._model,
-            sequence,
-            prompt,
-            options,
-            speculation=speculation,
-            slides=slides,
-            cancelled=lambda: True,
-        )
+        Setup(self._model, prompt, options, self._slides)
         plain = Options.parse(options).model_dump(exclude_unset=True)
         return plain | ({"seed": plain["seed"] % 2**64} if "seed" in plain else {})
 
@@ -271,16 +229,15 @@ class RemoteSession(Session):
             raise
 
     def _open(self, agent: Agent, model: int) -> None:
-        options = self._options | {"template_args": self.template_args}
+        options = vars(self._options) | {"template_args": self.template_args}
         handle = agent.start("open_session", {"model": model, "options": options}).answer()["handle"]
         self._agent, self._handle, self._opened_with = agent, handle, copy.deepcopy(self.template_args)
         self._close_on_device = weakref.finalize(self, agent.start, "close", handle)
 
     def _start(self, name: str, data: bytes = b"", /, **arguments: Any) -> Request:
         _wait_for(self._unfinished)
-        request = self._agent.start(
-            name, {"session": self._handle, **arguments} if arguments else self._handle, data
-        )
+        body = {"session": self._handle, **arguments} if arguments else self._handle
+        request = self._agent.start(name, body, data)
         self._unfinished.append(request)
         return request
 

@@ -4,8 +4,9 @@ import copy
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 from weakref import WeakSet
@@ -22,9 +23,21 @@ from qnn_llama.runner.session.reply import Reply, Stream
 from qnn_llama.runner.session.state import Messages, State
 from qnn_llama.text.messages import Message, Tools, check_length, checked_messages, checked_tools
 from qnn_llama.text.spec import TokenizerSpec
+from qnn_llama.text.template import wall_clock
 from qnn_llama.text.tokenizer import TemplateArgs, Tokenizer, check_template_args
 
 File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class SessionOptions:
+    """The arguments of Model.session, which the native runtime takes under the same names."""
+
+    system: str | None
+    overflow: Literal["error", "slide"]
+    adapter: str | None
+    template_args: TemplateArgs
+    token_by_token: bool
 
 
 class Session(ABC):
@@ -33,15 +46,16 @@ class Session(ABC):
     A call that fails leaves it as it was. Only cancel is safe from other threads.
     """
 
-    def __init__(self, system: str | None, adapter: str | None, template_args: TemplateArgs) -> None:
-        check_template_args(template_args)
-        self.adapter, self.template_args = adapter, dict(template_args or {})
-        self._state = State(
-            [] if system is None else checked_messages([{"role": "system", "content": system}])
-        )
-        check_length(system or "")
+    def __init__(self, model: "Model", options: SessionOptions, images: ImageStore) -> None:
+        check_template_args(options.template_args)
+        self.adapter, self.template_args = options.adapter, dict(options.template_args or {})
+        self._model, self._images, self._slides = model, images, options.overflow == "slide"
+        system = {"role": "system", "content": options.system}
+        self._state = State([] if options.system is None else checked_messages([system]))
+        check_length(options.system or "")
+        self._system = self._state.system  # what reset goes back to
         self._stream: Stream | None = None
-        self._closed = False
+        self._cancelled = self._closed = False
 
     @property
     def tokens(self) -> list[int]:
@@ -88,10 +102,14 @@ class Session(ABC):
             raise UsageError(
                 'In a list of messages, give an image as a part: {"type": "image", "image": FILE}.'
             )
-        arguments = self.template_args | dict(template_args or {})
-        self._stream = self._chat(
-            message, appends, checked_tools(tools), arguments, continue_final_message, options
-        )
+        tools, arguments = checked_tools(tools), self.template_args | dict(template_args or {})
+        self._prepare()
+        earlier, new = self._state.messages, checked_messages(self._images.attach(message))
+        self._images.keep_only(earlier + new)
+        state = self._model.dated(self._state.with_messages(earlier + new if appends else new), self.adapter)
+        tokenizer = self._model.tokenizer
+        whole = Conversation(tokenizer, self._images, state, tools, arguments, continue_final_message)
+        self._stream = self._chat(whole, appends, options)
         return self._stream
 
     def complete(self, prompt: str | Iterable[int], **options: Any) -> Reply:
@@ -112,9 +130,15 @@ class Session(ABC):
     def score(self, prompt: str | Iterable[int], top: int = 0) -> list[Logprob]:
         """How likely each token of a text is, from the second on, with `top` alternatives. It replaces the cache."""
 
-    @abstractmethod
     def cancel(self) -> None:
         """End the reply that is being generated, keeping what it has said."""
+        self._cancelled = True
+
+    def forget_date(self) -> None:
+        """The next reply is dated as a new conversation's is. The messages and the cache stay."""
+        self._begin()
+        self._prepare()
+        self._state = replace(self._state, date=None)
 
     @abstractmethod
     def undo(self) -> str:
@@ -156,18 +180,14 @@ class Session(ABC):
         if self._stream:
             self._stream.close()
         self._stream = None
+        self._cancelled, self._system = False, self._state.system or self._system
+
+    def _prepare(self) -> None:  # noqa: B027 - a session on this machine is always ready
+        """Comes before a call reads the state or attaches images."""
 
     @abstractmethod
-    def _chat(
-        self,
-        messages: Any,
-        appends: bool,
-        tools: Tools,
-        template_args: TemplateArgs,
-        continues: bool,
-        options: dict[str, Any],
-    ) -> Stream:
-        """The messages, as the user gave them, follow the conversation or replace it. A mistake raises at once."""
+    def _chat(self, conversation: Conversation, appends: bool, options: dict[str, Any]) -> Stream:
+        """If it `appends`, only the last message is new. A mistake raises at once."""
 
     @abstractmethod
     def _complete(self, prompt: str | Iterable[int], options: dict[str, Any]) -> Stream: ...
@@ -192,12 +212,14 @@ class Model(ABC):
         engine_name: str,
         plan: Plan,
         tokenizer: TokenizerSpec | None,
-        adapters: Collection[str],
+        adapters: Mapping[str, str],
         system: str | None,
+        system_date: int | None,
         load_seconds: float,
     ) -> None:
         self.engine_name, self.plan, self.adapters = engine_name, plan, adapters
         self.system = system  # the system prompt of a session that isn't given one
+        self._system_date = system_date  # that its cache was computed with
         self.load_seconds, self._spec = load_seconds, tokenizer
         self._sessions: WeakSet[Session] = WeakSet()
         self._closed = False
@@ -230,7 +252,7 @@ class Model(ABC):
         if overflow not in ("error", "slide"):
             raise UsageError(f"overflow can't be {overflow!r}. Use error or slide.")
         system = self.system if system is None else system
-        session = self._open_session(system, overflow == "slide", adapter, template_args, token_by_token)
+        session = self._open_session(SessionOptions(system, overflow, adapter, template_args, token_by_token))
         self._sessions.add(session)
         return session
 
@@ -240,17 +262,21 @@ class Model(ABC):
         tools: Tools = None,
         template_args: TemplateArgs = None,
         continue_final_message: bool = False,
+        adapter: str | None = None,
     ) -> Conversation:
         """The messages in the chat template, as a new session would have them."""
         store = ImageStore(self.plan.images)
-        state = self.dated(State(checked_messages(store.attach(messages))))
-        return Conversation(
-            self.tokenizer, store, state, checked_tools(tools), template_args, continue_final_message
-        )
+        state = self.dated(State(checked_messages(store.attach(messages))), adapter)
+        tools = checked_tools(tools)
+        return Conversation(self.tokenizer, store, state, tools, template_args, continue_final_message)
 
-    def dated(self, state: State) -> State:
-        """With the date that its template is to print. None stands for the present."""
-        return state
+    def dated(self, state: State, adapter: str | None) -> State:
+        """With the date to print. A pack's own system prompt keeps that of its cache, which no adapter can use."""
+        if state.date is not None:
+            return state
+        is_cached = not adapter and state.messages[:1] == [{"role": "system", "content": self.system}]
+        date = self._system_date if is_cached else None
+        return replace(state, date=wall_clock() if date is None else date)
 
     def prompt_ids(self, prompt: str | Iterable[int]) -> list[int]:
         """The ids of a prompt that has no chat template."""
@@ -291,14 +317,7 @@ class Model(ABC):
             raise UsageError("The model is closed. Load it again with qnn_llama.load.")
 
     @abstractmethod
-    def _open_session(
-        self,
-        system: str | None,
-        slides: bool,
-        adapter: str | None,
-        template_args: TemplateArgs,
-        token_by_token: bool,
-    ) -> Session: ...
+    def _open_session(self, options: SessionOptions) -> Session: ...
 
     @abstractmethod
     def _free(self) -> None: ...

@@ -2,25 +2,23 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from qnn_llama.errors import ContextOverflow, UsageError
+from qnn_llama.errors import ContextOverflow
 from qnn_llama.model.steps import Floats
 from qnn_llama.runner.engines.host import Engine
-from qnn_llama.runner.engines.policies import POLICIES
+from qnn_llama.runner.engines.policies import find_policy
 from qnn_llama.runner.engines.sequence import CachedSequence
 from qnn_llama.runner.session import saved
-from qnn_llama.runner.session.interface import Model
+from qnn_llama.runner.session.interface import Model, SessionOptions
 from qnn_llama.runner.session.session import HostSession
 from qnn_llama.runner.session.state import State
 from qnn_llama.runner.speculation.continuations import Continuations
 from qnn_llama.runner.speculation.draft_model import DraftModel
 from qnn_llama.text.spec import TokenizerSpec
-from qnn_llama.text.template import wall_clock
-from qnn_llama.text.tokenizer import TemplateArgs
 
 
 @dataclass(frozen=True)
@@ -47,9 +45,7 @@ class HostModel(Model):
         self.engine, self._drafting = engine, drafting or Drafting()
         with ExitStack() as unless_opened:
             unless_opened.callback(self._free)
-            if kv_updater not in POLICIES:
-                raise UsageError(f"There is no KV updater {kv_updater!r}. Use {' or '.join(POLICIES)}.")
-            self.policy = POLICIES[kv_updater]
+            self.policy = find_policy(kv_updater)
             self._prefilled = saved.load(system_session, engine) if system_session else None
             unless_opened.pop_all()
         super().__init__(
@@ -58,6 +54,7 @@ class HostModel(Model):
             tokenizer=tokenizer,
             adapters=engine.adapters,
             system=self._prefilled.state.messages[0]["content"] if self._prefilled else None,
+            system_date=self._prefilled.state.date if self._prefilled else None,
             load_seconds=load_seconds,
         )
 
@@ -81,39 +78,15 @@ class HostModel(Model):
             state = State([{"role": "system", "content": text}], ids, date=date)
             saved.save(path, saved.SavedSession(state, sequence.read(ids)), self.engine)
 
-    def dated(self, state: State) -> State:
-        """A pack's own system prompt keeps the date that its cache was computed with."""
-        if state.date is not None:
-            return state
-        packed = self._prefilled.state if self._prefilled else State()
-        date = packed.date if state.messages[:1] == packed.messages else None
-        return replace(state, date=wall_clock() if date is None else date)
-
-    def _open_session(
-        self,
-        system: str | None,
-        slides: bool,
-        adapter: str | None,
-        template_args: TemplateArgs,
-        token_by_token: bool,
-    ) -> HostSession:
-        sequence = CachedSequence(self.engine, self.policy, adapter, token_by_token=token_by_token)
-        if (
-            self._prefilled and not adapter
-        ):  # with another system prompt, the template's start is still of use
+    def _open_session(self, options: SessionOptions) -> HostSession:
+        adapter, drafting = options.adapter, self._drafting
+        sequence = CachedSequence(self.engine, self.policy, adapter, token_by_token=options.token_by_token)
+        # With another system prompt, the template's start is still of use.
+        if self._prefilled and not adapter:
             sequence.write(self._prefilled.state.tokens, self._prefilled.entries)
-        drafting = self._drafting
         draft = CachedSequence(drafting.engine, self.policy, is_draft=True) if drafting.engine else None
-        return HostSession(
-            self,
-            sequence,
-            system=system,
-            slides=slides,
-            adapter=adapter,
-            template_args=template_args,
-            continuations=drafting.continuations,
-            draft_model=DraftModel(draft, drafting.cost) if draft else None,
-        )
+        draft_model = DraftModel(draft, drafting.cost) if draft else None
+        return HostSession(self, options, sequence, drafting.continuations, draft_model)
 
     def _free(self) -> None:
         with closing(self.engine):

@@ -5,9 +5,10 @@ the tensors.
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from safetensors import SafetensorError
@@ -16,12 +17,23 @@ from safetensors.numpy import load_file, save_file
 from qnn_llama.bundle.adapters import read_metadata, tensors_checksum
 from qnn_llama.errors import UsageError
 from qnn_llama.files import replacing
+from qnn_llama.model.plan import Plan
 from qnn_llama.model.steps import CacheEntries, Floats
-from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.session import older
 from qnn_llama.runner.session.state import State
 
 FORMAT, VERSION = "qnn-llama session", "3"
+
+
+class Owner(Protocol):
+    """What computed a cache: an Engine, which explains these, or a model on a device."""
+
+    plan: Plan
+    fingerprint: str
+    settings: str
+
+    @property
+    def adapters(self) -> Mapping[str, str]: ...
 
 
 @dataclass(frozen=True)
@@ -38,12 +50,12 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"{path} exists and isn't a saved session. Choose another name.")
 
 
-def save(path: Path, session: SavedSession, engine: Engine, adapter: str | None = None) -> None:
+def save(path: Path, session: SavedSession, owner: Owner, adapter: str | None = None) -> None:
     state = dict(vars(session.state))
     tensors: dict[str, Any] = {"ids": np.array(state.pop("tokens"), np.int32)}
     tensors |= {name: np.ascontiguousarray(values) for name, values in session.entries.items()}
     tensors |= {f"image:{key}:{grid}": rows for (key, grid), rows in session.images.items()}
-    metadata = {"format": FORMAT, "version": VERSION, **_owner(engine, adapter)}
+    metadata = {"format": FORMAT, "version": VERSION, **_origin(owner, adapter)}
     metadata |= {"messages": json.dumps(state.pop("messages")), "window": json.dumps(state)}
     try:
         with replacing(path) as scratch:
@@ -52,7 +64,7 @@ def save(path: Path, session: SavedSession, engine: Engine, adapter: str | None 
         raise UsageError(f"{path} can't be written ({error}). Free some space, or save elsewhere.") from None
 
 
-def load(path: Path, engine: Engine, adapter: str | None = None) -> SavedSession:
+def load(path: Path, owner: Owner, adapter: str | None = None) -> SavedSession:
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Give the path of a saved session.")
     metadata = read_metadata(path)
@@ -64,27 +76,32 @@ def load(path: Path, engine: Engine, adapter: str | None = None) -> SavedSession
     if metadata.get("sha256") != _checksum(tensors, metadata):
         raise UsageError(f"{path} is damaged: its checksum doesn't match. Restore another copy.")
     if version != VERSION:
-        older.upgraded(metadata, tensors, engine.plan, engine.settings)
-    _check_owner(path, metadata, _owner(engine, adapter))
-    state = State(
-        json.loads(metadata["messages"]), tensors.pop("ids").tolist(), **json.loads(metadata["window"])
-    )
+        older.upgraded(metadata, tensors, owner.plan, owner.settings)
+    _check_origin(path, metadata, _origin(owner, adapter))
+    messages, window = json.loads(metadata["messages"]), json.loads(metadata["window"])
+    state = State(messages, tensors.pop("ids").tolist(), **window)
     named = [name.split(":") for name in tensors if name.startswith("image:")]
     images = {(key, grid): tensors.pop(f"image:{key}:{grid}") for _, key, grid in named}
     return SavedSession(state, tensors, images)
+
+
+def date_of(path: Path) -> int | None:
+    """State.date, without reading the cache."""
+    date: int | None = json.loads(read_metadata(path).get("window", "{}")).get("date")
+    return date
 
 
 def _checksum(tensors: dict[str, Any], metadata: dict[str, str]) -> str:
     return tensors_checksum(tensors, metadata.get("messages", "") + metadata.get("window", ""))
 
 
-def _owner(engine: Engine, adapter: str | None) -> dict[str, str]:
+def _origin(owner: Owner, adapter: str | None) -> dict[str, str]:
     """What a cache's values depend on. The adapter's checksum is part of "model"."""
-    model = engine.fingerprint + (f"+{engine.adapters[adapter]}" if adapter else "")
-    return {"model": model, "adapter": adapter or "", "settings": engine.settings}
+    model = owner.fingerprint + (f"+{owner.adapters[adapter]}" if adapter else "")
+    return {"model": model, "adapter": adapter or "", "settings": owner.settings}
 
 
-def _check_owner(path: Path, saved: dict[str, str], ours: dict[str, str]) -> None:
+def _check_origin(path: Path, saved: dict[str, str], ours: dict[str, str]) -> None:
     if saved.get("model", "").partition("+")[0] != ours["model"].partition("+")[0]:
         raise UsageError(
             f"{path} was saved with another bundle, or across float and quantized engines. "

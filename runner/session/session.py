@@ -13,37 +13,28 @@ from qnn_llama.runner.sampling.logprobs import Logprob, logprob_of
 from qnn_llama.runner.sampling.options import Options
 from qnn_llama.runner.session import saved
 from qnn_llama.runner.session.conversation import Conversation, slide_tokens
-from qnn_llama.runner.session.interface import File, Model, Session
+from qnn_llama.runner.session.interface import File, Model, Session, SessionOptions
 from qnn_llama.runner.session.reply import Stream
 from qnn_llama.runner.session.state import State
-from qnn_llama.runner.session.turn import Speculation, Turn, overflow_error
+from qnn_llama.runner.session.turn import Setup, Speculation, Turn, overflow_error
 from qnn_llama.runner.speculation.continuations import Continuations
 from qnn_llama.runner.speculation.draft_model import DraftModel
 from qnn_llama.runner.speculation.drafts import Drafter
-from qnn_llama.text.messages import Message, Tools, checked_messages, text_of
-from qnn_llama.text.tokenizer import TemplateArgs
+from qnn_llama.text.messages import Message, checked_messages, text_of
 
 
 class HostSession(Session):
     def __init__(
         self,
         model: Model,
+        options: SessionOptions,
         sequence: CachedSequence,
-        *,
-        system: str | None,
-        slides: bool,
-        adapter: str | None,
-        template_args: TemplateArgs,
         continuations: Continuations | None,
         draft_model: DraftModel | None,
     ) -> None:
-        super().__init__(system, adapter, template_args)
-        self._model, self._sequence, self._slides = model, sequence, slides
-        self._continuations, self._draft_model = continuations, draft_model
-        self._system = self._state.system  # what reset goes back to
-        self._images = ImageStore(model.plan.images)
+        super().__init__(model, options, ImageStore(model.plan.images))
+        self._sequence, self._continuations, self._draft_model = sequence, continuations, draft_model
         self._speculation: Speculation | None = None  # it needs a tokenizer, which feed doesn't
-        self._cancelled = False
 
     def feed(self, ids: Iterable[int]) -> Floats:
         self._begin()
@@ -59,9 +50,8 @@ class HostSession(Session):
                 f"{capacity}. Feed fewer, or export a larger --context."
             )
         *_, (logits,) = self._sequence.prefill(kept, read=1)
-        self._state = replace(
-            state, tokens=kept, dropped_tokens=state.dropped_tokens + len(whole) - len(kept)
-        )
+        dropped = state.dropped_tokens + len(whole) - len(kept)
+        self._state = replace(state, tokens=kept, dropped_tokens=dropped)
         return logits
 
     def score(self, prompt: str | Iterable[int], top: int = 0) -> list[Logprob]:
@@ -71,15 +61,10 @@ class HostSession(Session):
         if len(ids) > self._sequence.capacity:
             raise overflow_error(len(ids), self._sequence.capacity, [])
         rows = (row for logits in self._sequence.prefill(ids, read=len(ids)) for row in logits)
-        scores = [
-            logprob_of(token, row, top, self._model.tokenizer)
-            for row, token in zip(rows, ids[1:], strict=False)
-        ]
+        tokenizer = self._model.tokenizer
+        scores = [logprob_of(token, row, top, tokenizer) for row, token in zip(rows, ids[1:], strict=False)]
         self._state = replace(self._state, tokens=ids)
         return scores
-
-    def cancel(self) -> None:
-        self._cancelled = True
 
     def undo(self) -> str:
         self._begin()
@@ -121,29 +106,13 @@ class HostSession(Session):
             self._images.add(other._images.of(other._state.messages))
             self._state, self._system = replace(other._state, tokens=[]), other._state.system
 
-    def _begin(self) -> None:
-        super()._begin()
-        self._cancelled, self._system = False, self._state.system or self._system
-
     def _set_messages(self, messages: Sequence[Message]) -> None:
         checked = checked_messages(self._images.attach(messages)) if messages else []
         self._state = replace(self._state.with_messages(checked), tokens=[])
         self._system = self._state.system
 
-    def _chat(
-        self,
-        messages: Any,
-        appends: bool,
-        tools: Tools,
-        template_args: TemplateArgs,
-        continues: bool,
-        options: dict[str, Any],
-    ) -> Stream:
-        earlier, new = self._state.messages, checked_messages(self._images.attach(messages))
-        self._images.keep_only(earlier + new)
-        state = self._model.dated(self._state.with_messages(earlier + new if appends else new))
-        prompt = Conversation(self._model.tokenizer, self._images, state, tools, template_args, continues)
-        return self._pieces(self._turn(prompt, options))
+    def _chat(self, conversation: Conversation, appends: bool, options: dict[str, Any]) -> Stream:
+        return self._pieces(self._turn(conversation, options))
 
     def _complete(self, prompt: str | Iterable[int], options: dict[str, Any]) -> Stream:
         return self._pieces(self._turn(self._without_images(self._model.prompt_ids(prompt)), options))
@@ -152,15 +121,8 @@ class HostSession(Session):
         if not self._speculation:
             drafter = Drafter(self._model.tokenizer.stop_ids, self._continuations)
             self._speculation = Speculation(drafter, self._draft_model)
-        return Turn(
-            self._model,
-            self._sequence,
-            prompt,
-            options,
-            speculation=self._speculation,
-            slides=self._slides,
-            cancelled=lambda: self._cancelled,
-        )
+        setup = Setup(self._model, prompt, options, self._slides)
+        return Turn(setup, self._sequence, self._speculation, lambda: self._cancelled)
 
     def _pieces(self, turn: Turn) -> Stream:
         before = self._state

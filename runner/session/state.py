@@ -28,9 +28,8 @@ class State:
     def window(self) -> Messages:
         """What the model sees: every system message, and the turns that aren't dropped."""
         start = self.turns[self.dropped_turns] if self.dropped_turns else 0
-        return [each for each in self.messages[:start] if each["role"] in _SYSTEM_ROLES] + self.messages[
-            start:
-        ]
+        system = [each for each in self.messages[:start] if each["role"] in _SYSTEM_ROLES]
+        return system + self.messages[start:]
 
     @property
     def system(self) -> Messages:

@@ -36,53 +36,65 @@ class Speculation:
     draft_model: DraftModel | None
 
 
-class Turn:
-    """Continues a conversation, or plain ids. Whatever is wrong with them or the options is found as it is made."""
+class Setup:
+    """A prompt that fits, and what reads and writes its reply. Making it finds every mistake, with no engine."""
 
     def __init__(
-        self,
-        model: Model,
-        sequence: CachedSequence,
-        prompt: Conversation | list[int],
-        given: dict[str, Any],
-        *,
-        speculation: Speculation,
-        slides: bool,
-        cancelled: Callable[[], bool],
+        self, model: Model, prompt: Conversation | list[int], given: dict[str, Any], slides: bool
     ) -> None:
         tokenizer, defaults = model.tokenizer, model.tokenizer.spec.generation
-        self._options = options = Options.parse(given, defaults)
+        self.model, self.slides = model, slides
+        self.options = options = Options.parse(given, defaults)
         if biased := options.logit_bias.keys() - defaults.logit_bias.keys():
             model.checked_ids(biased)
-        self._model, self._sequence, self._slides, self._cancelled = model, sequence, slides, cancelled
-        self._speculation = speculation if options.speculate and sequence.draft_width else None
-        self._conversation = conversation = prompt if isinstance(prompt, Conversation) else None
-        self._ids = list(prompt.ids if isinstance(prompt, Conversation) else prompt)
-        self._limit = options.max_new_tokens or _default_limit(
-            len(self._ids), sequence.capacity, defaults.max_length
-        )
+        self.conversation = conversation = prompt if isinstance(prompt, Conversation) else None
+        ids = prompt.ids if isinstance(prompt, Conversation) else prompt
+        capacity = max(shape.context for shape in model.plan.shapes)
+        self.limit = options.max_new_tokens or _default_limit(len(ids), capacity, defaults.max_length)
 
-        phase, grammar = (
-            self._first_phase(),
-            Grammar(model.token_trie, options) if options.constrained else None,
-        )
-        self._constraint = Constraint(tokenizer, grammar, options.reasoning_budget, phase)
-        self._sampler = Sampler.of(options, min(tokenizer.size, model.plan.vocabulary), self._constraint)
-        preceding = [] if conversation and not conversation.continues else self._ids.copy()
-        self._text = ReplyText(
-            tokenizer, options, phase, bool(conversation and conversation.tools), preceding
-        )
+        phase = self._first_phase()
+        grammar = Grammar(model.token_trie, options) if options.constrained else None
+        self.constraint = Constraint(tokenizer, grammar, options.reasoning_budget, phase)
+        self.sampler = Sampler.of(options, min(tokenizer.size, model.plan.vocabulary), self.constraint)
+        preceding = [] if conversation and not conversation.continues else ids.copy()
+        self.text = ReplyText(tokenizer, options, phase, bool(conversation and conversation.tools), preceding)
 
+        if conversation and slides and len(ids) > capacity:
+            self.conversation = conversation.slid(capacity, reply_length=0)
+        kept = self.conversation.ids if self.conversation else ids
+        if len(kept) > capacity:
+            raise overflow_error(
+                len(kept), capacity, self.conversation.state.window if self.conversation else []
+            )
+        self.ids, self.dropped = model.checked_ids(kept), len(ids) - len(kept)
+
+    def _first_phase(self) -> Phase:
+        if not self.conversation:
+            if self.options.reasoning_budget is not None:
+                raise UsageError("Plain text has no reasoning, so leave out reasoning_budget, or use chat.")
+            return "answer"
+        phase, reasons = self.conversation.first_phase, self.model.tokenizer.conventions.reasoning.expected
+        # Or any model could escape its constraint by writing the tag.
+        return "answer" if phase == "start" and self.options.constrained and not reasons else phase
+
+
+class Turn:
+    """Continues a conversation, or plain ids."""
+
+    def __init__(
+        self, setup: Setup, sequence: CachedSequence, speculation: Speculation, cancelled: Callable[[], bool]
+    ) -> None:
+        self._model, self._options, self._slides = setup.model, setup.options, setup.slides
+        self._conversation, self._ids, self._limit = setup.conversation, setup.ids, setup.limit
+        self._constraint, self._sampler, self._text = setup.constraint, setup.sampler, setup.text
+        self._sequence, self._cancelled, self._dropped = sequence, cancelled, setup.dropped
+        self._speculation = speculation if setup.options.speculate and sequence.draft_width else None
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
         self._end_logprob: Logprob | None = None
-        self._fed = self._dropped = self._logprobs_sent = 0  # `_fed` counts the ids that the model has read
-        if not self._make_room():
-            window = self._conversation.state.window if self._conversation else []
-            raise overflow_error(len(self._ids), sequence.capacity, window)
-        model.checked_ids(self._ids)
+        self._fed = self._logprobs_sent = 0  # `_fed` counts the ids that the model has read
         self._stats = sequence.stats = Stats(
-            load_seconds=model.load_seconds,
+            load_seconds=setup.model.load_seconds,
             prompt_tokens=len(self._ids),
             timed_on_device=sequence.engine.timed_on_device,
         )
@@ -108,9 +120,8 @@ class Turn:
                 if reason := self._reason_to_end(is_last=number == len(sampled)):
                     break
         yield self._piece(*self._text.finish())
-        yield Piece(
-            "", self._reply("stop_string" if self._text.stopped else reason), "", self._unsent_logprobs()
-        )
+        reply = self._reply("stop_string" if self._text.stopped else reason)
+        yield Piece("", reply, "", self._unsent_logprobs())
 
     def state_after(self, before: State, reply: Reply | None) -> State:
         """The session's, if the turn ended here."""
@@ -119,9 +130,8 @@ class Turn:
             state = self._conversation.with_answer(reply.content, reply.reasoning, reply.tool_calls)
         elif self._conversation:
             state = self._conversation.with_answer(text.text, text.reasoning)
-        return replace(
-            state, tokens=self._ids[: self._fed], dropped_tokens=before.dropped_tokens + self._dropped
-        )
+        dropped = before.dropped_tokens + self._dropped
+        return replace(state, tokens=self._ids[: self._fed], dropped_tokens=dropped)
 
     def _next_tokens(self) -> list[Sampled]:
         """One or more tokens, or none if cancelled in the middle of a prefill."""
@@ -187,22 +197,13 @@ class Turn:
         if before > capacity and self._slides:
             if self._conversation:
                 slid = self._conversation.slid(capacity, len(tokens))
-                if tokens and len(slid.ids) + len(tokens) > capacity:
+                if len(slid.ids) + len(tokens) > capacity:
                     return False
                 self._conversation, self._ids = slid, slid.ids + tokens
-            elif tokens:
+            else:
                 self._ids = slide_tokens(self._ids, capacity, newest=1)
             self._dropped += before - len(self._ids)
         return len(self._ids) <= capacity
-
-    def _first_phase(self) -> Phase:
-        if not self._conversation:
-            if self._options.reasoning_budget is not None:
-                raise UsageError("Plain text has no reasoning, so leave out reasoning_budget, or use chat.")
-            return "answer"
-        phase, reasons = self._conversation.first_phase, self._model.tokenizer.conventions.reasoning.expected
-        # Or any model could escape its constraint by writing the tag.
-        return "answer" if phase == "start" and self._options.constrained and not reasons else phase
 
     def _piece(self, reasoning: str, text: str) -> Piece | None:
         return Piece(text, None, reasoning, self._unsent_logprobs()) if reasoning or text else None
@@ -214,9 +215,8 @@ class Turn:
     def _reply(self, reason: FinishReason) -> Reply:
         content, calls = self._text.text, list[dict[str, Any]]()
         if self._conversation and self._conversation.tools:
-            content, calls = split_calls(
-                content, self._conversation.tools, self._model.tokenizer.conventions.calls
-            )
+            form = self._model.tokenizer.conventions.calls
+            content, calls = split_calls(content, self._conversation.tools, form)
         self._sequence.stats = Stats()  # later calls aren't this reply's
         return Reply(
             text=self._text.text,

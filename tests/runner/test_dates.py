@@ -3,11 +3,14 @@
 from datetime import datetime
 from unittest.mock import Mock
 
+import openai
 import pytest
 
 from qnn_llama.runner.session.model import HostModel
+from qnn_llama.runner.session.state import State
 from qnn_llama.text.template import wall_clock
 from support import tiny
+from support.serving import ask, serving
 from support.templates import model_with
 
 DATED = "{{ strftime_now('%d %b %Y') }}" + tiny.CHATML
@@ -68,3 +71,25 @@ def test_a_packs_system_prompt_stays_prefilled(model, set_day, tmp_path):
     assert stats.prefill_tokens == stats.prompt_tokens - len(ids)
     (other := packed.session(system="Be kind.")).chat("Hello", max_new_tokens=1)
     assert printed_date(model, other) == "02 Jan 2030"
+    system = State([{"role": "system", "content": "Be brief."}])
+    assert packed.dated(system, None).date < packed.dated(system, "mine").date == wall_clock()
+
+
+def test_the_server_gives_an_old_conversation_todays_date(model, set_day):
+    with serving(model, caches=1) as client:
+        ask(client)
+        set_day(2)
+        assert ask(client).usage.prompt_tokens_details.cached_tokens == len("0")
+
+
+def test_a_request_that_is_refused_leaves_the_servers_cache_to_be_found(model, set_day):
+    start = [{"role": "user", "content": "Hello " * 10}, {"role": "assistant", "content": "Hi"}]
+
+    def ask_after_start(text):
+        return ask(client, messages=[*start, {"role": "user", "content": text}])
+
+    with serving(model) as client:
+        ask(client, start[0]["content"])
+        with pytest.raises(openai.BadRequestError):
+            ask_after_start("a" * 300)
+        assert ask_after_start("Go on").usage.prompt_tokens_details.cached_tokens > 60
