@@ -25,7 +25,7 @@ def bundle_footprint(bundle: Bundle) -> dict[str, Any]:
     adapters = sum(bundle.adapters.path(name).stat().st_size for name in bundle.adapters.checksums())
     own = {
         "download_bytes": sum(files[b.file].size for b in binaries) + on_cpu + tokenizer + adapters,
-        "device_memory_bytes": on_cpu + _loaded_bytes(binaries, files),
+        "device_memory_bytes": on_cpu + loaded_bytes(binaries, files),
     }
     draft = bundle_footprint(bundle.draft) if bundle.draft else {}
     return {name: size + draft.get(name, 0) for name, size in own.items()}
@@ -34,14 +34,14 @@ def bundle_footprint(bundle: Bundle) -> dict[str, Any]:
 def pack_footprint(pack: Pack) -> dict[str, Any]:
     files, tables = pack.manifest.files, sum(table.nbytes for table in pack.tables.values())
     names = {*pack.manifest.embedding, CONTINUATIONS_FILE} & files.keys()
-    memory = sum(files[name].size for name in names) + tables + _loaded_bytes(pack.manifest.binaries, files)
+    memory = sum(files[name].size for name in names) + tables + loaded_bytes(pack.manifest.binaries, files)
     if draft := pack.draft:
         memory += pack_footprint(draft)["device_memory_bytes"]
     download = sum(path.stat().st_size for path in pack.path.rglob("*") if path.is_file())
     return {"download_bytes": download, "device_memory_bytes": memory}
 
 
-def _loaded_bytes(binaries: Sequence[Binary], files: Mapping[str, FileRecord]) -> int:
+def loaded_bytes(binaries: Sequence[Binary], files: Mapping[str, FileRecord]) -> int:
     """The binaries, an adapter and one conversation's longest cache, on the chip that needs most."""
     by_chip: Counter[str] = Counter()
     for binary in binaries:

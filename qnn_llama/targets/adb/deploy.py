@@ -1,23 +1,19 @@
 """Puts a pack and the agent on a phone, and loads the pack there."""
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path, PurePosixPath
-
-import numpy as np
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.adapters import FOLDER as ADAPTERS
 from qnn_llama.bundle.chips import find_chip
-from qnn_llama.bundle.manifest import DRAFT_FOLDER, Binary, CompiledPort
+from qnn_llama.bundle.manifest import DRAFT_FOLDER
 from qnn_llama.bundle.pack import CHECKSUM, MANIFEST, Pack
-from qnn_llama.errors import UsageError
+from qnn_llama.evaluation.report.footprint import loaded_bytes
 from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.engines.host import Engine, bundle_engine
-from qnn_llama.runner.engines.policies import POLICIES
+from qnn_llama.runner.engines.policies import find_policy
 from qnn_llama.runner.remote.agent import Agent
 from qnn_llama.runner.remote.connection import Connection
 from qnn_llama.runner.remote.model import RemoteModel
@@ -29,14 +25,13 @@ from qnn_llama.targets.adb.push import Upload, folder_name, push
 from qnn_llama.targets.adb.sdk import agent_libraries, library_paths
 from qnn_llama.targets.native.libraries import host_libraries
 
-# For one event or answer. The emulator takes minutes over a prefill that a phone does in a second.
-PHONE_SECONDS, EMULATOR_SECONDS = 180, 4 * 3600
+# One answer may take a prefill of the whole context, a token at a time. The emulator is far slower than a phone.
+_BASE_SECONDS, _SECONDS_PER_TOKEN, _EMULATOR_SLOWDOWN = 180, 0.25, 80
 RUNTIME = HOME / "runtime"
 
 
 def adb_model(source: Bundle | Pack, kv_updater: str, serial: str | None, progress: Progress) -> RemoteModel:
-    if kv_updater not in POLICIES:
-        raise UsageError(f"There is no KV updater {kv_updater!r}. Use {' or '.join(POLICIES)}.")
+    find_policy(kv_updater)
     deployment = Deployment(source, serial, progress)
     connection = deployment.connect(kv_updater)
     return RemoteModel(deployment.pack, source.adapters.checksums(), connection)
@@ -47,6 +42,11 @@ def adb_engine(bundle: Bundle, serial: str | None, progress: Progress) -> Engine
     deployment = Deployment(bundle, serial, progress)
     connection, binaries = deployment.connect("smart_mask"), deployment.pack.binaries(deployment.chip.name)
     return bundle_engine("adb", bundle, CompiledBackend(binaries, connection.execute, connection.close))
+
+
+def timeout_seconds(context: int, emulated: bool) -> float:
+    """How long an agent may be silent during a request."""
+    return (_BASE_SECONDS + _SECONDS_PER_TOKEN * context) * (_EMULATOR_SLOWDOWN if emulated else 1)
 
 
 class Deployment:
@@ -60,9 +60,8 @@ class Deployment:
         self._folder, self._progress = HOME / "models" / folder_name(source.path.resolve().name), progress
         if not phone.emulated:
             agent, sdk = android_agent()
-            libraries = list(
-                map(Upload.of, agent_libraries(agent, sdk, self.chip, source.manifest.qairt_version))
-            )
+            paths = agent_libraries(agent, sdk, self.chip, source.manifest.qairt_version)
+            libraries = [Upload.of(path) for path in paths]
         elif isinstance(source, Pack) and not source.manifest.emulator:
             raise DeviceError(
                 f"{phone} is an x86, which runs the HTP emulator. Pack with --emulator, or give the bundle."
@@ -75,31 +74,27 @@ class Deployment:
 
     def connect(self, kv_updater: str) -> Connection:
         # The phone has computed every file's checksum as it arrived.
-        return Connection(
-            self._start, ".", {"kv_updater": kv_updater, "soc": self.chip.parts[0], "verify": False}
-        )
+        options = {"kv_updater": kv_updater, "soc": self.chip.parts[0], "verify": False}
+        return Connection(self._start, ".", options)
 
     def _start(self) -> Agent:
         """Also after a lost connection, when the device may have lost or changed its files."""
-        source, phone = self._source, self._phone
-        device = find_device(phone.device.serial)
-        packing = (
-            nullcontext(source)
-            if isinstance(source, Pack)
-            else cached_pack(source, phone.emulated, self._progress)
-        )
+        source, emulated, progress = self._source, self._phone.emulated, self._progress
+        device = find_device(self._phone.device.serial)
+        packing = nullcontext(source) if isinstance(source, Pack) else cached_pack(source, emulated, progress)
         with packing as self.pack:
             self._push(device, self.pack)
             self.pack.tokenizer  # noqa: B018 - read while the pack is sure to exist
         environment = f"TMPDIR={quoted(HOME)} {library_paths(RUNTIME)}"
         script = f"cd {quoted(self._folder)} && {environment} exec {quoted(RUNTIME / AGENT)}"
-        return Agent(
-            device.command(script), EMULATOR_SECONDS if phone.emulated else PHONE_SECONDS, self.chip.hexagon
-        )
+        timeout = timeout_seconds(max(shape.context for shape in source.plan.shapes), emulated)
+        return Agent(device.command(script), timeout, self.chip.hexagon)
 
     def _push(self, device: Device, pack: Pack) -> None:
         soc, adapters = self.chip.name, self._source.adapters
-        needed = sum(_memory_bytes(each, each.binaries(soc)) for each in (pack, pack.draft) if each)
+        needed = sum(
+            loaded_bytes(each.binaries(soc), each.manifest.files) for each in (pack, pack.draft) if each
+        )
         check_memory(self._phone, needed, self._progress)
         # A folder with no uploads is emptied of what an earlier pack of this name had there.
         folders = defaultdict(list, {PurePosixPath(DRAFT_FOLDER, name): list[Upload]() for name in ("", soc)})
@@ -112,16 +107,3 @@ class Deployment:
         push(device, RUNTIME, self._runtime, self._progress)
         for folder in sorted(folders):
             push(device, self._folder / folder, folders[folder], self._progress)
-
-
-def _memory_bytes(pack: Pack, binaries: Sequence[Binary]) -> int:
-    """The weights, and the cache of one conversation at the longest context."""
-    return sum(
-        pack.manifest.files[binary.file].size
-        + max(sum(_size(port) for port in graph.inputs if port.role == "cache") for graph in binary.graphs)
-        for binary in binaries
-    )
-
-
-def _size(port: CompiledPort) -> int:
-    return math.prod(port.shape) * np.dtype(port.encoding.dtype).itemsize

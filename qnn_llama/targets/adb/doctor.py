@@ -54,9 +54,8 @@ class _Doctor:
     def host(self) -> str:
         folder = library_folder()
         self._compiler = qairt_version()  # loads the libraries
-        return (
-            f"{platform.system()} {platform.machine()} runs QAIRT {self._compiler}'s compiler from {folder}"
-        )
+        host = f"{platform.system()} {platform.machine()}"
+        return f"{host} runs QAIRT {self._compiler}'s compiler from {folder}"
 
     def phone(self) -> str:
         phone = self._phone = Phone.ask(find_device(self._serial))
@@ -82,9 +81,8 @@ class _Doctor:
                 "them from the QAIRT SDK that --sdk names."
             )
         check_release(self._sdk, self._compiler)
-        found = (
-            f"QAIRT {sdk_version(self._sdk) if self._sdk else ANDROID_QAIRT} in {self._sdk or self._agent}"
-        )
+        release = sdk_version(self._sdk) if self._sdk else ANDROID_QAIRT
+        found = f"QAIRT {release} in {self._sdk or self._agent}"
         if not (self._phone and self._phone.chip):
             return found
         agent_libraries(self._agent or Path(), self._sdk, self._phone.chip, self._compiler)

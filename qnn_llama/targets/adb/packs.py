@@ -3,8 +3,10 @@
 import hashlib
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from filelock import FileLock
 
@@ -27,7 +29,7 @@ def cached_pack(bundle: Bundle, emulator: bool, progress: Progress) -> Iterator[
     release = (version("qnn-llama"), FORMAT_VERSION)
     identity = (release, bundle.chip.name, emulator, sha256(bundle.path / MANIFEST), times)
     folder = home / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    with FileLock(home.with_suffix(".lock")):
+    with FileLock(home.with_suffix(".lock")), ExitStack() as stack:
         others = sorted(set(home.iterdir()) - {folder}, key=lambda path: path.stat().st_mtime, reverse=True)
         for other in others[KEPT_PACKS - 1 :]:
             shutil.rmtree(other, ignore_errors=True)
@@ -36,8 +38,11 @@ def cached_pack(bundle: Bundle, emulator: bool, progress: Progress) -> Iterator[
             pack = Pack(folder)
         if pack is None:
             shutil.rmtree(folder, ignore_errors=True)
+            if not all(map(bundle.is_intact, bundle.manifest.files)):
+                # verify runs a damaged bundle. Its pack gets fresh checksums, so no later load may find it.
+                folder = Path(stack.enter_context(TemporaryDirectory(dir=home.parent)), "pack")
             progress.note(f"Packing the bundle for the device, in {folder}")
-            pack = write_pack(bundle, folder, [bundle.chip], None, emulator, progress)
+            pack = write_pack(bundle, folder, [bundle.chip], None, emulator, progress, for_play=False)
         folder.touch()
         try:
             yield pack

@@ -39,8 +39,7 @@ def agent_libraries(agent: Path, sdk: Path | None, chip: Chip, compiled_with: st
     if sdk:
         return onnx_runtime + phone_libraries(sdk, chip, compiled_with)
     check_release(None, compiled_with)
-    names = ("Htp", "System", f"HtpV{chip.hexagon}Stub", f"HtpV{chip.hexagon}Skel")
-    libraries = [agent / f"libQnn{name}.so" for name in names]
+    libraries = [agent / name for name in _library_names(chip)]
     if missing := next((path.name for path in libraries if not path.is_file()), None):
         raise DeviceError(
             f"Qualcomm's Maven package has no {missing}, which {chip} needs. Run `qnn-llama build-agent` "
@@ -53,13 +52,8 @@ def phone_libraries(sdk: Path, chip: Chip, compiled_with: str) -> list[Path]:
     """All of one release, no older than the compiler's, or QNN would fail with error 1008 or 5000."""
     version, hexagon = sdk_version(sdk), chip.hexagon
     check_release(sdk, compiled_with)
-    android = sdk / "lib" / "aarch64-android"
-    libraries = [
-        android / "libQnnHtp.so",
-        android / "libQnnSystem.so",
-        android / f"libQnnHtpV{hexagon}Stub.so",
-        sdk / "lib" / f"hexagon-v{hexagon}" / "unsigned" / f"libQnnHtpV{hexagon}Skel.so",
-    ]
+    android, dsp = sdk / "lib" / "aarch64-android", sdk / "lib" / f"hexagon-v{hexagon}" / "unsigned"
+    libraries = [(dsp if name.endswith("Skel.so") else android) / name for name in _library_names(chip)]
     for library in libraries:
         if not library.is_file():
             raise DeviceError(f"{library} is missing, and {chip} needs it. Unpack the whole SDK again.")
@@ -77,6 +71,11 @@ def library_paths(folder: PurePosixPath) -> str:
     """Shell assignments that put the pushed libraries before any that came with the phone."""
     dsp = ";".join([str(folder), *_DSP_FOLDERS])  # the DSP's loader splits at semicolons, not colons
     return f"LD_LIBRARY_PATH={quoted(folder)} ADSP_LIBRARY_PATH={quoted(dsp)}"
+
+
+def _library_names(chip: Chip) -> list[str]:
+    parts = ("Htp", "System", f"HtpV{chip.hexagon}Stub", f"HtpV{chip.hexagon}Skel")
+    return [f"libQnn{part}.so" for part in parts]
 
 
 def _release(version: str) -> list[int]:

@@ -42,7 +42,9 @@ def write_pack(
     system: str | None,
     emulator: bool,
     progress: Progress,
+    for_play: bool = True,
 ) -> Pack:
+    """Only a pack `for_play` is held to the size of binary that Google Play delivers."""
     output, bundles = output.resolve(), [bundle.for_chip(chip) for chip in chips]
     _check_replaceable(output, bundle)
     names = list(bundle.adapters.checksums())
@@ -52,11 +54,11 @@ def write_pack(
     system_ids = None if system is None else _system_ids(bundle, system, date)
     programs = [programs_for(each, emulator, progress) for each in bundles]
     with replacing_folder(output) as folder:
-        binaries = tuple(_copy(binary, each.folder, folder) for each in programs for binary in each.binaries)
+        binaries = tuple(_copy(b, each.folder, folder, for_play) for each in programs for b in each.binaries)
         if continuations := bundle.optional_file(CONTINUATIONS_FILE):
             shutil.copyfile(continuations, folder / CONTINUATIONS_FILE)
         if draft := bundle.draft:
-            write_pack(draft, folder / DRAFT_FOLDER, chips, None, emulator, progress)
+            write_pack(draft, folder / DRAFT_FOLDER, chips, None, emulator, progress, for_play)
         embedding = _write_embedding(bundle, folder)
         save_arrays(folder / pack.TABLES_FILE, bundle.tables)
         tokenizer = gzip.compress(bundle.tokenizer.tokenizer_json.encode(), mtime=0)
@@ -106,8 +108,8 @@ def _packed_chip(bundle: Bundle) -> PackedChip:
     return PackedChip(chip.hexagon, chip.soc_model, chip.parts, estimated_seconds(bundle))
 
 
-def _copy(binary: Binary, source: Path, folder: Path) -> Binary:
-    if (size := (source / binary.file).stat().st_size) > ASSET_PACK_BYTES:
+def _copy(binary: Binary, source: Path, folder: Path, for_play: bool) -> Binary:
+    if for_play and (size := (source / binary.file).stat().st_size) > ASSET_PACK_BYTES:
         raise UsageError(
             f"{binary.file} has {readable_size(size)}, and one of Google Play's asset packs holds "
             f"{readable_size(ASSET_PACK_BYTES)}. Export the bundle again with more --shards."
@@ -154,6 +156,11 @@ def _write_system_session(
     progress.note(f"Computing the cache of the system prompt's {len(ids)} tokens on the {engine} engine.")
     with HostModel(open_engine(bundle, engine, progress=progress), bundle.tokenizer) as model:
         model.save_system_prompt(system, ids, date, path)
+        if model.tokenizer.template_reads("strftime_now"):
+            progress.note(
+                "The chat template prints the date, and with this system prompt it stays today's. "
+                "If the model must know the date, leave out --system and give the prompt in your app."
+            )
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 

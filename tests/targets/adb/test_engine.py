@@ -18,9 +18,10 @@ from qnn_llama.files import cache_folder
 from qnn_llama.htp.twin import emulator_twin
 from qnn_llama.progress import Progress
 from qnn_llama.server.app import Settings, create_server
-from qnn_llama.targets.adb import packs
+from qnn_llama.targets.adb import deploy, packs
 from qnn_llama.targets.adb.build import AGENT
 from qnn_llama.targets.adb.device import HOME, Device, DeviceError
+from qnn_llama.targets.app import packing
 from qnn_llama.targets.app.packing import write_pack
 from support.native import pack_for_emulator
 from support.phone import Phone, script, wait_until
@@ -130,6 +131,43 @@ def test_only_the_latest_packs_are_kept_and_a_damaged_one_is_made_again(bundle, 
     assert set((cache_folder() / "packs").iterdir()) == {first, again, third}
     (first / "tables.safetensors").unlink()
     assert (packed(copies[0]) / "tables.safetensors").is_file()
+
+
+def test_a_damaged_bundle_is_packed_for_verify_and_never_kept(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    damaged = Bundle(shutil.copytree(bundle, tmp_path / "damaged"), checksums=False)
+    binary = damaged.path / damaged.binaries[0].file
+    binary.write_bytes(binary.read_bytes()[::-1])
+    with packs.cached_pack(damaged, False, Progress()) as pack:
+        assert pack.path.is_dir()
+    assert not list(cache_folder().rglob("*.bin"))
+    with (
+        pytest.raises(qnn_llama.BundleError, match="damaged"),
+        packs.cached_pack(Bundle(damaged.path), False, Progress()),
+    ):
+        pass
+
+
+def test_its_pack_isnt_held_to_google_plays_limit(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(packing, "ASSET_PACK_BYTES", 7000)
+    with packs.cached_pack(Bundle(bundle), False, Progress()) as pack:
+        assert max(pack.manifest.files[binary.file].size for binary in pack.manifest.binaries) > 7000
+
+
+def test_a_slow_phone_has_time_to_read_a_long_context_token_by_token():
+    assert deploy.timeout_seconds(32_768, emulated=False) > 32_768 / 5
+
+
+def test_run_resumes_a_session_file(phone, bundle, command, tmp_path):
+    def second_reply(engine):
+        options = ["--session", tmp_path / engine, "--max-new-tokens", 2]
+        command("run", bundle, "Hello", *options, engine=engine)
+        return command("run", bundle, "Go on", *options, engine=engine)
+
+    adb, htp = second_reply("adb"), second_reply("htp")
+    assert adb["tokens"] == htp["tokens"]
+    assert adb["stats"]["prefill_tokens"] == htp["stats"]["prefill_tokens"] < adb["stats"]["prompt_tokens"]
 
 
 def test_a_pack_runs_as_it_is_with_its_system_prompt_cached(phone, bundle, tmp_path):

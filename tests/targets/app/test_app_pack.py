@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -136,6 +138,14 @@ def test_damage_to_any_file_is_named_before_anything_loads(copy, no_runtime):
             with pytest.raises(qnn_llama.BundleError, match=f"damaged.*{path.stem}"):
                 qnn_llama.load(copy)
         path.write_bytes(sound)
+
+
+@pytest.mark.parametrize("date", ["", "{{ strftime_now('%Y') }}"])
+def test_a_system_prompt_whose_date_stays_gets_a_note(bundle, tmp_path, date):
+    source, progress = Bundle(bundle), MagicMock()
+    source.tokenizer = replace(source.tokenizer, chat_template=date + tiny.CHATML)
+    packing.write_pack(source, tmp_path / "pack", [source.chip], "Brief.", False, progress)
+    assert ("prints the date" in str(progress.note.call_args_list)) == bool(date)
 
 
 def test_a_large_embedding_is_cut_and_a_large_binary_refused(bundle, tmp_path, monkeypatch, capsys):
