@@ -144,6 +144,7 @@ def load(
     """
     packed, started = is_pack(user_path(path)), time.perf_counter()
     check_engine_name(engine := engine or ("npu" if packed else "sim"))
+    progress = progress or Progress()
     if packed:
         from qnn_llama.targets.app.npu import npu_engine
 
@@ -154,15 +155,15 @@ def load(
             )
         pack = Pack(path)
         if engine == "adb":
-            return adb_model(pack, kv_updater, serial, progress or Progress())
+            return adb_model(pack, kv_updater, serial, progress)
         if serial:
             raise UsageError(
                 "A serial names a device for the adb engine. Choose that engine, or leave it out."
             )
         spec = pack.tokenizer
-        packed_engine, drafting = _open_engines(pack, pack.draft, npu_engine)
+        opened, drafting = _open_engines(pack, pack.draft, npu_engine)
         return HostModel(
-            packed_engine, spec, kv_updater, time.perf_counter() - started, pack.system_session, drafting
+            opened, spec, kv_updater, time.perf_counter() - started, pack.system_session, drafting
         )
     if engine == "float" and not is_bundle(user_path(path)):
         check_torch("The float engine")
@@ -170,10 +171,8 @@ def load(
         from qnn_llama.runner.engines.pytorch import float_engine
 
         source = open_checkpoint(path, params=_path(params), tokenizer=_path(tokenizer))
-        shapes = default_shapes(
-            default_contexts(source.config) if context is None else _contexts(context), prefill
-        )
-        opened: Engine = float_engine(source, shapes)
+        contexts = default_contexts(source.config) if context is None else _contexts(context)
+        opened = float_engine(source, default_shapes(contexts, prefill))
         return HostModel(opened, source.tokenizer, kv_updater, time.perf_counter() - started)
     bundle = Bundle(path)
     shapes = bundle.layout.shapes
@@ -183,11 +182,9 @@ def load(
             f"sizes with `qnn-llama export {path} --soc {bundle.chip.name} --context N`."
         )
     if engine == "adb":
-        return adb_model(bundle, kv_updater, serial, progress or Progress())
-    spec, opener = (
-        bundle.tokenizer,
-        partial(open_engine, name=engine, checkpoint=checkpoint, progress=progress),
-    )
+        return adb_model(bundle, kv_updater, serial, progress)
+    spec = bundle.tokenizer
+    opener = partial(open_engine, name=engine, checkpoint=checkpoint, progress=progress)
     opened, drafting = _open_engines(bundle, None if engine == "float" else bundle.draft, opener)
     return HostModel(opened, spec, kv_updater, time.perf_counter() - started, drafting=drafting)
 

@@ -31,8 +31,8 @@ def position_rows(
 def position_tables(config: ModelConfig, context: int, damped: bool = False) -> dict[str, Floats]:
     """[context, columns] each, so that a runtime only looks rows up and knows no kind of RoPE."""
     tables: dict[str, Floats] = {}
-    for suffix in ("", LONG) if config.long_rope_after else ("",):
-        rows = position_rows(config, np.arange(context), suffix == LONG, damped)
+    for long in (False, True) if config.long_rope_after else (False,):
+        rows, suffix = position_rows(config, np.arange(context), long, damped), LONG if long else ""
         tables |= {f"{port.source}{suffix}": table for port, table in rows.items()}
     return tables
 

@@ -28,11 +28,7 @@ def check_torch(work: str) -> None:
 
 
 def open_engine(
-    bundle: Bundle,
-    name: str,
-    *,
-    checkpoint: str | Path | None = None,
-    progress: Progress | None = None,
+    bundle: Bundle, name: str, *, checkpoint: str | Path | None = None, progress: Progress | None = None
 ) -> Engine:
     """One that runs on this machine. torch takes seconds to import, so only the engines that need it do."""
     check_engine_name(name)

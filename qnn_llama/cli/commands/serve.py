@@ -1,6 +1,7 @@
 """qnn-llama serve: the OpenAI API."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -41,18 +42,8 @@ def serve(
 
     check_address(host, api_key)
     settings = Settings(Path(bundle).resolve().name, api_key, queue, speculate, caches, ignore_tools)
-    with (
-        bind(host, port) as listener,
-        qnn_llama.load(
-            bundle,
-            engine,
-            kv_updater,
-            serial=serial,
-            context=context,
-            checkpoint=checkpoint,
-            progress=Lines(),
-        ) as model,
-    ):
+    load = partial(qnn_llama.load, serial=serial, context=context, checkpoint=checkpoint, progress=Lines())
+    with bind(host, port) as listener, load(bundle, engine, kv_updater) as model:
         server = create_server(model, settings)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         listener.listen()  # first, as a script may connect as soon as it reads the address

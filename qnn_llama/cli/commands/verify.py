@@ -42,21 +42,13 @@ def verify(
     failure = result.first_failure
     note = _TWIN if any(check.stage == "htp" for check in result.checks) else None
     if as_json:
-        print_json(
-            asdict(result)
-            | {"passed": result.passed, "first_failure": failure and asdict(failure), "note": note}
-        )
+        verdict = {"passed": result.passed, "first_failure": failure and asdict(failure), "note": note}
+        print_json(asdict(result) | verdict)
     else:
         print_facts({check.stage: f"{check.status}: {check.detail}" for check in result.checks})
         if note:
             print(note)
         if failure:
-            print(
-                "First divergence:",
-                ", ".join(
-                    filter(
-                        None, (failure.stage, failure.location, failure.tensor, " or ".join(failure.graphs))
-                    )
-                ),
-            )
+            place = (failure.stage, failure.location, failure.tensor, " or ".join(failure.graphs))
+            print("First divergence:", ", ".join(filter(None, place)))
     raise typer.Exit(0 if result.passed else 1)

@@ -80,5 +80,5 @@ def _reply(model: Model, prompt: str, max_new_tokens: int, speculate: bool) -> R
         if model.tokenizer.has_template:
             with suppress(ContextOverflow):
                 return session.chat(prompt, max_new_tokens=max_new_tokens, temperature=0, speculate=speculate)
-        opening = model.tokenizer.encode(prompt)[: model.plan.shapes[-1].context // 2]
-        return session.complete(opening, max_new_tokens=max_new_tokens, temperature=0, speculate=speculate)
+        ids = model.tokenizer.encode(prompt)[: model.plan.shapes[-1].context // 2]
+        return session.complete(ids, max_new_tokens=max_new_tokens, temperature=0, speculate=speculate)

@@ -56,9 +56,8 @@ def compiled_classes(progress: Progress) -> bytes:
 
 def maven_build(files: Mapping[str, bytes], progress: Progress) -> Path:
     """The target folder of a Maven project with these files. It is kept in the cache, as Kotlin compiles slowly."""
-    project = (
-        cache_folder() / "kotlin" / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
-    )
+    digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
+    project = cache_folder() / "kotlin" / digest[:16]
     project.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(project.with_suffix(".lock")):
         if not project.is_dir():
@@ -104,8 +103,7 @@ def _published_pom() -> ElementTree.Element:
 
 def _zipped(files: Mapping[str, bytes]) -> bytes:
     """The same files give the same bytes, so Gradle doesn't rebuild an app for nothing."""
-    with io.BytesIO() as buffer:
-        with zipfile.ZipFile(buffer, "w") as archive:
-            for name, content in sorted(files.items()):
-                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-        return buffer.getvalue()
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in sorted(files.items()):
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()

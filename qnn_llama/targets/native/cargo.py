@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -67,15 +68,10 @@ def compiled(ndk: Path | None, progress: Progress, also: Sequence[str] = ()) -> 
     with FileLock(work / "build.lock"):
         progress.note(f"The first build takes a few minutes. Its log is {log}")
         advance = progress.stage("Compiling the runtime", 1)
+        command, sources = [cargo, "build", "--release", *options], _copy_sources(work)
         with log.open("wb") as output:
-            status = subprocess.run(
-                [cargo, "build", "--release", *options],
-                cwd=_copy_sources(work),
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            ).returncode
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            status = subprocess.call(command, cwd=sources, env=environment, **streams)
         if status:
             raise _failure(log)
         advance()

@@ -27,9 +27,8 @@ def build_runtime(output: Path, ndk: Path | None, progress: Progress, *, with_li
     elif with_libraries:
         libraries = host_libraries()
     # The header comes first, as it marks the folder as ours even if the rest is interrupted.
-    files = {HEADER: SOURCES / HEADER} | {
-        os.path.normpath(f"lib/{name}"): path for name, path in libraries.items()
-    }
+    files = {HEADER: SOURCES / HEADER}
+    files |= {os.path.normpath(f"lib/{name}"): path for name, path in libraries.items()}
     taken = [name for name in (*files, PROGRAM, LIBRARY) if (output / name).exists()]
     if taken and HEADER not in taken:
         raise UsageError(
