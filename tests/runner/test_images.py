@@ -82,8 +82,8 @@ def test_any_history_leaves_the_cache_of_a_fresh_prefill(seeing, model, seed, tm
         else:
             turns.append(draw.choice([[], [CAT], [DOG], [DOG, CAT]]))
             session.chat("Hm?", images=turns[-1], logit_bias={259: -100}, **SHORT)
-        turns = turns[len(turns) - len(session.messages) // 2 :]  # sliding drops the oldest
-        assert_as_transformers(seeing, session, [image for turn in turns for image in turn])
+        window = turns[session._state.dropped_turns :]
+        assert_as_transformers(seeing, session, [image for turn in window for image in turn])
 
 
 def test_what_a_user_types_is_never_an_image(model):
