@@ -1,12 +1,12 @@
 """Files and folders: atomic writes, checksums, sizes and paths."""
 
 import ctypes
+import glob
 import hashlib
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -75,25 +75,55 @@ def publish(finished: Path, output: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only if the block finishes."""
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        yield scratch
+    with _scratch_folder(path) as folder:  # safetensors writes a further hidden file beside its own
+        yield (scratch := folder / "new")
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
         _keep_mode(path, scratch)
         scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 @contextmanager
 def replacing_folder(output: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `output` only if the block finishes."""
     output.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch:
-        (folder := Path(scratch) / "new").mkdir()
+    with _scratch_folder(output) as scratch:
+        (folder := scratch / "new").mkdir()
         yield folder
         publish(folder, output)
+
+
+@contextmanager
+def _scratch_folder(path: Path) -> Iterator[Path]:
+    """Beside `path`, and locked while it is in use. Those that killed writers left are deleted."""
+    prefix = f".{path.name}."
+    for left in path.parent.glob(f"{glob.escape(prefix)}*.scratch"):
+        with suppress(OSError):
+            if any(left.iterdir()):  # an empty one may be about to be locked
+                with _locked(left):
+                    shutil.rmtree(left)
+    with TemporaryDirectory(".scratch", prefix, path.parent) as scratch, ExitStack() as lock:
+        with suppress(OSError):  # where folders can't be locked, none is deleted either
+            lock.enter_context(_locked(Path(scratch)))
+        yield Path(scratch)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)  # Windows, which has no fcntl, refuses this
+    try:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def stamp(file: Path | int) -> tuple[int, int]:
+    """Its size and the time of its last change, which a write into it alters and a rename doesn't."""
+    status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
+    return status.st_size, status.st_mtime_ns
 
 
 def _keep_mode(earlier: Path, new: Path) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qnn_llama.bundle.manifest import FileRecord
 from qnn_llama.errors import BundleError
-from qnn_llama.files import sha256
+from qnn_llama.files import sha256, stamp
 
 
 def starts_with_mark(path: Path, mark: str) -> bool:
@@ -20,6 +20,7 @@ class CheckedFolder:
     def __init__(self, path: Path, files: Mapping[str, FileRecord], remedy: str) -> None:
         self.path, self._files, self._remedy = path, files, remedy
         self._trusted: set[str] = set()
+        self._checked: dict[str, tuple[int, int]] = {}  # each file's stamp when it was
 
     def check_present(self, names: Iterable[str]) -> None:
         for name in names:
@@ -32,12 +33,12 @@ class CheckedFolder:
                 raise self._damaged(name, f"has {size} bytes and should have {expected}")
 
     def file(self, name: str) -> Path:
-        """Its checksum is checked the first time."""
+        """Its checksum is checked the first time, and again if it has changed."""
         if name not in self._trusted:
             self.check_present([name])
-            if not self.is_intact(name):
+            if (now := stamp(self.path / name)) != self._checked.get(name) and not self.is_intact(name):
                 raise self._damaged(name, "doesn't match its checksum")
-            self._trusted.add(name)
+            self._checked[name] = now
         return self.path / name
 
     def optional_file(self, name: str) -> Path | None:

@@ -4,26 +4,20 @@ import gzip
 import hashlib
 import json
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import TypeAdapter, ValidationError
-from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.folder import CheckedFolder, starts_with_mark
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, MAX_MANIFEST_BYTES, Binary, Draft, FileRecord
-from qnn_llama.bundle.weights import weights_of
 from qnn_llama.errors import BundleError
 from qnn_llama.files import user_path, write_text
-from qnn_llama.model.config import EMBEDDING
 from qnn_llama.model.plan import Plan
-from qnn_llama.model.quantized import Matrix
 from qnn_llama.model.steps import Floats
 from qnn_llama.text.checks import TextCheck
 from qnn_llama.text.spec import Chat, TokenizerSpec
@@ -143,23 +137,3 @@ class Pack(CheckedFolder):
     def system_session(self) -> Path | None:
         """The saved session that holds the system prompt, if one was computed ahead."""
         return None if self.manifest.system is None else self.file(SYSTEM_FILE)
-
-
-class MappedEmbedding:
-    """Reads only the rows that are asked for, so the embedding takes no memory of the process's own."""
-
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._files = [safe_open(path, "numpy") for path in files]
-        rows = [file.get_slice(f"{EMBEDDING}:scales").get_shape()[0] for file in self._files]
-        self._starts = np.cumsum([0, *rows])
-
-    def __call__(self, tokens: Sequence[int]) -> Floats:
-        return np.concatenate([self._row(token) for token in tokens])
-
-    def _row(self, token: int) -> Floats:
-        number = int(self._starts.searchsorted(token, side="right")) - 1
-        file, row = self._files[number], token - int(self._starts[number])
-        arrays = {name: file.get_slice(name)[row : row + 1] for name in file.offset_keys()}
-        matrix = weights_of(arrays)[EMBEDDING]
-        assert isinstance(matrix, Matrix)
-        return matrix.real()

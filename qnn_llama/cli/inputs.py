@@ -3,6 +3,8 @@
 import io
 import json
 import sys
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,19 @@ from qnn_llama.errors import UsageError
 from qnn_llama.files import user_path
 from qnn_llama.text.messages import checked_tools
 
-MAX_INPUT = 4 * 2**20  # characters of a piped prompt, and bytes of a file
+MAX_INPUT = 4 * 2**20  # bytes of a piped prompt or a file
 
 
 def read_piped() -> str:
-    try:
-        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_INPUT + 1)
-    except UnicodeDecodeError:
-        raise UsageError("The piped prompt isn't UTF-8 text. Save it as UTF-8.") from None
-    if len(text) > MAX_INPUT:
-        raise UsageError(f"The piped prompt has over {MAX_INPUT:,} characters. Give a shorter one.")
-    return text
+    """UTF-8, or the UTF-16 that PowerShell writes."""
+    data = sys.stdin.buffer.read(MAX_INPUT + 1)
+    if len(data) > MAX_INPUT:
+        raise UsageError(f"The piped prompt has over {MAX_INPUT:,} bytes. Give a shorter one.")
+    encoding = "utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig"
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := io.TextIOWrapper(io.BytesIO(data), encoding).read()):
+            return text
+    raise UsageError("The piped prompt isn't UTF-8 text. Save it as UTF-8.")
 
 
 def existing_file(given: str | Path) -> Path:

@@ -102,7 +102,11 @@ class Terminal:
                 return f"Saved to {path}."
             case "/load", True:
                 session.restore(path := user_path(_unquoted(argument)))
-                return self._changed(f"Restored {len(session.tokens)} tokens from {path}.")
+                report = f"Restored {len(session.tokens)} tokens from {path}."
+                if chat.file and chat.file.resolve() != path.resolve():
+                    report += f"\n{chat.file} keeps the earlier conversation. Use /save for this one."
+                    chat.file = None
+                return report
         raise UsageError(f"The commands are:\n{HELP}")
 
     def _system(self, text: str) -> str:

@@ -68,7 +68,9 @@ def staged(output: Path, key: str) -> Iterator[Staging]:
             write_text(mark, key)
         if output.exists():
             staging.root.chmod(output.stat().st_mode | 0o700)  # a private bundle is private while it is built
-        for leftover in [*staging.root.rglob(".*.partial"), *_users_files(staging.bundle)]:
+        for scratch in list(staging.root.rglob(".*.scratch")):
+            shutil.rmtree(scratch, ignore_errors=True)
+        for leftover in _users_files(staging.bundle):
             leftover.unlink(missing_ok=True)
         yield staging
         check_destination(output)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qnn_llama.bundle import Bundle
-from qnn_llama.bundle.adapters import AdapterCodes, Adapters
+from qnn_llama.bundle.adapters import AdapterCodes, Adapters, tensors_checksum
 from qnn_llama.bundle.manifest import Binary
 from qnn_llama.errors import EngineError, UsageError
 from qnn_llama.model.plan import Call, Plan
@@ -63,8 +63,10 @@ class Engine:
                 raise UsageError("The float engine swaps no adapters. Load the adapter's own folder on it.")
             remedy = f"Choose from {', '.join(self.adapters)}, or add" if self.adapters else "Add"
             raise UsageError(f"The model has no adapter {adapter!r}. {remedy} it with `qnn-llama adapt`.")
-        if adapter and self.adapter_files and adapter not in self._loaded:
-            self._loaded[adapter] = self.adapter_files.load(adapter)
+        with self.lock:
+            if adapter and self.adapter_files and adapter not in self._loaded:
+                self._loaded[adapter] = codes = self.adapter_files.load(adapter)
+                self.adapters[adapter] = tensors_checksum(codes)  # the file may be newer than the listing
         return Cache(self, self._loaded[adapter] if adapter else {})
 
     def close(self) -> None:
@@ -110,10 +112,19 @@ class Cache:
     def __init__(self, engine: Engine, adapter: AdapterCodes) -> None:
         self._engine, self._adapter = engine, adapter
         self._states = States(engine.plan.states, engine.backend.cache_encodings)
+        self._lock, self._closed = threading.RLock(), False  # any thread may close it
         self.write(CacheView(0, 0, 0, 0), {})
 
     def run(self, step: Step) -> Floats:
         """Logits [len(step.rows), vocab]. After an EngineError the moves are done, and the view's entries intact."""
+        with self._lock:
+            if self._closed:
+                raise UsageError(
+                    "The session was closed during this call. Open another with model.session()."
+                )
+            return self._run(step)
+
+    def _run(self, step: Step) -> Floats:
         engine, view, shape, count = self._engine, step.view, step.shape, len(step.tokens)
         room = min(shape.width, view.slots - view.length)
         if shape not in engine.plan.shapes or shape.context != view.slots or not 0 < count <= room:
@@ -154,7 +165,9 @@ class Cache:
         self._states.write(view.length, entries)
 
     def close(self) -> None:
-        self.write(CacheView(0, 0, 0, 0), {})
+        with self._lock:
+            self._closed = True
+            self.write(CacheView(0, 0, 0, 0), {})
 
     def _check_resumable(self, length: int) -> None:
         if (held := self.resumable(length)) != length:

@@ -1,6 +1,6 @@
 """A sequence in an engine's cache: knows which ids the cache holds, and plans each call that adds to them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -83,6 +83,18 @@ class CachedSequence:
         self.stats.image_seconds += perf_counter() - started
         self.stats.ddr_bytes += calls_bytes(engine.binaries, engine.plan.encoder)
         return rows
+
+    def encode_images(self, cancelled: Callable[[], bool]) -> bool:
+        """Encodes the tiles that the cache lacks, ahead of the steps that read them. False if it was cancelled."""
+        if format := self.engine.plan.images:
+            fed, rows = self.ids.count(format.token), 0
+            for image in self._images:
+                rows += format.image_rows(image.grid)
+                while rows > fed and image.tiles:
+                    image.encode_next(self.encode_tile)
+                    if cancelled():
+                        return False
+        return True
 
     def prefill(self, ids: list[int], read: int) -> Iterator[Floats]:
         """Runs the ids that the cache lacks. Each call yields its logits [rows, vocab] for the last `read` ids."""

@@ -26,9 +26,12 @@ class StoredImage:
 
     def embeddings(self, encode: Callable[[Tile], Floats]) -> Floats:
         while self.tiles:
-            self.rows.append(encode(self.tiles[0]))
-            del self.tiles[0]
+            self.encode_next(encode)
         return np.concatenate(self.rows)
+
+    def encode_next(self, encode: Callable[[Tile], Floats]) -> None:
+        self.rows.append(encode(self.tiles[0]))
+        del self.tiles[0]
 
 
 class ImageStore:

@@ -92,6 +92,7 @@ class RemoteSession(Session):
             self._start("reset").answer()
 
     def save(self, path: File) -> None:
+        self._check_idle()
         self._begin()
         saved.check_writable(file := user_path(path))
         self._prepare()
@@ -110,6 +111,8 @@ class RemoteSession(Session):
     def copy_from(self, other: Session) -> None:
         if not (isinstance(other, RemoteSession) and other._model is self._model):
             raise UsageError("The other session belongs to another model. Assign its messages instead.")
+        self._check_idle()
+        other._check_idle()
         self._begin()
         if other is not self:
             other._begin()

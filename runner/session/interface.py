@@ -4,12 +4,12 @@ import copy
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from qnn_llama.errors import UsageError
 from qnn_llama.model.plan import Plan
@@ -19,6 +19,7 @@ from qnn_llama.runner.images.tiles import ImageSource
 from qnn_llama.runner.sampling.grammar import TokenTrie
 from qnn_llama.runner.sampling.logprobs import Logprob
 from qnn_llama.runner.session.conversation import Conversation
+from qnn_llama.runner.session.open_stream import OpenStream
 from qnn_llama.runner.session.reply import Reply, Stream
 from qnn_llama.runner.session.state import Messages, State
 from qnn_llama.text.messages import Message, Tools, check_length, checked_messages, checked_tools
@@ -43,7 +44,7 @@ class SessionOptions:
 class Session(ABC):
     """A conversation and its cache. Whatever has happened, the next token is that of a fresh prefill.
 
-    A call that fails leaves it as it was. Only cancel is safe from other threads.
+    A call that fails leaves it as it was. Only cancel and close are safe from other threads.
     """
 
     def __init__(self, model: "Model", options: SessionOptions, images: ImageStore) -> None:
@@ -54,7 +55,7 @@ class Session(ABC):
         self._state = State([] if options.system is None else checked_messages([system]))
         check_length(options.system or "")
         self._system = self._state.system  # what reset goes back to
-        self._stream: Stream | None = None
+        self._stream: Callable[[], OpenStream | None] = lambda: None
         self._cancelled = self._closed = False
 
     @property
@@ -109,8 +110,7 @@ class Session(ABC):
         state = self._model.dated(self._state.with_messages(earlier + new if appends else new), self.adapter)
         tokenizer = self._model.tokenizer
         whole = Conversation(tokenizer, self._images, state, tools, arguments, continue_final_message)
-        self._stream = self._chat(whole, appends, options)
-        return self._stream
+        return self._share(self._chat(whole, appends, options))
 
     def complete(self, prompt: str | Iterable[int], **options: Any) -> Reply:
         """Continue text or ids with no chat template. The messages aren't used or changed."""
@@ -119,8 +119,7 @@ class Session(ABC):
     def stream_completion(self, prompt: str | Iterable[int], **options: Any) -> Stream:
         """Like complete, piece by piece."""
         self._begin()
-        self._stream = self._complete(prompt, options)
-        return self._stream
+        return self._share(self._complete(prompt, options))
 
     @abstractmethod
     def feed(self, ids: Iterable[int]) -> Floats:
@@ -161,8 +160,11 @@ class Session(ABC):
         """Take another session's conversation and, if it has the same adapter, its cache."""
 
     def close(self) -> None:
-        """Free the cache."""
+        """Free the cache. A reply that is under way, in any thread, ends as cancelled."""
         if not self._closed:
+            if stream := self._stream():
+                self.cancel()
+                stream.finish()
             self._begin()
             self._closed = True
             self._free()
@@ -173,13 +175,23 @@ class Session(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _share(self, pieces: Stream) -> Stream:
+        self._stream = ref(stream := OpenStream(pieces))
+        return stream.read()
+
+    def _check_idle(self) -> None:
+        """For a call that copies a conversation, which is no reason to cut a reply short."""
+        if (stream := self._stream()) and stream.unfinished and not self._cancelled:
+            raise UsageError(
+                "The session is in the middle of a reply. Read its stream to the end, or cancel it."
+            )
+
     def _begin(self) -> None:
         """Every call starts with this, which ends a stream that was left unfinished."""
         if self._closed:
             raise UsageError("The session is closed. Open another with model.session().")
-        if self._stream:
-            self._stream.close()
-        self._stream = None
+        if stream := self._stream():
+            stream.leave()
         self._cancelled, self._system = False, self._state.system or self._system
 
     def _prepare(self) -> None:  # noqa: B027 - a session on this machine is always ready
@@ -303,7 +315,7 @@ class Model(ABC):
             self._closed = True
             with ExitStack() as stack:
                 stack.callback(self._free)
-                for session in self._sessions:
+                for session in list(self._sessions):
                     stack.callback(session.close)
 
     def __enter__(self) -> Self:

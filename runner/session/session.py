@@ -82,6 +82,7 @@ class HostSession(Session):
         self._state = State(self._system, dropped_tokens=self.dropped_tokens)
 
     def save(self, path: File) -> None:
+        self._check_idle()
         self._begin()
         saved.check_writable(file := user_path(path))
         saved.save(file, self._snapshot(), self._sequence.engine, self.adapter)
@@ -98,6 +99,8 @@ class HostSession(Session):
     def copy_from(self, other: Session) -> None:
         if not (isinstance(other, HostSession) and other._model is self._model):
             raise UsageError("The other session belongs to another model. Assign its messages instead.")
+        self._check_idle()
+        other._check_idle()
         self._begin()
         other._begin()
         if other.adapter == self.adapter:

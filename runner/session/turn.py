@@ -140,6 +140,8 @@ class Turn:
         sequence.rewind(ids, at_most=len(ids) - 1)
         if speculation and self._tokens and len(sequence.ids) == len(ids) - 1:
             return self._speculate(speculation)
+        if not sequence.encode_images(self._cancelled):
+            return []
         # The draft model reads the prompt now, or the reply would stall after its first token.
         if speculation and speculation.draft_model and self._limit - len(self._tokens) > 2:
             speculation.draft_model.catch_up(ids, self._cancelled)

@@ -54,9 +54,10 @@ def test_json_raw_and_no_speculate(run, model):
     assert [reply["stats"][name] for name in ("prompt_tokens", "prefill_calls", "decode_calls")] == [3, 1, 8]
 
 
-def test_a_piped_prompt_saved_on_windows_equals_the_argument(run):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_piped_prompt_saved_on_windows_equals_the_argument(run, encoding):
     options = "--max-new-tokens", 9
-    assert run(*options, piped="é\r\nb\r\n \r\n".encode("utf-8-sig"))[1] == run("é\nb", *options)[1]
+    assert run(*options, piped="é\r\nb\r\n \r\n".encode(encoding))[1] == run("é\nb", *options)[1]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -85,7 +86,8 @@ def test_a_session_file_carries_the_chat_to_the_next_run(run, model, tmp_path):
         (["Hi", "--adapter", "a"], b"", "adapter"),
         (["Hi", "--session", "~chat.bin"], b"", "home"),
         ([], b" \n", "empty"),
-        ([], "Hi".encode("utf-16"), "UTF-8"),
+        ([], "Hi".encode("utf-16-le"), "UTF-8"),
+        ([], "é".encode("cp1252"), "UTF-8"),
     ],
 )
 def test_a_mistake_prints_its_cause(run, arguments, piped, cause):
@@ -163,3 +165,11 @@ def test_commands_that_change_the_settings(run, checkpoint, loads, tmp_path):
     second = session.chat("two", max_new_tokens=3, temperature=2, seed=1)
     assert [json.loads(line)["text"] for line in out.splitlines()] == [first.text, second.text, "7", "12"]
     assert err.count("error: ") == 3
+
+
+def test_loading_another_conversation_leaves_that_of_the_session_file(run, model, tmp_path):
+    for name in ("work", "other"):
+        run(name, "--session", tmp_path / name, "--max-new-tokens", 2)
+    before = [(tmp_path / name).read_bytes() for name in ("work", "other")]
+    run("--session", tmp_path / "work", "--max-new-tokens", 2, typed=f"/load {tmp_path}/other\nMore\n")
+    assert [(tmp_path / name).read_bytes() for name in ("work", "other")] == before

@@ -74,7 +74,8 @@ def test_walking_away_from_a_stream_keeps_what_was_said(model, reference):
     stream = session.stream("a")
     assert [next(stream).text, next(stream).text] == ["o", "n"]
     assert_exact(session, reference)
-    assert list(stream) == []
+    with pytest.raises(UsageError, match="Another call"):
+        next(stream)
     assert session.messages[-1] == {"role": "assistant", "content": "on"}
 
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from qnn_llama.bundle.chips import chip_of_part
+from qnn_llama.bundle.embedding import StoredEmbedding
 from qnn_llama.bundle.manifest import Binary, CompiledGraph
-from qnn_llama.bundle.pack import MappedEmbedding, Pack
+from qnn_llama.bundle.pack import Pack
 from qnn_llama.errors import EngineError, UnsupportedHost, UsageError
 from qnn_llama.runner.engines.compiled import Codes, CompiledBackend
 from qnn_llama.runner.engines.host import Engine
@@ -30,7 +31,7 @@ def npu_engine(pack: Pack) -> Engine:
     for binary in binaries:
         for name in (binary.file, *(wrapper.file for wrapper in binary.wrappers)):
             pack.file(name)
-    embed, tables = MappedEmbedding([pack.file(name) for name in pack.manifest.embedding]), pack.tables
+    embed, tables = StoredEmbedding([pack.file(name) for name in pack.manifest.embedding]), pack.tables
     graphs = _Graphs(pack, binaries)
     return Engine(
         name="npu",

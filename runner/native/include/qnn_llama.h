@@ -173,8 +173,12 @@ qnn_llama_status qnn_llama_complete_ids(qnn_llama_session *session, const uint32
 qnn_llama_status qnn_llama_feed(qnn_llama_session *session, const uint32_t *ids, size_t count, float *logits,
                                 size_t logit_count);
 
+/* Announces the next reply, so that a qnn_llama_cancel from now on ends it, even before it starts. Call it on the
+ * thread that cancels, before handing the reply to another. It doesn't block. */
+void qnn_llama_begin(const qnn_llama_session *session);
+
 /* Ends the reply that is being generated, after the NPU's running call. That reply succeeds, with what it has
- * said so far. With no reply under way, this does nothing. It is safe in a signal handler. */
+ * said so far. With no reply under way or announced, this does nothing. It is safe in a signal handler. */
 void qnn_llama_cancel(const qnn_llama_session *session);
 
 /* Takes back the user's last message and all after it, and gives that message. */

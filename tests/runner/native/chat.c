@@ -63,6 +63,13 @@ int main(int count, char **arguments) {
     EXPECT(!qnn_llama_chat_messages(session, "[{\"role\": \"user\", \"content\": \"Hello\"}]", OPTIONS,
                                     cancel_from_another_thread, NULL, &result));
     print_and_free(result);
+    qnn_llama_begin(session);
+    qnn_llama_cancel(session);
+    EXPECT(!qnn_llama_complete(session, "ab", OPTIONS, NULL, NULL, &result) && strstr(result, "cancelled"));
+    qnn_llama_free(result);
+    qnn_llama_cancel(session);
+    EXPECT(!qnn_llama_complete(session, "ab", OPTIONS, NULL, NULL, &result) && !strstr(result, "cancelled"));
+    qnn_llama_free(result);
     EXPECT(!qnn_llama_restore(session, arguments[2]));
 
     EXPECT(qnn_llama_chat(session, "\xff", NULL, NULL, NULL, &result) == QNN_LLAMA_USAGE && !result);

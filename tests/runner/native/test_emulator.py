@@ -24,7 +24,8 @@ FLAGS = ["--max-new-tokens=6", "--temperature=0.9", "--seed=5"]
 def qnn_chat(runtime):
     def run(*arguments, stdin="", status=0):
         command = [runtime / "bin/qnn-chat", *arguments]
-        done = subprocess.run(command, input=stdin.encode(), env={}, capture_output=True)
+        data = stdin if isinstance(stdin, bytes) else stdin.encode()
+        done = subprocess.run(command, input=data, env={}, capture_output=True)
         assert done.returncode == status, done.stderr
         return done.stderr.decode() if status else done.stdout.decode()
 
@@ -194,3 +195,36 @@ def test_rings_shared_caches_and_states_cross_shards(qnn_chat, tmp_path, family)
         chat.undo()
         expected.append(chat.chat("More", **SAMPLED).tokens)
     assert [json.loads(line)["tokens"] for line in printed.split("\n")[:-1]] == expected
+
+
+def test_qnn_chat_loads_another_conversation_and_leaves_that_of_its_session_file(
+    qnn_chat, emulator_pack, tmp_path
+):
+    files = [tmp_path / "work", tmp_path / "other"]
+    for file in files:
+        qnn_chat(emulator_pack, file.name, "--session", file, *FLAGS)
+    before = [file.read_bytes() for file in files]
+    assert qnn_chat(emulator_pack, "--chat", "--session", files[0], *FLAGS, stdin=f"/load {files[1]}\nMore\n")
+    assert [file.read_bytes() for file in files] == before
+
+
+@pytest.mark.parametrize("mode", [[], ["--chat"]])
+def test_qnn_chat_reads_utf_16_as_python_does(qnn_chat, emulator_pack, mode):
+    def tokens(data):
+        return json.loads(qnn_chat(emulator_pack, *mode, "--json", *FLAGS, stdin=data))["tokens"]
+
+    assert tokens("Hé\r\n".encode("utf-16")) == tokens("Hé\r\n".encode("utf-8-sig")) == tokens("Hé")
+    assert not qnn_chat(emulator_pack, "--chat", *FLAGS, stdin="Hi".encode("utf-16-le"))
+
+
+def test_qnn_chat_sets_and_clears_a_template_argument(qnn_chat, tmp_path):
+    template = "{{ 'no' * 5 if enable_thinking is false }}" + tiny.CHATML
+    source = tiny.save_checkpoint(tmp_path / "model", tiny.tiny_model(seed=1))
+    (source / "chat_template.jinja").write_text(template)
+    bundle = qnn_llama.export(source, soc="SM8650", context=64, prefill=1, output=tmp_path / "bundle")
+    lines = ["/set enable_thinking", "/set enable_thinking false", "/set enable_thinking true"]
+    options = ["--chat", "--json", "--max-new-tokens=1", "--template-arg", "enable_thinking=false"]
+    typed = "".join(f"{line}\n/reset\nHi\n" for line in lines)
+    printed = qnn_chat(pack_for_emulator(bundle, tmp_path / "pack"), *options, stdin=typed)
+    counts = [json.loads(line)["stats"]["prompt_tokens"] for line in printed.split("\n")[:-1]]
+    assert [count - counts[0] for count in counts] == [0, 10, 0]

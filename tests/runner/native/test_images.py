@@ -194,3 +194,17 @@ def test_a_c_program_gives_pixels_with_a_stride(runtime, seeing_export, htp, tmp
     printed = subprocess.check_output([program, seeing_export.pack], input=rows.tobytes(), env={})
     reply = json.loads(printed.split(b"\nreply: ")[1].split(b"\n")[0])
     assert_same(reply, htp.session().chat("What?", images=rows[:, :70].copy(), **SCORED))
+
+
+def test_a_cancel_waits_for_one_tile_and_the_next_reply_encodes_the_rest(both, seeing_export):
+    both.call("load", pack=seeing_export.pack, options={}, script={})
+    for runner in (both.reference, both.native):
+        options = {"images": photo(70, 30, 0), "max_new_tokens": 3}
+        whole, chat = runner.model.session().chat("?", **options), runner.model.session()
+        stream = chat.stream("?", **options)
+        chat.cancel()
+        cut = list(stream)[-1].reply
+        again = chat.chat(chat.messages[:-1], max_new_tokens=3)
+        assert (cut.finish_reason, cut.stats.encoded_tiles, cut.stats.prefill_calls) == ("cancelled", 1, 0)
+        assert again.tokens == whole.tokens
+        assert again.stats.encoded_tiles == whole.stats.encoded_tiles - 1 > 0

@@ -13,7 +13,8 @@ import pytest
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
-from qnn_llama.bundle.pack import MappedEmbedding, Pack
+from qnn_llama.bundle.embedding import StoredEmbedding
+from qnn_llama.bundle.pack import Pack
 from qnn_llama.cli import main
 from qnn_llama.targets.app import npu, packing
 from support import tiny
@@ -153,7 +154,7 @@ def test_a_large_embedding_is_cut_and_a_large_binary_refused(bundle, tmp_path, m
     monkeypatch.setattr(packing, "ASSET_PACK_BYTES", 7000)
     files = [tmp_path / name for name in packing._write_embedding(source, tmp_path)]
     assert len(files) == 3 and max(map(os.path.getsize, files)) <= 7000
-    assert np.array_equal(MappedEmbedding(files)(range(288)), source.embed(range(288)))
+    assert np.array_equal(StoredEmbedding(files)(range(288)), source.embed(range(288)))
     assert pack(bundle, tmp_path / "pack") == 1
     assert "--shards" in capsys.readouterr().err
 

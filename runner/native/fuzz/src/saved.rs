@@ -17,7 +17,7 @@ fn with_checksum(path: &Path, input: &[u8]) -> Option<Vec<u8>> {
     Some(
         [
             &input[..at],
-            file.checksum(&[file.metadata("messages"), file.metadata("window")].concat()).as_bytes(),
+            file.checksum(&[file.metadata("messages"), file.metadata("window")].concat()).ok()?.as_bytes(),
             &input[at + 64..],
         ]
         .concat(),

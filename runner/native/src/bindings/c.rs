@@ -322,6 +322,13 @@ pub unsafe extern "C" fn qnn_llama_feed(
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_begin(session: *const CSession) {
+    if let Some(session) = unsafe { session.as_ref() } {
+        session.canceller.announce();
+    }
+}
+
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_cancel(session: *const CSession) {
     if let Some(session) = unsafe { session.as_ref() } {
         session.canceller.cancel();

@@ -9,23 +9,12 @@ use crate::{Canceller, Error, Model, Result, Session, error};
 pub type Handle = u64;
 
 pub struct OpenSession {
-    /// The session's own, which each reply resets as it starts.
     pub canceller: Canceller,
-    /// That of a reply that was announced. A cancel may then come before it starts, and never reaches the next.
-    announced: Mutex<Option<Canceller>>,
     session: Mutex<Session>,
     model: Handle,
 }
 
 impl OpenSession {
-    pub fn announced(&self) -> MutexGuard<'_, Option<Canceller>> {
-        self.announced.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn cancel(&self) {
-        self.announced().as_ref().unwrap_or(&self.canceller).cancel();
-    }
-
     /// Refuses a second call at once, which from inside a callback could only wait for ever.
     pub fn lock(&self) -> Result<MutexGuard<'_, Session>> {
         match self.session.try_lock() {
@@ -72,8 +61,7 @@ impl Handles {
     /// Fails if the model was closed while the session was being opened.
     pub fn add_session(&self, model: Handle, session: Session) -> Result<Handle> {
         let canceller = session.canceller();
-        let session =
-            OpenSession { canceller, announced: Mutex::default(), session: Mutex::new(session), model };
+        let session = OpenSession { canceller, session: Mutex::new(session), model };
         let table = &mut *self.table();
         table.models.get(&model).ok_or_else(model_closed)?;
         table.last += 1;
@@ -101,6 +89,6 @@ impl Handles {
         let is_closed =
             |&own: &Handle, session: &mut Arc<OpenSession>| own == handle || session.model == handle;
         let sessions = Vec::from_iter(self.table().sessions.extract_if(.., is_closed));
-        sessions.iter().for_each(|(_, session)| session.cancel());
+        sessions.iter().for_each(|(_, session)| session.canceller.cancel());
     }
 }

@@ -16,6 +16,7 @@ use crate::files::pack::Machine;
 use crate::files::state::{Message, State};
 use crate::images::Pixels;
 use crate::sampling::options::parse_options;
+use crate::text::messages::check_length;
 use crate::{Canceller, LoadOptions, Model, Options, Piece, Prompt, Result, error, npu};
 
 #[derive(Deserialize)]
@@ -122,7 +123,7 @@ impl Runtime {
         Self { handles: Handles::default(), machine, loader }
     }
 
-    /// Does `Cancel`'s work with no lock, as a signal handler must, for a reply that wasn't announced.
+    /// Does `Cancel`'s work with no lock, as a signal handler must.
     pub fn canceller(&self, session: Handle) -> Result<Canceller> {
         Ok(self.handles.session(session)?.canceller.clone())
     }
@@ -144,6 +145,7 @@ impl Runtime {
             Request::Load { folders, options } => return self.load(&folders, options.parse()?),
             Request::Info(model) => return Ok(json!(handles.model(model)?.info())),
             Request::Tokenize { model, text } => {
+                check_length(text.len())?;
                 return Ok(json!({"tokens": handles.model(model)?.tokenizer().encode(&text, false)?}));
             }
             Request::Logits { model, ids, adapter } => {
@@ -161,11 +163,13 @@ impl Runtime {
                 let pixels = Pixels::new((width, height), channels, row)?;
                 return Ok(json!({"id": handles.session(session)?.lock()?.add_image(pixels)?}));
             }
-            Request::Begin(session) => *handles.session(session)?.announced() = Some(Canceller::default()),
+            Request::Begin(session) => handles.session(session)?.canceller.announce(),
             Request::Generate { session, prompt, options } => {
                 return self.generate(session, prompt, &options.parse()?, listener);
             }
-            Request::Cancel(session) => handles.session(session).iter().for_each(|open| open.cancel()),
+            Request::Cancel(session) => {
+                handles.session(session).iter().for_each(|open| open.canceller.cancel())
+            }
             Request::Feed { session, ids } => output_floats(&handles.session(session)?.lock()?.feed(&ids)?)?,
             Request::Score { session, ids, top } => {
                 return Ok(json!({"logprobs": handles.session(session)?.lock()?.score(&ids, top)?}));
@@ -218,15 +222,10 @@ impl Runtime {
         let open = self.handles.session(session)?;
         let mut on_piece = |piece: &Piece| {
             if listener(Event::Piece(piece)).is_err() {
-                open.cancel();
+                open.canceller.cancel();
             }
         };
-        let (mut session, announced) = (open.lock()?, open.announced().clone());
-        let reply = match announced {
-            Some(canceller) => session.generate_until(&canceller, prompt, options, &mut on_piece),
-            None => session.generate(prompt, options, &mut on_piece),
-        };
-        *open.announced() = None;
+        let reply = open.lock()?.generate(prompt, options, &mut on_piece);
         Ok(json!(reply?))
     }
 }

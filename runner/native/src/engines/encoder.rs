@@ -13,11 +13,11 @@ pub struct EncodedTile {
 
 impl Engine {
     /// The tokens' own rows [tokens, hidden], in which a caller replaces those that stand for an image.
-    pub fn embed(&self, tokens: &[u32]) -> Vec<f32> {
+    pub fn embed(&self, tokens: &[u32]) -> Result<Vec<f32>> {
         let size = self.plan().hidden_size as usize;
         let mut rows = vec![0.0; tokens.len() * size];
-        rows.chunks_mut(size).zip(tokens).for_each(|(row, &id)| self.embedding.look_up(id, row));
-        rows
+        rows.chunks_mut(size).zip(tokens).try_for_each(|(row, &id)| self.embedding.look_up(id, row))?;
+        Ok(rows)
     }
 
     /// `patches` is what `ImageFormat::patch_rows` gives.

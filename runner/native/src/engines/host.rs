@@ -13,10 +13,10 @@ use super::states::{State, States};
 use super::step::{CacheView, Step};
 use super::wiring::{Place, Route, Wiring};
 use crate::files::adapter::Adapter;
-use crate::files::description::{Description, Plan, Port, Role};
+use crate::files::description::{Binary, Description, Plan, Port, Role};
 use crate::files::embedding::Embedding;
 use crate::files::encoding::Encoding;
-use crate::files::tensors::TensorFile;
+use crate::files::tensors::{Stamp, TensorFile, changed, stamp};
 use crate::{Result, ensure, error};
 
 pub struct Engine {
@@ -24,6 +24,8 @@ pub struct Engine {
     pub(super) wiring: Arc<Wiring>,
     pub(super) embedding: Embedding,
     tables: TensorFile,
+    /// Of each binary, which a restart of the NPU reads again.
+    stamps: Vec<Option<Stamp>>,
     /// Allocated at their first use: most conversations never need the widest head's logits.
     scratch: Vec<Option<Buffer>>,
     /// By checksum, so that sessions with one adapter share its memory.
@@ -46,6 +48,7 @@ impl Engine {
             embedding,
             scratch: wiring.scratch.iter().map(|_| None).collect(),
             wiring: Arc::new(wiring),
+            stamps: description.binaries.iter().map(stamp_of).collect(),
             description,
             tables,
             adapters: HashMap::new(),
@@ -59,6 +62,10 @@ impl Engine {
     pub fn load(&mut self) -> Result<()> {
         if self.backend.is_none() {
             let backend = (self.loader)(&self.description.binaries, &self.wiring.chains)?;
+            let mut binaries = self.description.binaries.iter().zip(&self.stamps);
+            if let Some((binary, _)) = binaries.find(|(binary, checked)| stamp_of(binary) != **checked) {
+                return Err(changed(&binary.file));
+            }
             self.shared = backend.shared_memory();
             self.backend = Some(backend);
         }
@@ -97,7 +104,7 @@ impl Engine {
         for port in &self.wiring.adapter_ports {
             let mut buffer = Buffer::new(port.bytes(), self.shared.as_ref())?;
             match adapter {
-                Some(adapter) => buffer.copy_from_slice(adapter.codes(port)?),
+                Some(adapter) => buffer.copy_from_slice(&adapter.codes(port)?),
                 None => port.encoding.fill(0.0, &mut buffer),
             }
             buffers.push(buffer);
@@ -169,7 +176,7 @@ impl Engine {
             None => embedded
                 .chunks_mut(columns)
                 .zip(&step.tokens)
-                .for_each(|(row, &id)| self.embedding.look_up(id, row)),
+                .try_for_each(|(row, &id)| self.embedding.look_up(id, row))?,
         }
         let mut hidden = columns_of(&embedded, step.width, 0..size);
         for &chain in &route.chains {
@@ -236,7 +243,7 @@ impl Engine {
                             none => none.insert(Buffer::new(port.bytes(), self.shared.as_ref())?),
                         };
                         if !std::mem::replace(&mut ready[index], true) && number < call.inputs.len() {
-                            fill_input(port, codes, hidden, embedded, step, &self.tables);
+                            fill_input(port, codes, hidden, embedded, step, &self.tables)?;
                         }
                         codes.whole()
                     }
@@ -266,6 +273,10 @@ impl Engine {
     }
 }
 
+fn stamp_of(binary: &Binary) -> Option<Stamp> {
+    binary.file.metadata().ok().map(stamp)
+}
+
 fn fill_input(
     port: &Port,
     codes: &mut [u8],
@@ -273,14 +284,14 @@ fn fill_input(
     embedded: &[f32],
     step: &Step,
     tables: &TensorFile,
-) {
+) -> Result<()> {
     match port.role {
         Role::Mask => step.write_mask(port, codes),
         Role::Position => {
             let name = port.source.as_deref().unwrap_or_default();
             let long = step.long_positions.then(|| tables.tensor(&format!("{name}:long"))).flatten();
             let table = long.or_else(|| tables.tensor(name)).expect("a checked table");
-            step.write_positions(port, &table, codes);
+            step.write_positions(port, table, codes)?;
         }
         Role::Valid => {
             port.encoding.fill(0.0, codes);
@@ -293,6 +304,7 @@ fn fill_input(
         Role::Hidden => port.encoding.encode(hidden, codes),
         _ => {} // the output of an earlier graph
     }
+    Ok(())
 }
 
 fn columns_of(matrix: &[f32], rows: usize, columns: std::ops::Range<usize>) -> Vec<f32> {

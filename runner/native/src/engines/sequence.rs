@@ -123,6 +123,21 @@ impl CachedSequence {
         self.images = images.to_vec();
     }
 
+    /// Encodes the tiles that the cache lacks, ahead of the steps that read them. False if `cancelled` ended it.
+    pub fn encode_images(&self, cancelled: &dyn Fn() -> bool, stats: &mut Stats) -> Result<bool> {
+        let Some(format) = &self.engine.plan.images else { return Ok(true) };
+        let (fed, mut rows) = (self.ids.iter().filter(|&&id| id == format.token).count(), 0);
+        for image in &self.images {
+            rows += format.image_rows(&image.grid);
+            while rows > fed && image.encode_next(|tile| encode_tile(&self.engine, tile, stats))? {
+                if cancelled() {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
     /// The k-th image token of the sequence takes the k-th row of its images. Any further ones are just tokens.
     fn embeddings(&mut self, tokens: &[u32], stats: &mut Stats) -> Result<Option<Vec<f32>>> {
         let (engine, format) = (&*self.engine, self.engine.plan.images.as_ref());
@@ -130,7 +145,7 @@ impl CachedSequence {
         else {
             return Ok(None);
         };
-        let (mut embeddings, size) = (engine.lock().embed(tokens), engine.plan.hidden_size as usize);
+        let (mut embeddings, size) = (engine.lock().embed(tokens)?, engine.plan.hidden_size as usize);
         let marked = embeddings.chunks_mut(size).zip(tokens).filter(|(_, id)| **id == format.token);
         let (mut marked, mut fed) =
             (marked.peekable(), self.ids.iter().filter(|&&id| id == format.token).count());
@@ -253,10 +268,10 @@ impl CachedSequence {
     }
 
     /// `entries` gives the values of a cache or a state, by its name.
-    pub fn write(&mut self, ids: &[u32], entries: impl Fn(&str) -> Vec<f32>) -> Result<()> {
+    pub fn write(&mut self, ids: &[u32], entries: impl Fn(&str) -> Result<Vec<f32>>) -> Result<()> {
         self.clear_for(ids.len())?;
         for (number, name) in self.engine.plan.kept().enumerate() {
-            let (real, encoding) = (entries(name), self.engine.lock().kept_encoding(number));
+            let (real, encoding) = (entries(name)?, self.engine.lock().kept_encoding(number));
             let mut codes = vec![0; real.len() * encoding.code_size()];
             encoding.encode(&real, &mut codes);
             self.cache.write(number, ids.len(), &codes);

@@ -2,8 +2,9 @@
 
 use serde::Deserialize;
 
+use crate::Result;
 use crate::files::description::Port;
-use crate::files::tensors::{Tensor, floats};
+use crate::files::tensors::Tensor;
 
 /// Far enough down that softmax gives exactly zero. A quantized mask saturates at its own lowest value.
 const MASKED: f32 = -1e9;
@@ -72,13 +73,12 @@ impl Step {
     }
 
     /// `table` is float32 [positions, columns], and `codes` is [width, columns].
-    pub fn write_positions(&self, port: &Port, table: &Tensor, codes: &mut [u8]) {
-        let (size, mut real) = (4 * table.shape[1], Vec::with_capacity(port.count()));
-        for row in 0..self.width {
-            let position = self.view.length + self.lineage(row).count() - 1;
-            real.extend(floats(&table.bytes[position * size..][..size]));
-        }
-        port.encoding.encode(&real, codes);
+    pub fn write_positions(&self, port: &Port, table: Tensor, codes: &mut [u8]) -> Result<()> {
+        let depths = Vec::from_iter((0..self.width).map(|row| self.lineage(row).count() - 1));
+        let rows = table.rows(self.view.length, 1 + depths.iter().max().expect("a row")).floats()?;
+        let real = depths.iter().flat_map(|depth| &rows[depth * table.shape[1]..][..table.shape[1]]);
+        port.encoding.encode(&Vec::from_iter(real.copied()), codes);
+        Ok(())
     }
 
     /// `codes` is [width, slots + width].

@@ -26,7 +26,7 @@ impl Adapter {
         ensure!(file.metadata("format") == FORMAT, Usage, "{name} isn't a qnn-llama adapter. {REMEDY}");
         ensure!(version == VERSION, Usage, "{name} has version {version}, not {VERSION}. Upgrade qnn-llama.");
         ensure!(file.metadata("model") == fingerprint, Usage, "{name} was made for another model. {REMEDY}");
-        ensure!(file.is_intact(""), Usage, "{name} is damaged: its checksum doesn't match. Copy it again.");
+        ensure!(file.is_intact("")?, Usage, "{name} is damaged: its checksum doesn't match. Copy it again.");
         Ok(Self { file, shown_path: name })
     }
 
@@ -34,7 +34,7 @@ impl Adapter {
         self.file.metadata("sha256")
     }
 
-    pub fn codes(&self, port: &Port) -> Result<&[u8]> {
+    pub fn codes(&self, port: &Port) -> Result<Vec<u8>> {
         let dtype = match port.encoding.dtype {
             DataType::Uint8 => Dtype::U8,
             DataType::Uint16 => Dtype::U16,
@@ -45,6 +45,6 @@ impl Adapter {
             tensor.dtype == dtype && tensor.shape.iter().copied().eq(shape.iter().map(|&size| size as usize))
         });
         let lacking = || error!(Usage, "{} has no {source} of shape {shape:?}. {REMEDY}", self.shown_path);
-        tensor.map(|tensor| tensor.bytes).ok_or_else(lacking)
+        tensor.ok_or_else(lacking)?.read()
     }
 }

@@ -21,15 +21,15 @@ impl Continuations {
         let file = TensorFile::open(path).map_err(|_| damaged())?;
         let bytes = |name: &str, dtype: Dtype| {
             let tensor = file.tensor(name).filter(|tensor| tensor.dtype == dtype);
-            tensor.map(|tensor| tensor.bytes).ok_or_else(damaged)
+            tensor.ok_or_else(damaged)?.read()
         };
-        let (ngrams, _) = bytes("ngrams", Dtype::I64)?.as_chunks();
+        let ngrams = bytes("ngrams", Dtype::I64)?;
         let (tokens, weights) = (bytes("tokens", Dtype::I32)?, bytes("weights", Dtype::F32)?);
         let table = Self {
-            ngrams: ngrams.iter().copied().map(u64::from_le_bytes).collect(),
-            starts: integers(bytes("starts", Dtype::I32)?).collect(),
-            totals: floats(bytes("totals", Dtype::F32)?).collect(),
-            followers: integers(tokens).zip(floats(weights)).collect(),
+            ngrams: ngrams.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect(),
+            starts: integers(&bytes("starts", Dtype::I32)?).collect(),
+            totals: floats(&bytes("totals", Dtype::F32)?).collect(),
+            followers: integers(&tokens).zip(floats(&weights)).collect(),
         };
         let Self { ngrams, starts, totals, followers } = &table;
         let whole = (totals.len(), starts.len()) == (ngrams.len(), ngrams.len() + 1)

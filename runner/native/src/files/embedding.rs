@@ -35,15 +35,11 @@ impl Embedding {
         Ok(Self { parts })
     }
 
-    pub fn look_up(&self, token: u32, real: &mut [f32]) {
+    pub fn look_up(&self, token: u32, real: &mut [f32]) -> Result<()> {
         let part = self.parts.iter().rfind(|part| part.first_row <= token as usize).expect("a first part");
         let row = token as usize - part.first_row;
-        let row_of = |name: &str| {
-            let tensor = part.tensor(name);
-            let size = tensor.bytes.len() / tensor.shape[0];
-            &tensor.bytes[row * size..][..size]
-        };
-        let codes = row_of(&part.codes);
+        let row_of = |name: &str| part.tensor(name).row(row).read();
+        let codes = &row_of(&part.codes)?;
         let pairs = codes.as_chunks::<2>().0;
         match part.tensor(&part.codes).dtype {
             // Two signed values a byte, with the even column in the low half.
@@ -56,11 +52,12 @@ impl Embedding {
             }
             _ => real.iter_mut().zip(pairs).for_each(|(real, &at)| *real = f16::from_le_bytes(at).to_f32()),
         }
-        let scale = floats(row_of(&part.scales)).next().expect("a scale for each row");
-        let block_scales = part.block_scales.as_deref().map_or(&[1][..], row_of);
-        for (block, &block_scale) in real.chunks_mut(real.len() / block_scales.len()).zip(block_scales) {
+        let scale = floats(&row_of(&part.scales)?).next().expect("a scale for each row");
+        let block_scales = part.block_scales.as_deref().map_or(Ok(vec![1]), row_of)?;
+        for (block, block_scale) in real.chunks_mut(real.len() / block_scales.len()).zip(block_scales) {
             block.iter_mut().for_each(|value| *value = *value * f32::from(block_scale) * scale);
         }
+        Ok(())
     }
 }
 

@@ -21,7 +21,5 @@ pub fn entries<'a>(file: &'a TensorFile, plan: &Plan, name: &str) -> Option<Tens
     let layer =
         plan.caches.iter().filter(|cache| cache.kind == *kind).position(|cache| cache.name == name)?;
     let stack = file.tensor(&format!("{kind:?}").to_lowercase())?;
-    let (&layers, shape) = stack.shape.split_first().filter(|&(&layers, _)| layer < layers)?;
-    let size = stack.bytes.len() / layers;
-    Some(Tensor { dtype: stack.dtype, shape, bytes: &stack.bytes[layer * size..][..size] })
+    (layer < *stack.shape.first()?).then(|| stack.row(layer))
 }

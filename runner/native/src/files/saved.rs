@@ -6,9 +6,12 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 use std::error::Error;
 use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use super::description::Plan;
 use super::older;
@@ -71,7 +74,7 @@ impl SavedSession {
         ensure!(known, Usage, "{name} has version {version}, which is too new. Upgrade qnn-llama.");
         owner.check(path, &file)?;
         let damaged = |cause: &str| error!(Usage, "{name} is damaged: {cause}. Restore another copy.");
-        if !file.is_intact(&[file.metadata("messages"), file.metadata("window")].concat()) {
+        if !file.is_intact(&[file.metadata("messages"), file.metadata("window")].concat())? {
             return Err(damaged("its checksum doesn't match"));
         }
         let state = read_state(&file).ok_or_else(|| damaged("it has no conversation"))?;
@@ -81,14 +84,15 @@ impl SavedSession {
         Ok(Self { state, file })
     }
 
-    pub fn images(&self) -> Vec<SavedImage> {
-        let images = images_in(&self.file);
-        images.map(|(key, grid, rows)| SavedImage { key, grid, rows: floats(rows.bytes).collect() }).collect()
+    pub fn images(&self) -> Result<Vec<SavedImage>> {
+        images_in(&self.file)
+            .map(|(key, grid, rows)| Ok(SavedImage { key, grid, rows: rows.floats()? }))
+            .collect()
     }
 
     /// The values of a cache or a state.
-    pub fn entries(&self, plan: &Plan, name: &str) -> Vec<f32> {
-        floats(older::entries(&self.file, plan, name).expect("a checked tensor").bytes).collect()
+    pub fn entries(&self, plan: &Plan, name: &str) -> Result<Vec<f32>> {
+        older::entries(&self.file, plan, name).expect("a checked tensor").floats()
     }
 }
 
@@ -99,7 +103,7 @@ fn read_state(file: &TensorFile) -> Option<State> {
     };
     let messages: Vec<Message> = serde_json::from_str(file.metadata("messages")).ok()?;
     let ids = file.tensor(IDS).filter(|ids| ids.dtype == Dtype::I32 && ids.shape.len() == 1)?;
-    let tokens = integers(ids.bytes).collect();
+    let tokens = integers(&ids.read().ok()?).collect();
     let state = State { messages, tokens, ..serde_json::from_str(older::window(file)).ok()? };
     state.messages.iter().all(is_message).then_some(state)
 }
@@ -193,6 +197,25 @@ impl safetensors::View for &LazyTensor<'_> {
     }
 }
 
+/// Beside `path`, and locked while it is in use. Those that killed saves left are deleted, as in qnn_llama/files.py.
+fn scratch_folder(path: &Path) -> io::Result<(TempDir, Option<File>)> {
+    // SAFETY: the descriptor is open.
+    let lock = |file: &File| unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) == 0 };
+    let prefix = format!(".{}.", path.file_name().unwrap_or_default().display());
+    for entry in fs::read_dir(folder_of(path)).into_iter().flatten().flatten() {
+        let (left, name) = (entry.path(), entry.file_name().display().to_string());
+        let is_ours = name.starts_with(&prefix) && name.ends_with(".scratch");
+        // An empty one may be about to be locked.
+        let is_filled = || fs::read_dir(&left).is_ok_and(|mut inside| inside.next().is_some());
+        if is_ours && is_filled() && File::open(&left).is_ok_and(|folder| lock(&folder)) {
+            let _ = fs::remove_dir_all(left);
+        }
+    }
+    let folder = tempfile::Builder::new().prefix(&prefix).suffix(".scratch").tempdir_in(folder_of(path))?;
+    let held = File::open(folder.path()).ok().filter(lock);
+    Ok((folder, held))
+}
+
 /// Writes atomically. A new file is its owner's alone, and one that is replaced keeps its mode.
 pub fn save<'a>(
     path: &Path,
@@ -224,7 +247,7 @@ pub fn save<'a>(
     let metadata = metadata.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
     let write = || -> std::result::Result<(), Box<dyn Error>> {
         // The library renames its file into place before it is on the disk, so it gets a folder to do that in.
-        let folder = tempfile::tempdir_in(folder_of(path))?;
+        let (folder, _lock) = scratch_folder(path)?;
         let scratch = folder.path().join("session");
         let named = tensors.iter().map(|each| (&each.name, each));
         safetensors::serialize_to_file(named, Some(metadata), &scratch)?;

@@ -1,25 +1,71 @@
-//! A safetensors file, mapped in place, so that the system can drop its pages when memory is short.
+//! A safetensors file, read as it is needed. It is never mapped, as a copy over a mapped file ends the process.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
 pub use safetensors::Dtype;
-use safetensors::SafeTensors;
 use safetensors::tensor::Metadata;
 use sha2::{Digest, Sha256};
 
+use crate::{Error, Result, error};
+
+const MAX_HEADER_BYTES: u64 = 100_000_000; // the format's own limit
+
+/// A file's size and the time of its last change, which a write into it alters and a rename doesn't.
+pub type Stamp = (u64, i64, i64);
+
+pub fn stamp(file: fs::Metadata) -> Stamp {
+    (file.len(), file.mtime(), file.mtime_nsec())
+}
+
+pub fn changed(path: &Path) -> Error {
+    error!(
+        Pack,
+        "{} has changed since it was opened. Wait until it is whole, and load it again.",
+        path.display()
+    )
+}
+
 pub struct TensorFile {
-    map: Mmap,
-    data_start: usize,
+    file: File,
+    path: PathBuf,
+    stamp: Stamp,
+    data_start: u64,
     header: Metadata,
 }
 
+#[derive(Clone, Copy)]
 pub struct Tensor<'a> {
     pub dtype: Dtype,
     pub shape: &'a [usize],
-    pub bytes: &'a [u8],
+    file: &'a TensorFile,
+    start: u64,
+    size: usize,
+}
+
+impl Tensor<'_> {
+    /// A run of its first dimension, to read.
+    pub fn rows(self, first: usize, count: usize) -> Self {
+        let size = self.size / self.shape[0];
+        assert!(first + count <= self.shape[0]);
+        Self { start: self.start + (first * size) as u64, size: count * size, ..self }
+    }
+
+    pub fn row(self, row: usize) -> Self {
+        Self { shape: &self.shape[1..], ..self.rows(row, 1) }
+    }
+
+    pub fn read(self) -> Result<Vec<u8>> {
+        let (TensorFile { file, path, stamp: opened, .. }, mut bytes) = (self.file, vec![0; self.size]);
+        let after = file.read_exact_at(&mut bytes, self.start).and_then(|()| file.metadata());
+        if after.is_ok_and(|now| stamp(now) == *opened) { Ok(bytes) } else { Err(changed(path)) }
+    }
+
+    pub fn floats(self) -> Result<Vec<f32>> {
+        Ok(floats(&self.read()?).collect())
+    }
 }
 
 impl TensorFile {
@@ -27,17 +73,28 @@ impl TensorFile {
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it isn't a plain file")); // opening a pipe would wait for ever
         }
-        // SAFETY: qnn-llama replaces these files by renaming, and never writes into one.
-        let map = unsafe { Mmap::map(&File::open(path)?) }?;
-        // This checks that each tensor's shape agrees with its bytes, and that those lie inside the file.
-        let (size, header) = SafeTensors::read_metadata(&map).map_err(io::Error::other)?;
-        Ok(Self { map, data_start: 8 + size, header })
+        let (file, mut size) = (File::open(path)?, [0; 8]);
+        let stamp = stamp(file.metadata()?);
+        file.read_exact_at(&mut size, 0)?;
+        let size = u64::from_le_bytes(size);
+        if size > stamp.0.min(MAX_HEADER_BYTES) {
+            return Err(io::Error::other("it has no header"));
+        }
+        let mut json = vec![0; size as usize];
+        file.read_exact_at(&mut json, 8)?;
+        // This checks that each tensor's shape agrees with its bytes, and that they follow each other.
+        let header: Metadata = serde_json::from_slice(&json)?;
+        if stamp.0 - 8 - size != header.data_len() as u64 {
+            return Err(io::Error::other("its size isn't that of its tensors"));
+        }
+        Ok(Self { file, path: path.into(), stamp, data_start: 8 + size, header })
     }
 
     pub fn tensor(&self, name: &str) -> Option<Tensor<'_>> {
         let info = self.header.info(name)?;
-        let bytes = &self.map[self.data_start..][info.data_offsets.0..info.data_offsets.1];
-        Some(Tensor { dtype: info.dtype, shape: &info.shape, bytes })
+        let (start, size) =
+            (self.data_start + info.data_offsets.0 as u64, info.data_offsets.1 - info.data_offsets.0);
+        Some(Tensor { dtype: info.dtype, shape: &info.shape, file: self, start, size })
     }
 
     /// In alphabetical order.
@@ -53,18 +110,18 @@ impl TensorFile {
     }
 
     /// Whether the metadata's `sha256` is that of `preamble` and the tensors.
-    pub fn is_intact(&self, preamble: &str) -> bool {
-        self.checksum(preamble) == self.metadata("sha256")
+    pub fn is_intact(&self, preamble: &str) -> Result<bool> {
+        Ok(self.checksum(preamble)? == self.metadata("sha256"))
     }
 
-    pub fn checksum(&self, preamble: &str) -> String {
+    pub fn checksum(&self, preamble: &str) -> Result<String> {
         let mut checksum = Checksum::new(preamble);
         for name in self.names() {
             let tensor = self.tensor(&name).expect("a listed tensor");
             checksum.begin_tensor(&name, tensor.dtype, tensor.shape);
-            checksum.update(tensor.bytes);
+            checksum.update(&tensor.read()?);
         }
-        checksum.finish()
+        Ok(checksum.finish())
     }
 }
 

@@ -30,12 +30,16 @@ impl StoredImage {
         mut encode: impl FnMut(&[u8]) -> Result<Vec<f32>>,
         read: impl FnOnce(&[f32]) -> T,
     ) -> Result<T> {
+        while self.encode_next(&mut encode)? {}
+        Ok(read(&self.content.lock().unwrap_or_else(PoisonError::into_inner).0))
+    }
+
+    /// False if no tile is left.
+    pub fn encode_next(&self, encode: impl FnOnce(&[u8]) -> Result<Vec<f32>>) -> Result<bool> {
         let (rows, tiles) = &mut *self.content.lock().unwrap_or_else(PoisonError::into_inner);
-        while let Some(tile) = tiles.front() {
-            rows.extend(encode(tile)?);
-            tiles.pop_front();
-        }
-        Ok(read(rows))
+        let Some(tile) = tiles.front() else { return Ok(false) };
+        rows.extend(encode(tile)?);
+        Ok(tiles.pop_front().is_some())
     }
 }
 

@@ -135,6 +135,16 @@ impl Session {
         Ok(())
     }
 
+    /// Sets one of the session's `template_args`, or clears it.
+    pub fn set_template_arg(&mut self, name: &str, value: Option<Value>) -> Result<&Map<String, Value>> {
+        let mut arguments = self.options.template_args.clone();
+        arguments.shift_remove(name);
+        arguments.extend(value.map(|value| (name.into(), value)));
+        check_template_args(&arguments)?;
+        self.options.template_args = arguments;
+        Ok(&self.options.template_args)
+    }
+
     pub fn model(&self) -> Model {
         Model(self.model.clone())
     }
@@ -153,21 +163,10 @@ impl Session {
     pub fn generate(
         &mut self,
         prompt: Prompt,
-        options: &Options,
-        on_piece: &mut dyn FnMut(&Piece),
-    ) -> Result<Reply> {
-        self.canceller.clear();
-        self.generate_until(&self.canceller(), prompt, options, on_piece)
-    }
-
-    /// With a canceller of the caller's own, which counts even if it was used before the reply began.
-    pub fn generate_until(
-        &mut self,
-        canceller: &Canceller,
-        prompt: Prompt,
         given: &Options,
         on_piece: &mut dyn FnMut(&Piece),
     ) -> Result<Reply> {
+        self.canceller.start();
         let (model, defaults) = (&*self.model, &self.model.tokenizer.chat.generation);
         let mut options = given.resolved(defaults)?;
         let mut biased = given.logit_bias.keys().filter(|id| !defaults.logit_bias.contains_key(id));
@@ -221,7 +220,7 @@ impl Session {
             sequence: &mut self.sequence,
             speculation: Some(&mut self.speculation),
             slides: self.options.overflow == Overflow::Slide,
-            canceller,
+            canceller: &self.canceller,
         };
         let (reply, state) = Turn::new(context, conversation, ids, &options)?.run(&self.state, on_piece)?;
         self.system =
@@ -301,7 +300,7 @@ impl Session {
         let tensors = other.sequence.read(&other.state.tokens)?;
         let entries = |name: &str| tensors.iter().find(|each| each.name == name).expect("a tensor").values();
         self.sequence.set_images(&images);
-        self.sequence.write(&other.state.tokens, entries)?;
+        self.sequence.write(&other.state.tokens, |name| Ok(entries(name)))?;
         self.set_state(other.state.clone())
     }
 
@@ -328,7 +327,7 @@ impl Session {
         let plan = &self.model.engine.plan;
         let saved = SavedSession::open(path, &self.owner, plan)?;
         self.check_fits(&saved.state)?;
-        self.images.add_saved(saved.images());
+        self.images.add_saved(saved.images()?);
         self.sequence.set_images(&self.images.of(&saved.state.window())?);
         self.sequence.write(&saved.state.tokens, |name| saved.entries(plan, name))?;
         self.set_state(saved.state)

@@ -33,19 +33,30 @@ impl Prompt {
 
 /// Ends the reply that a session is generating, keeping what it has said. Any thread may use it.
 #[derive(Clone, Default)]
-pub struct Canceller(Arc<AtomicBool>);
+pub struct Canceller {
+    cancelled: Arc<AtomicBool>,
+    announced: Arc<AtomicBool>,
+}
 
 impl Canceller {
     pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.cancelled.store(true, Ordering::SeqCst);
     }
 
-    pub(super) fn clear(&self) {
-        self.0.store(false, Ordering::Relaxed);
+    /// A cancel from now on ends the next reply, even if it comes before that starts.
+    pub fn announce(&self) {
+        self.cancelled.store(false, Ordering::SeqCst);
+        self.announced.store(true, Ordering::SeqCst);
+    }
+
+    pub(super) fn start(&self) {
+        if !self.announced.swap(false, Ordering::SeqCst) {
+            self.cancelled.store(false, Ordering::SeqCst);
+        }
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.cancelled.load(Ordering::SeqCst)
     }
 }
 

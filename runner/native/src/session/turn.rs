@@ -168,6 +168,9 @@ impl<'a> Turn<'a> {
             (Vec::new(), !self.tokens.is_empty() && sequence.ids.len() == ids.len() - 1);
         let Some(Speculation { drafter, draft_model }) = speculation.as_deref_mut().filter(|_| decoding)
         else {
+            if !sequence.encode_images(&cancelled, stats)? {
+                return Ok(sampled);
+            }
             // The draft model reads the prompt now, or the reply would stall after its first token.
             if let Some(Speculation { draft_model: Some(draft_model), .. }) =
                 speculation.as_deref_mut().filter(|_| depth > 1)

@@ -47,6 +47,10 @@ impl Template {
         Ok(Self(jinja))
     }
 
+    pub fn reads(&self, variable: &str) -> bool {
+        self.0.get_template(NAME).expect("a compiled template").undeclared_variables(false).contains(variable)
+    }
+
     pub fn render(&self, variables: impl serde::Serialize) -> crate::Result<String> {
         let mut text = LimitedText(Vec::new());
         let template = self.0.get_template(NAME).expect("a compiled template");

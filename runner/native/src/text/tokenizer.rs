@@ -83,6 +83,10 @@ impl Tokenizer {
         self.template.is_some()
     }
 
+    pub fn template_reads(&self, variable: &str) -> bool {
+        self.template.iter().chain(&self.tool_template).any(|template| template.reads(variable))
+    }
+
     /// Special tokens and end tokens, which aren't printed.
     pub fn hidden(&self) -> &BTreeSet<u32> {
         &self.hidden.ids

@@ -137,6 +137,7 @@ pub fn parse() -> Result<Command> {
     ensure!(!loses_logprobs, Usage, "Only --json prints logprobs. Add it, or leave out --logprobs.");
     let ignores_prompt = arguments.chat && arguments.prompt.is_some();
     ensure!(!ignores_prompt, Usage, "--chat reads its messages. Leave out the prompt.");
+    reply.shift_remove("template_args"); // they are the session's
     (arguments.session.template_args, arguments.reply) = (options.template_args, reply);
     Ok(Command::Run(arguments.into()))
 }

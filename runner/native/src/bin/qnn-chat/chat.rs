@@ -1,17 +1,17 @@
 //! A session at a terminal. Mirrors qnn_llama/cli/chat.py.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Write};
+use std::io::{IsTerminal, Write};
 use std::sync::Mutex;
 
 use qnn_llama::session::FinishReason;
 use qnn_llama::text::messages::{content, has_role, message};
 use qnn_llama::{Canceller, Piece, Prompt, Reply, Result, Session, SessionOptions, ensure, error};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::arguments::{Arguments, reply_options};
 use crate::images;
-use crate::inputs::{read_schema, read_value, user_path};
+use crate::inputs::{Lines, read_schema, read_value, user_path};
 
 const HELP: &str = "\
 /undo                take back the last turn
@@ -38,9 +38,11 @@ impl Chat {
         self.answer(if self.arguments.raw { Prompt::Text(text.into()) } else { Prompt::Message(text.into()) })
     }
 
-    pub fn interact(&mut self) {
+    pub fn interact(&mut self, mut lines: Lines) {
         note("Chatting on the npu engine. /help lists the commands.");
-        while let Some(line) = read_message().filter(|line| !matches!(line.trim(), "/quit" | "/exit")) {
+        while let Some(line) =
+            read_message(&mut lines).filter(|line| !matches!(line.trim(), "/quit" | "/exit"))
+        {
             let outcome = match line.strip_prefix('/') {
                 Some(command) if !command.starts_with('/') => self.command(command.trim()),
                 _ if line.trim().is_empty() => Ok(()),
@@ -147,6 +149,14 @@ impl Chat {
                 self.session.restore(&path)?;
                 let count = self.session.state().tokens.len();
                 note(&format!("Restored {count} tokens from {}.", path.display()));
+                if let Some(file) =
+                    self.arguments.file.take_if(|file| file.canonicalize().ok() != path.canonicalize().ok())
+                {
+                    note(&format!(
+                        "{} keeps the earlier conversation. Use /save for this one.",
+                        file.display()
+                    ));
+                }
             }
             _ => return Err(error!(Usage, "The commands are:\n{HELP}")),
         }
@@ -156,6 +166,14 @@ impl Chat {
     fn set(&mut self, argument: &str) -> Result<()> {
         let (name, text) = argument.split_once([' ', '=']).unwrap_or((argument, ""));
         let (name, text) = (name.replace('-', "_"), text.trim_start_matches([' ', '=']));
+        let refusal = reply_options(&Map::from_iter([(name.clone(), json!([]))])).err();
+        let is_option = refusal.is_none_or(|refusal| !refusal.message.contains("unknown field"));
+        if !is_option && self.session.model().tokenizer().template_reads(&name) {
+            let value = (!text.is_empty()).then(|| read_value(text)).transpose()?;
+            self.arguments.session.template_args = self.session.set_template_arg(&name, value)?.clone();
+            note(&format!("The template's arguments are {}", json!(self.arguments.session.template_args)));
+            return Ok(());
+        }
         let is_text = name == "regex" || (name == "stop" && !text.starts_with(['[', '"']));
         let mut options = self.arguments.reply.clone();
         match (text.is_empty(), is_text) {
@@ -189,6 +207,7 @@ pub fn handle_interrupts() -> Result<()> {
 }
 
 fn cancelled_by_interrupt<T>(canceller: &Canceller, generate: impl FnOnce() -> T) -> T {
+    canceller.announce();
     *REPLY.lock().expect("no panic") = Some(canceller.clone());
     let result = generate();
     *REPLY.lock().expect("no panic") = None;
@@ -196,15 +215,15 @@ fn cancelled_by_interrupt<T>(canceller: &Canceller, generate: impl FnOnce() -> T
 }
 
 /// None at the end of the input.
-fn read_message() -> Option<String> {
+fn read_message(input: &mut Lines) -> Option<String> {
     let mut lines = Vec::new();
     loop {
         eprint!("{}", if lines.is_empty() { "> " } else { ". " });
-        let line = match io::stdin().lines().next()? {
-            Ok(line) => line.trim_start_matches('\u{FEFF}').to_owned(),
+        let line = match input.next()? {
+            Ok(line) => line,
             Err(cause) => {
-                note(&format!("error: The line can't be read: {cause}."));
-                return (cause.kind() == io::ErrorKind::InvalidData).then(String::new);
+                note(&format!("error: {cause}"));
+                return Some(String::new());
             }
         };
         lines.push(line.strip_suffix('\\').unwrap_or(&line).to_owned());

@@ -1,6 +1,6 @@
 //! Reads what a user gives a chat: a piped prompt, JSON files, and KEY=VALUE pairs. Mirrors qnn_llama/cli/inputs.py.
 
-use std::io::Read;
+use std::io::{self, BufRead, IsTerminal, Read};
 use std::path::PathBuf;
 
 use qnn_llama::{Result, ensure, error};
@@ -60,6 +60,20 @@ fn read_json(path: &str) -> Result<Value> {
         .map_err(|cause| error!(Usage, "{path} isn't valid JSON: {cause}. Correct it."))
 }
 
+pub type Lines = Box<dyn Iterator<Item = Result<String>>>;
+
+/// Those of stdin, as they come. UTF-16 is a file's, so it is read whole.
+pub fn lines() -> Result<Lines> {
+    let (mut input, name) = (io::stdin().lock(), "The input");
+    if !input.is_terminal() && matches!(input.fill_buf(), Ok([0xFF, 0xFE, ..] | [0xFE, 0xFF, ..])) {
+        return Ok(Box::new(
+            Vec::from_iter(read_text(input, name)?.lines().map(|line| Ok(line.into()))).into_iter(),
+        ));
+    }
+    let lines = input.split(b'\n').map_while(io::Result::ok);
+    Ok(Box::new(lines.map(move |line| read_text(line.strip_suffix(b"\r").unwrap_or(&line), name))))
+}
+
 /// UTF-8, or whatever a byte order mark announces, as PowerShell writes one. Line ends become \n, as in Python.
 pub fn read_text(source: impl Read, name: &str) -> Result<String> {
     let mut bytes = Vec::new();
@@ -68,6 +82,6 @@ pub fn read_text(source: impl Read, name: &str) -> Result<String> {
     let fits = size as u64 <= MAX_INPUT_BYTES;
     ensure!(fits, Usage, "{name} has over {MAX_INPUT_BYTES} bytes. Give a shorter one.");
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed, Usage, "{name} isn't UTF-8 text. Save it as UTF-8.");
+    ensure!(!malformed && !text.contains('\0'), Usage, "{name} isn't UTF-8 text. Save it as UTF-8.");
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
