@@ -82,9 +82,9 @@ class LifeTest {
         val (own, folder) = ownModel()
         val session = own.session(overflow = Overflow.SLIDE)
         val (idle, others) = own.session() to model.session()
-        assertTrue(isMapped(folder))
+        assertTrue(isOpen(folder))
         assertEquals(FinishReason.CANCELLED, session.complete("Once", ENDLESS) { own.close() }.finishReason)
-        assertFalse(isMapped(folder))
+        assertFalse(isOpen(folder))
         own.close()
         assertRefused(Kind.USAGE, "closed") { idle.reset() }
         assertRefused(Kind.USAGE, "closed") { own.session() }
@@ -94,9 +94,9 @@ class LifeTest {
     @Test fun `a cancelled load leaves nothing loaded`() = test {
         val folder = newFolder().also { pack.copyRecursively(it) }
         val job = launch(start = CoroutineStart.UNDISPATCHED) { Model.load(folder) }
-        while (!isMapped(folder)) Thread.sleep(1) // without suspending, so the job can't go on
+        while (!isOpen(folder)) Thread.sleep(1) // without suspending, so the job can't go on
         job.cancelAndJoin()
-        assertFalse(isMapped(folder))
+        assertFalse(isOpen(folder))
     }
 
     @Test fun `random calls from many threads either work or find the session closed`() = test {
@@ -125,11 +125,13 @@ class LifeTest {
             }
             jobs.joinAll()
         }
-        assertFalse(isMapped(folder))
+        assertFalse(isOpen(folder))
     }
 
     private suspend fun ownModel() = newFolder().also { pack.copyRecursively(it) }.let { Model.load(it) to it }
 
-    /** The runtime maps a pack's embedding for as long as it is loaded. */
-    private fun isMapped(folder: File) = "${folder.name}/embedding" in File("/proc/self/maps").readText()
+    /** The runtime holds a pack's embedding open for as long as it is loaded. */
+    private fun isOpen(folder: File) = File("/proc/self/fd").listFiles()!!.any {
+        "${folder.name}/embedding" in runCatching { it.canonicalPath }.getOrDefault("")
+    }
 }
