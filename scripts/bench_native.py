@@ -64,10 +64,10 @@ def main() -> None:
 
 
 def figures(runs: list[dict[str, float]], cache_bytes: int) -> str:
-    """Memory is the process's peak, without the KV cache and the mapped pages of the embedding."""
+    """Memory is the process's peak, without the KV cache."""
     milliseconds = statistics.median(run["ms_per_token"] for run in runs)
     loading = max(1024 * run["load_peak_kb"] for run in runs)
-    chatting = max(1024 * (run["peak_kb"] - run["embedding_kb"]) - cache_bytes for run in runs)
+    chatting = max(1024 * run["peak_kb"] - cache_bytes for run in runs)
     per_call = runs[0]["tokens"] / runs[0]["decode_calls"]
     return f"{milliseconds:.2f} | {per_call:.2f} | {loading / 1e6:.0f} | {chatting / 1e6:.0f}"
 

@@ -40,13 +40,6 @@ fn kilobytes(field: &str) -> Option<u64> {
     status.lines().find_map(|line| line.strip_prefix(field))?.split_whitespace().next()?.parse().ok()
 }
 
-/// What is in memory of all mappings with this in their path.
-fn mapped_kilobytes(name: &str) -> Option<u64> {
-    let maps = std::fs::read_to_string("/proc/self/smaps").ok()?;
-    let resident = |entry: &str| entry.split_once("Rss:")?.1.split_whitespace().next()?.parse::<u64>().ok();
-    maps.split(name).skip(1).map(resident).sum()
-}
-
 impl Backend for Reciter {
     unsafe fn run(&mut self, chain: usize, regions: &[Region]) -> Result<(), Failure> {
         let (started, mut recital, mut regions) =
@@ -131,7 +124,6 @@ pub fn run(pack: &Path, text: &str, options: &str) -> Result<(), Box<dyn Error>>
         "load_seconds": reply.stats.load_seconds,
         "load_peak_kb": load_peak,
         "peak_kb": kilobytes("VmHWM:"),
-        "embedding_kb": mapped_kilobytes("/embedding_"),
     });
     println!("{figures}");
     Ok(())
