@@ -25,7 +25,7 @@ SIZES = {"context": 64, "prefill": 16}
 def logits(model, adapter):
     shape = max(model.engine.plan.shapes)
     with closing(model.engine.open_cache(adapter)) as cache:
-        return cache.run(Step(shape, CacheView(shape.context, 0, 0, 0), tuple(IDS), tuple(range(16)))).logits
+        return cache.run(Step(shape, CacheView(shape.context, 0, 0, 0), tuple(IDS), tuple(range(16))))
 
 
 def command(*arguments):
