@@ -7,14 +7,15 @@ from pathlib import Path
 
 import torch
 
+from qnn_llama.checkpoint import mlx
 from qnn_llama.checkpoint.config.image_settings import NoEncoder, read_encoder
 from qnn_llama.checkpoint.config.wrappers import is_wrapper
 from qnn_llama.checkpoint.encoder import EncoderWeights
 from qnn_llama.checkpoint.folding import Folded, lay_out
-from qnn_llama.checkpoint.formats import RawCheckpoint, read_raw
+from qnn_llama.checkpoint.formats import RawCheckpoint, is_adapter, read_raw
 from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.tokenizer import read_tokenizer
-from qnn_llama.errors import UsageError
+from qnn_llama.errors import CheckpointError, UsageError
 from qnn_llama.files import sha256, user_path
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.text.spec import TokenizerSpec
@@ -35,6 +36,7 @@ class Checkpoint:
     _raw: RawCheckpoint = field(repr=False)
     encoder: EncoderWeights | None = field(default=None, repr=False)
     notes: tuple[str, ...] = ()  # what the user should know was left out
+    base: str | None = None  # the model that an adapter was added to, in place of the one that it names
 
     def tensor(self, name: str, rows: slice | None = None) -> torch.Tensor:
         """A fresh float32 copy of one of `config.weight_shapes()`, with its multipliers folded in."""
@@ -49,6 +51,10 @@ class Checkpoint:
         scales = (own.attention_scale, own.embedding_scale, own.residual_scale, own.logit_scale)
         return () if scales == (self.config.head_dim**-0.5, 1, 1, 1) else scales
 
+    @property
+    def from_mlx(self) -> bool:
+        return mlx.saved(self._raw.weights)
+
     @cached_property
     def fingerprint(self) -> str:
         """SHA-256 of the weight files and an adapter's scales. Bundles store it, so it must never change."""
@@ -62,16 +68,25 @@ def open_checkpoint(
     params: Path | None = None,
     tokenizer: Path | None = None,
     image_size: int | None = None,
+    base: str | Path | Checkpoint | None = None,
 ) -> Checkpoint:
-    """`model` is a Hugging Face id, a folder or a weight file. `params` and `tokenizer` replace its own."""
+    """`model` is a Hugging Face id, a folder or a weight file. `params` and `tokenizer` replace its own.
+
+    If it is an adapter, `base` replaces the model that it names.
+    """
     params, tokenizer = (user_path(file).absolute() if file else None for file in (params, tokenizer))
     path = locate(str(model))
-    raw = read_raw(path, params)
+    if isinstance(base, Checkpoint):
+        raw, base = read_raw(path, params, base._raw), base.name
+    elif base and is_adapter(path):
+        raw, base = read_raw(path, params, read_raw(locate(str(base)), params)), _name(base)
+    else:
+        raw, base = read_raw(path, params), None
     weights = lay_out(raw.architecture, raw.weights, str(raw.settings_file))
     spec = read_tokenizer(tokenizer, raw.folders, raw.settings, raw.architecture.config.vocab_size, raw.chats)
     encoder, notes = _open_encoder(raw, spec, image_size)
     return Checkpoint(
-        name=str(path if user_path(model).exists() else model),
+        name=_name(model),
         params_file=params,
         tokenizer_file=tokenizer,
         config=replace(raw.architecture.config, encoder=encoder.config if encoder else None),
@@ -80,7 +95,12 @@ def open_checkpoint(
         _raw=raw,
         encoder=encoder,
         notes=notes,
+        base=base,
     )
+
+
+def _name(model: str | Path) -> str:
+    return str(user_path(model).absolute() if user_path(model).exists() else model)
 
 
 def _open_encoder(
@@ -99,6 +119,8 @@ def _open_encoder(
             ) from None
         note = f"Only the text model of this {raw.settings['model_type']} checkpoint is taken: {reason}."
         return None, (note,)
+    if raw.encoder_fault:
+        raise CheckpointError(f"{raw.encoder_fault} Or take the text model alone, with --image-size 0.")
     # Gemma scales its embedding, and Granite whatever enters its first layer.
     scale = 1.0 if own.family.scaled_embedding else own.embedding_scale
     return EncoderWeights(config, raw.encoders, pixels, scale), ()

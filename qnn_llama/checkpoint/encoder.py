@@ -12,7 +12,7 @@ from qnn_llama.errors import CheckpointError
 from qnn_llama.model.images import EncoderConfig
 
 Affine = tuple[torch.Tensor, torch.Tensor]  # a matrix [out, in], and a bias [out] or [rows, out]
-_TOWER = re.compile(r"^(vision_tower\.)?(vision_model\.)?")
+_TOWER = re.compile(r"^vision_(tower|model)\.")
 
 
 class EncoderWeights:

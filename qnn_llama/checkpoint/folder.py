@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from qnn_llama.checkpoint.config.settings import listing, read_settings
+from qnn_llama.checkpoint.config.settings import FROM_MLX, listing, read_settings
 from qnn_llama.errors import CheckpointError
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -30,6 +30,7 @@ def weight_names(names: Collection[str], where: str) -> list[str]:
     for pattern in _USUAL_NAMES:
         if found := sorted(name for name in names if re.fullmatch(pattern, name)):
             return found
+    _refuse_mlx_adapter(names, where)
     others = sorted(n for n in names if n.endswith(WEIGHT_SUFFIXES) and not _NOT_WEIGHTS.match(n))
     if len(others) > 1:
         raise CheckpointError(
@@ -41,6 +42,11 @@ def weight_names(names: Collection[str], where: str) -> list[str]:
             "wrote, or the original of a model that was converted to GGUF or ONNX."
         )
     return others
+
+
+def _refuse_mlx_adapter(names: Collection[str], where: str) -> None:
+    if any(re.fullmatch(r"(\d+_)?adapters\.(safetensors|npz)", name) for name in names):
+        raise CheckpointError(f"{where} is an adapter of MLX's, and only PEFT's are read. {FROM_MLX}")
 
 
 def shard_names(index: Path) -> list[str]:
@@ -56,6 +62,7 @@ def weight_files(path: Path) -> list[Path]:
     """`path` is a folder, an index, or a weight file, which stands for its whole set."""
     if path.is_dir():
         path = path / weight_names([file.name for file in path.iterdir()], str(path))[0]
+    _refuse_mlx_adapter([path.name], str(path))
     if path.name.endswith(INDEX_SUFFIX):
         return [path.with_name(name) for name in shard_names(path)]
     if shard := re.fullmatch(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.\w+)", path.name):

@@ -1,9 +1,10 @@
 """Any format, read into one form: transformers' settings and tensor names."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from qnn_llama.checkpoint import lora, meta
+from qnn_llama.checkpoint import lora, meta, mlx
 from qnn_llama.checkpoint.config.architecture import Architecture, read_architecture
 from qnn_llama.checkpoint.config.settings import Settings, read_settings
 from qnn_llama.checkpoint.config.wrappers import belongs_to_encoder
@@ -22,23 +23,34 @@ class RawCheckpoint:
     settings_file: Path
     files: tuple[Path, ...]  # of weights
     folders: tuple[Path, ...]  # where a tokenizer may be: an adapter's before its base model's
-    chats: bool  # llama2.c's models share Llama 2's tokenizer, but were never taught its chat format
+    chats: bool  # in Meta's format. llama2.c's and Mistral's models have Meta's layout, but not that
     encoders: dict[str, LazyTensor]  # the tensors of a multimodal checkpoint that aren't in `weights`
     adapter_scales: tuple[float, ...] = ()
+    encoder_fault: str | None = None  # why an adapter can't be merged into `encoders`
 
 
-def read_raw(path: Path, params: Path | None) -> RawCheckpoint:
+class BaseUnavailable(CheckpointError):
+    """The model that an adapter names is elsewhere, or is a quantized copy."""
+
+
+def is_adapter(path: Path) -> bool:
+    return weight_files(path)[0].stem == "adapter_model"
+
+
+def read_raw(path: Path, params: Path | None, base: RawCheckpoint | None = None) -> RawCheckpoint:
+    """`base` takes the place of the model that an adapter names."""
     files = weight_files(path)
-    return _adapted(files[0], params) if files[0].stem == "adapter_model" else _whole(files, params)
+    return _adapted(files[0], params, base) if is_adapter(path) else _whole(files, params)
 
 
 def _whole(files: list[Path], params: Path | None) -> RawCheckpoint:
     parallel = len(files) > 1 and files[0].name == "consolidated.00.pth"
-    weights = meta.list_parallel_weights(files) if parallel else list_weights(files)
+    weights = meta.list_parallel_weights(files) if parallel else dict[str, LazyTensor](list_weights(files))
     from_meta = meta.META_EMBEDDING in weights
     embedded = _llama2c_settings(files[0]) if from_meta else {}
     settings_file = params or (files[0] if embedded else _settings_beside(files[0], from_meta))
     settings = embedded | (read_settings(settings_file) if params or not embedded else {})
+    chats = from_meta and not embedded and ("multiple_of" in settings or "hidden_dim" not in settings)
     if from_meta:
         weights = meta.rename(weights)
     if "dim" in settings or (from_meta and "model_type" not in settings):
@@ -47,15 +59,15 @@ def _whole(files: list[Path], params: Path | None) -> RawCheckpoint:
     if from_meta:
         weights = meta.reorder_rope_rows(weights, architecture.config.head_dim)
     encoders = {name: weight for name, weight in weights.items() if belongs_to_encoder(settings, name)}
-    weights = with_tied_head({k: v for k, v in weights.items() if k not in encoders}, architecture.tied)
+    weights = mlx.translate({k: v for k, v in weights.items() if k not in encoders}, architecture.family)
     return RawCheckpoint(
         architecture=architecture,
-        weights=weights,
+        weights=with_tied_head(weights, architecture.tied),
         settings=settings,
         settings_file=settings_file,
         files=tuple(files),
         folders=(files[0].parent,),
-        chats=not embedded,
+        chats=chats,
         encoders=encoders,
     )
 
@@ -73,7 +85,23 @@ def _settings_beside(weights: Path, from_meta: bool) -> Path:
     raise CheckpointError(f"There is no {names[0]} beside {weights}. Put it there, or give it with --params.")
 
 
-def _adapted(file: Path, params: Path | None) -> RawCheckpoint:
+def _named_base(folder: Path, settings: Settings, params: Path | None) -> RawCheckpoint:
+    name = settings.get("base_model_name_or_path")
+    try:
+        if not name or not isinstance(name, str):
+            raise CheckpointError("It names none.")
+        beside = (folder / name).exists() and not Path(name).exists()
+        return _whole(
+            weight_files(folder / name if beside else locate(name, settings.get("revision"))), params
+        )
+    except (CheckpointError, OSError) as error:
+        raise BaseUnavailable(
+            f"Can't open the base_model_name_or_path of {folder / ADAPTER_CONFIG}. {error} "
+            "To add the adapter to an unquantized copy of that model, name the copy with --checkpoint."
+        ) from error
+
+
+def _adapted(file: Path, params: Path | None, base: RawCheckpoint | None) -> RawCheckpoint:
     folder = file.parent
     if any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
         raise CheckpointError(
@@ -81,17 +109,10 @@ def _adapted(file: Path, params: Path | None) -> RawCheckpoint:
             "Give the model's weight file, or move the adapter to a folder of its own."
         )
     settings = lora.read_adapter_settings(folder / ADAPTER_CONFIG)
-    name = settings["base_model_name_or_path"]
-    try:
-        beside = name and (folder / name).exists() and not Path(name).exists()
-        path = folder / name if beside else locate(name, settings.get("revision"))
-        base = _whole(weight_files(path), params)
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"Can't open the base_model_name_or_path of {folder / ADAPTER_CONFIG}. {error}"
-        ) from error
-    merged = lora.merge(base.weights | base.encoders, list_weights([file]), settings)
-    encoders = {name: weight for name, weight in merged.items() if belongs_to_encoder(base.settings, name)}
+    base = base or _named_base(folder, settings, params)
+    in_encoder = partial(belongs_to_encoder, base.settings)
+    merged, fault = lora.merge(base.weights | base.encoders, list_weights([file]), settings, in_encoder)
+    encoders = {name: weight for name, weight in merged.items() if in_encoder(name)}
     weights = {name: weight for name, weight in merged.items() if name not in encoders}
     config = base.architecture.config
     if STORED_EMBEDDING in weights:  # fine-tuning may have added tokens
@@ -103,5 +124,6 @@ def _adapted(file: Path, params: Path | None) -> RawCheckpoint:
         files=(*base.files, file),
         folders=(folder, *base.folders),
         encoders=encoders,
-        adapter_scales=lora.scales(merged),
+        adapter_scales=(*base.adapter_scales, *lora.scales(merged)),
+        encoder_fault=fault,
     )

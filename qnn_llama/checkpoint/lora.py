@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from qnn_llama.checkpoint.config.settings import Settings, read_settings, refuse_settings
+from qnn_llama.checkpoint.config.settings import FROM_MLX, Settings, read_settings, refuse_settings
 from qnn_llama.checkpoint.folding import STORED_EMBEDDING, STORED_HEAD
-from qnn_llama.checkpoint.weights import LazyTensor
+from qnn_llama.checkpoint.weights import LazyTensor, Stored
 from qnn_llama.errors import CheckpointError
 
 # Settings that are applied here, that the adapter's tensors show, or that only matter in training.
@@ -21,12 +21,20 @@ _UNDERSTOOD = re.compile(
     | use_dora | (target|exclude)_modules | modules_to_save | layers_(to_transform|pattern) | bias
     | ensure_weight_tying | task_type | inference_mode | lora_dropout | auto_mapping | peft_version
     | megatron_core | qalora_group_size | eva_config | runtime_config | unsloth_.*
-    | trainable_token_indices""",
+    | trainable_token_indices | fan_in_fan_out""",
     re.VERBOSE,
 )
 # The others, such as PiSSA, subtract from the base model's weights before training.
 _PLAIN_INITIALIZATIONS = (True, "gaussian", "eva", "orthogonal")
 _PART = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+# From a tensor's name to its module's. Older adapters have the names that multimodal models were published with.
+_MODULE_NAME = {
+    r"^(_orig_mod\.|module\.)*base_model\.model\.|\.lora_\w+(\.weight)?$": "",
+    r"^language_model\.lm_head": "lm_head",
+    r"^language_model\.model\.": "model.language_model.",
+    r"^(?=vision_tower\.|multi_modal_projector\.)": "model.",
+    r"(?<=vision_tower\.)vision_model\.": "",
+}
 _TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
 _ROWS_AT_ONCE = 4096
 
@@ -81,6 +89,8 @@ class _TrainedTokens:
 
 def read_adapter_settings(file: Path) -> Settings:
     settings = read_settings(file)
+    if "lora_parameters" in settings and "peft_type" not in settings:
+        raise CheckpointError(f"{file} is of an adapter of MLX's, and only PEFT's are read. {FROM_MLX}")
     if settings.get("peft_type") != "LORA":
         raise CheckpointError(
             f"{file} has the peft_type {settings.get('peft_type')!r}, and only LORA is supported. "
@@ -90,17 +100,21 @@ def read_adapter_settings(file: Path) -> Settings:
     if settings.get("init_lora_weights") in _PLAIN_INITIALIZATIONS:
         unknown.discard("init_lora_weights")
     refuse_settings(settings, unknown, str(file), "Merge it with PEFT's merge_and_unload() first.")
-    if not isinstance(settings.get("base_model_name_or_path"), str):
-        raise CheckpointError(f"{file} names no base model. Set its base_model_name_or_path.")
     return settings
 
 
 def merge(
-    base: Mapping[str, LazyTensor], adapter: Mapping[str, LazyTensor], settings: Settings
-) -> dict[str, LazyTensor]:
-    """`base` lists a tied embedding under both its names. As in PEFT, adapting one leaves the other alone."""
-    weights = dict(base)
-    modules: dict[str, dict[str, LazyTensor]] = {}
+    base: Mapping[str, LazyTensor],
+    adapter: Mapping[str, Stored],
+    settings: Settings,
+    in_encoder: Callable[[str], bool],
+) -> tuple[dict[str, LazyTensor], str | None]:
+    """`base` lists a tied embedding under both its names. As in PEFT, adapting one leaves the other alone.
+
+    Also returns what is wrong with the adapter's part for an encoder, which matters only if that is taken.
+    """
+    weights, encoder_fault = dict(base), None
+    modules: dict[str, dict[str, Stored]] = {}
     trained_tokens: dict[str, LazyTensor] = {}
     for name, weight in adapter.items():
         if part := _PART.fullmatch(name):
@@ -111,7 +125,12 @@ def merge(
             # Saved whole: trained modules, biases and resized embeddings.
             weights[re.sub(r"(\.token_adapter)?\.(base_layer|modules_to_save)\.", ".", name)] = weight
     for module, parts in modules.items():
-        weights[f"{module}.weight"] = _merged(module, weights.get(f"{module}.weight"), parts, settings)
+        try:
+            weights[f"{module}.weight"] = _merged(weights.get(f"{module}.weight"), parts, settings)
+        except CheckpointError as error:
+            if not in_encoder(module):
+                raise
+            encoder_fault = str(error)
     if settings.get("trainable_token_indices") and not trained_tokens:
         raise CheckpointError(
             "The adapter has trainable_token_indices, but no tensor with those tokens' rows. Save it again with PEFT."
@@ -132,7 +151,7 @@ def merge(
     both_have_lora = {"embed_tokens", "lm_head"} <= modules.keys()
     if tied and adapted and not both_have_lora and (settings.get("ensure_weight_tying") or shares_tokens):
         weights |= dict.fromkeys(ends, adapted[0])
-    return weights
+    return weights, encoder_fault
 
 
 def scales(weights: Mapping[str, LazyTensor]) -> tuple[float, ...]:
@@ -169,9 +188,7 @@ def _with_tokens(module: str, base: LazyTensor | None, trained: LazyTensor, sett
     return _TrainedTokens(label, base.shape, base, tuple(ids), trained)
 
 
-def _merged(
-    module: str, base: LazyTensor | None, parts: dict[str, LazyTensor], settings: Settings
-) -> LazyTensor:
+def _merged(base: LazyTensor | None, parts: dict[str, Stored], settings: Settings) -> LazyTensor:
     transposed = "embedding_A" in parts
     a, b = (parts.get(f"embedding_{factor}" if transposed else factor) for factor in "AB")
     label = next(iter(parts.values())).label
@@ -180,8 +197,8 @@ def _merged(
             f"{label} lacks its other tensors, or isn't plain LoRA. Merge it with PEFT first."
         )
     try:
-        rank = _setting(settings, "rank_pattern", "r", module)
-        alpha = _setting(settings, "alpha_pattern", "lora_alpha", module)
+        rank = _setting(settings, "rank_pattern", "r", a)
+        alpha = _setting(settings, "alpha_pattern", "lora_alpha", a)
         scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
     except (re.error, ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise CheckpointError(
@@ -199,9 +216,11 @@ def _merged(
     return _Merged(label, base.shape, base, a, b, scale, transposed, magnitude)
 
 
-def _setting(settings: Settings, patterns: str, default: str, module: str) -> Any:
-    """PEFT matches each pattern against the end of the module's full name."""
-    name = module if module == "lm_head" else f"model.{module}"
+def _setting(settings: Settings, patterns: str, default: str, factor: Stored) -> Any:
+    """PEFT matches each pattern against the end of the module's full name in today's transformers."""
+    name = factor.key
+    for saved, loaded in _MODULE_NAME.items():
+        name = re.sub(saved, loaded, name)
     overrides = (settings.get(patterns) or {}).items()
     matching = (value for pattern, value in overrides if re.fullmatch(rf"(.*\.)?({pattern})", name))
     return next(matching, settings.get(default, 8))

@@ -8,7 +8,7 @@ import torch
 
 from qnn_llama.checkpoint.config.settings import Settings, refuse_settings
 from qnn_llama.checkpoint.folding import STORED_EMBEDDING, STORED_HEAD
-from qnn_llama.checkpoint.weights import Computed, LazyTensor, list_weights
+from qnn_llama.checkpoint.weights import Computed, LazyTensor, joined, list_weights
 from qnn_llama.errors import CheckpointError
 
 META_EMBEDDING = "tok_embeddings.weight"
@@ -42,23 +42,8 @@ _SETTINGS = {
 # multiple_of and ffn_dim_multiplier only derive the MLP's width, which the tensors show.
 _OTHER_SETTINGS = {"multiple_of", "ffn_dim_multiplier", "use_scaled_rope", "rope_scale_factor"}
 _BOOKKEEPING = {"dropout", "max_batch_size"}
-# params.json omits the factor. Meta's code has 8, but its configs for transformers have 32 at these widths,
-# which are Llama 3.2's.
-_ROPE_FACTORS = {2048: 32.0, 3072: 32.0}
-
-
-def _joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
-    """A matrix that model parallelism cut into equal parts, one in each file."""
-    rows, columns = parts[0].shape
-
-    def read(start: int, stop: int) -> torch.Tensor:
-        if axis == 1:
-            return torch.cat([part.read(start, stop) for part in parts], dim=1)
-        spans = [[min(max(row - i * rows, 0), rows) for row in (start, stop)] for i in range(len(parts))]
-        return torch.cat([part.read(*span) for part, span in zip(parts, spans, strict=True)])
-
-    shape = (rows, columns * len(parts)) if axis == 1 else (rows * len(parts), columns)
-    return Computed(f"{parts[0].label} and the files after it", shape, read)
+# params.json omits the factor. These are those of Meta's configs for transformers, by the widths that they released.
+_ROPE_FACTORS = {2048: 32.0, 3072: 32.0, 4096: 8.0, 8192: 8.0, 16384: 8.0}
 
 
 def _halved(stored: LazyTensor, head_dim: int) -> LazyTensor:
@@ -79,12 +64,12 @@ def list_parallel_weights(files: Sequence[Path]) -> dict[str, LazyTensor]:
     for file, found in zip(files, shapes, strict=True):
         if odd := min(found.items() ^ shapes[0].items(), default=None):
             raise CheckpointError(f"{file} and {files[0].name} disagree on {odd[0]}. Use one model's files.")
-    weights = {}
+    weights: dict[str, LazyTensor] = {}
     for name, weight in shards[0].items():
         # Llama 2 cuts its embedding by channel, and Llama 3 by token.
         by_channel = name == META_EMBEDDING and weight.shape[1:] != shapes[0].get("norm.weight")
         axis = int(by_channel or name.endswith((".wo.weight", ".w2.weight")))
-        weights[name] = _joined([shard[name] for shard in shards], axis) if len(weight.shape) == 2 else weight
+        weights[name] = joined([shard[name] for shard in shards], axis) if len(weight.shape) == 2 else weight
     return weights
 
 
@@ -119,10 +104,15 @@ def translate_params(params: Settings, weights: Mapping[str, LazyTensor], where:
     if not isinstance(params.get("use_scaled_rope") or False, bool):
         raise CheckpointError(f"{where} needs true or false for use_scaled_rope. Correct it.")
     if params.get("use_scaled_rope"):
+        if not (factor := params.get("rope_scale_factor") or _ROPE_FACTORS.get(params["dim"])):
+            raise CheckpointError(
+                f"{where} has use_scaled_rope, and no model of Meta's has the dim {params['dim']} to tell by how "
+                "much. Add the rope_scale_factor that it was trained with: Llama 3.1's is 8, and 3.2's is 32."
+            )
         settings["max_position_embeddings"] = 131_072
         settings["rope_scaling"] = {
             "rope_type": "llama3",
-            "factor": params.get("rope_scale_factor") or _ROPE_FACTORS.get(params["dim"], 8.0),
+            "factor": factor,
             "low_freq_factor": 1.0,
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 8192,

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer, processors
 from tokenizers.models import BPE
 
 from qnn_llama.checkpoint.config.settings import Settings, read_settings, reading, refuse_settings
+from qnn_llama.checkpoint.config.wrappers import is_wrapper
 from qnn_llama.checkpoint.vocabularies import read_vocabulary
 from qnn_llama.errors import CheckpointError, UsageError
 from qnn_llama.text.generation_config import read_generation
@@ -36,7 +37,7 @@ _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 _REMOVE_THEM = "Remove them from the file, to get replies without them."
 _TOKEN_FLAGS = ("special", "lstrip", "rstrip", "normalized", "single_word")
 
-# For checkpoints with no template: the special tokens that show each of our own formats.
+# For Meta's own files, which have no template: the special tokens that show each of our own formats.
 _FORMATS = {
     "llama3.jinja": {"<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"},
     "llama2.jinja": {"<s>", "</s>"},
@@ -49,7 +50,7 @@ _USUAL_TOKENS = {"bos_token": ("<|begin_of_text|>", "<s>"), "eos_token": ("<|end
 def read_tokenizer(
     given: Path | None, folders: Sequence[Path], settings: Settings, vocab_size: int, chats: bool
 ) -> TokenizerSpec | None:
-    """Each file comes from the first folder that has it. Only a model that `chats` gets a default format."""
+    """Each file comes from the first folder that has it. `chats` says that the weights are Meta's own files."""
     if given is None:
         file = _find(folders, *VOCABULARY_FILES)
     elif given.is_dir():
@@ -77,8 +78,9 @@ def read_tokenizer(
         _add_tokens(tokenizer, options, _side_file(folders, "added_tokens.json"))
         added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         special = _special_tokens(options, implied, added)
-        template, tool_template = _templates(folders)
-        template = template or (_default_template(added) if chats else None)
+        template, tool_template = _templates(folders, has_processor=is_wrapper(settings))
+        metas_ranks = file.suffix != ".json" and implied.get("bos_token") == "<|begin_of_text|>"
+        template = template or (_default_template(added) if chats or metas_ranks else None)
         if file.suffix != ".json" or file.name == "vocab.json":
             _frame(tokenizer, special, options, adds_bos="bos_token" in implied and file.suffix != ".json")
     ends = [special.get("eos_token"), _end_of_turn(template, special, added)]
@@ -174,13 +176,18 @@ def _frame(tokenizer: Tokenizer, special: dict[str, str], options: Settings, add
     )
 
 
-def _templates(folders: Sequence[Path]) -> tuple[str | None, str | None]:
-    """The default template and the one for tools, from the first folder that has any."""
+def _templates(folders: Sequence[Path], has_processor: bool) -> tuple[str | None, str | None]:
+    """The default template and the one for tools, from the first folder that has any, in transformers' order."""
+    names = ["chat_template.jinja", "tokenizer_config.json", "chat_template.json"]
+    if has_processor:  # it has an order of its own, and takes no other template for tools
+        names = ["processor_config.json", "chat_template.json", *names[:2]]
     for folder in folders:
-        if (file := folder / "chat_template.jinja").exists():
-            for_tools = folder / TOOL_TEMPLATE_FILE
-            return _read_template(file), _read_template(for_tools) if for_tools.exists() else None
-        for name in ("tokenizer_config.json", "chat_template.json"):
+        for name in names:
+            if name.endswith(".jinja"):
+                if not (folder / name).exists():
+                    continue
+                for_tools = not has_processor and _find([folder], TOOL_TEMPLATE_FILE)
+                return _read_template(folder / name), _read_template(for_tools) if for_tools else None
             if not (templates := _side_file([folder], name).get("chat_template")):
                 continue
             if isinstance(templates, list):
@@ -191,7 +198,9 @@ def _templates(folders: Sequence[Path]) -> tuple[str | None, str | None]:
                 raise ValueError(f"none of its chat templates ({', '.join(templates)}) is named default")
             if not all(isinstance(template, str) for template in templates.values()):
                 raise ValueError("its chat_template isn't text")
-            return templates["default"], templates.get("tool_use")
+            return templates["default"], templates.get(
+                "tool_use"
+            ) if name == "tokenizer_config.json" else None
     return None, None
 
 

@@ -3,15 +3,15 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, cast
 
 import torch
 from safetensors import safe_open
 
-from qnn_llama.checkpoint.config.settings import reading
+from qnn_llama.checkpoint.config.settings import FROM_MLX, reading
 from qnn_llama.errors import CheckpointError
 
 _FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}
@@ -51,6 +51,7 @@ class Stored:
     key: str
     shape: tuple[int, ...]
     dtype: str
+    from_mlx: bool = field(default=False, kw_only=True)
 
     @property
     def label(self) -> str:
@@ -77,9 +78,23 @@ class _Pickled(Stored):
             return _copy(values.as_strided(self.shape, self.outline.stride())[start:stop])
 
 
-def list_weights(files: Iterable[Path]) -> dict[str, LazyTensor]:
+def joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
+    """A matrix that was cut into equal parts."""
+    rows, columns = parts[0].shape
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        if axis == 1:
+            return torch.cat([part.read(start, stop) for part in parts], dim=1)
+        spans = [[min(max(row - i * rows, 0), rows) for row in (start, stop)] for i in range(len(parts))]
+        return torch.cat([part.read(*span) for part, span in zip(parts, spans, strict=True)])
+
+    shape = (rows, columns * len(parts)) if axis == 1 else (rows * len(parts), columns)
+    return Computed(f"{parts[0].label} and its other parts", shape, read)
+
+
+def list_weights(files: Iterable[Path]) -> dict[str, Stored]:
     """The tensors of all `files`, from their headers, by name without wrappers' prefixes."""
-    weights: dict[str, LazyTensor] = {}
+    weights: dict[str, Stored] = {}
     for stored in (stored for file in files for stored in _headers(file)):
         name = bare_name(stored.key)
         if _DERIVED.search(name):
@@ -88,6 +103,8 @@ def list_weights(files: Iterable[Path]) -> dict[str, LazyTensor]:
             raise CheckpointError(
                 f"One tensor is stored twice: {weights[name].label} and {stored.label}. Remove the stale one."
             )
+        if stored.dtype not in _FLOATS and stored.from_mlx:
+            raise CheckpointError(f"MLX has quantized {stored.label}. {FROM_MLX}")
         if stored.dtype not in _FLOATS:
             raise CheckpointError(
                 f"{stored.label} is {stored.dtype}. Use the unquantized model, in fp32, fp16 or bf16."
@@ -97,7 +114,8 @@ def list_weights(files: Iterable[Path]) -> dict[str, LazyTensor]:
 
 
 def bare_name(key: str) -> str:
-    return _WRAPPERS.sub("", key)
+    """The same for a tensor as it was published and as transformers renames it."""
+    return _WRAPPERS.sub("", key).replace("vision_tower.vision_model.", "vision_tower.")
 
 
 def load_pytorch(file: Path) -> dict[str, Any]:
@@ -119,9 +137,12 @@ def _headers(file: Path) -> list[Stored]:
         if file.suffix != ".safetensors":
             return [_Pickled(file, k, tuple(t.shape), str(t.dtype), t) for k, t in _state_dict(file).items()]
         with safe_open(file, "pt") as tensors:
-            keys = tensors.keys()
+            keys, from_mlx = tensors.keys(), (tensors.metadata() or {}).get("format") == "mlx"
             slices = {key: tensors.get_slice(key) for key in keys}
-            return [Stored(file, key, tuple(s.get_shape()), s.get_dtype()) for key, s in slices.items()]
+            return [
+                Stored(file, key, tuple(s.get_shape()), s.get_dtype(), from_mlx=from_mlx)
+                for key, s in slices.items()
+            ]
 
 
 def _state_dict(file: Path) -> dict[str, torch.Tensor]:

@@ -6,6 +6,7 @@ import transformers
 import qnn_llama
 from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.checkpoint.config import families
+from qnn_llama.checkpoint.config.reads import model_reads
 from qnn_llama.checkpoint.config.wrappers import WRAPPERS
 from qnn_llama.errors import CheckpointError
 from support import tiny
@@ -29,6 +30,30 @@ def test_equals_transformers(family, updater):
         for length in (1, WINDOW, WINDOW + 1, LONG_ROPE_AFTER, LONG_ROPE_AFTER + 1, 43, 44, len(IDS)):
             assert_close(session.feed(IDS[fed:length]), tiny.reference_logits(reference, IDS[:length])[-1])
             fed = length
+
+
+def test_every_setting_that_a_running_model_asks_for_is_known_to_be_read(family, monkeypatch):
+    reference, asked = family[0], set()
+    config_class, original = type(reference.config), type(reference.config).__getattribute__
+
+    def recording(config, key):
+        try:
+            return original(config, key)
+        except AttributeError:  # one that a config.json could add
+            asked.add(key)
+            raise
+
+    monkeypatch.setattr(config_class, "__getattribute__", recording)
+    tiny.reference_logits(reference, IDS[:4])
+    monkeypatch.undo()
+    # transformers also looks for the parts of composite models, for their arguments, and for further outputs.
+    # The config's class has moved any rope_theta into rope_parameters.
+    asked = {
+        key
+        for key in asked - {"text_config", "decoder", "generator", "rope_theta"}
+        if not key.startswith(("_", "vision_", "output_"))
+    }
+    assert asked and asked <= model_reads(config_class).settings.keys()
 
 
 def test_every_family_has_a_tiny_model():
@@ -74,6 +99,19 @@ PUBLISHED = [
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         },
     ),
+    # Keys that transformers never reads for the family, though it may for another.
+    ("lfm2", {"block__name_mlp": "parallel_mlp_merged", "ffn_te_autocast": False, "output_softcap": 0.0}),
+    ("lfm2", {"block_ff_dim": 128, "intermediate_size": 7, "tie_embedding": True, "sliding_window": 4}),
+    ("llama2", {"clip_qkv": 0.1, "logits_scaling": 8.0, "final_logit_softcapping": 1.0, "num_experts": 4}),
+    ("llama2", {"partial_rotary_factor": 0.5, "sliding_window": 512, "layer_types": ["full_attention"] * 2}),
+    (
+        "llama2",
+        {"rope_scaling": {"rope_type": "linear", "factor": 2.0, "beta_fast": 3, "mrope_section": [8]}},
+    ),
+    ("qwen2", {"rope_scaling": {"rope_type": "default", "factor": 2.0, "llama_4_scaling_beta": 0.5}}),
+    ("mistral", {"attention_bias": True, "is_causal": True, "hidden_activation": "gelu"}),
+    ("gemma", {"hidden_activation": "silu", "query_pre_attn_scalar": 3}),
+    ("gemma3", {"image_token_id": 7, "mm_tokens_per_image": 4, "next_months_key": {"on": True}}),
 ]
 
 
@@ -97,11 +135,12 @@ def test_published_forms_of_settings(name, settings, tmp_path):
             {"model_type": "granitemoehybrid", "num_local_experts": 0, "layer_types": ["mamba", "attention"]},
             "Mamba",
         ),
-        ({"clip_qkv": 8.0}, "clip_qkv"),
-        ({"output_multiplier_scale": 0.5}, "output_multiplier_scale"),
+        ({"is_causal": False}, "is_causal"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"model_type": "gemma4_text", "enable_moe_block": True}, "mixture of experts"),
         ({"sliding_window": 8}, "sliding_window"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2.0}}, "partial_rotary"),
         ({"quantization_config": {"bits": 4}}, "unquantized"),
         ({"hidden_act": "relu"}, "relu"),
         ({"hidden_size": "64"}, "hidden_size"),
@@ -114,7 +153,6 @@ def test_published_forms_of_settings(name, settings, tmp_path):
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 0.0}}, "factor"),
-        ({"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section"),
         ({"model_type": "gemma2", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
     ],

@@ -104,6 +104,14 @@ def test_what_cannot_be_merged_is_named(adapter, settings, named):
         open_checkpoint(adapter.save(**settings))
 
 
+@pytest.mark.parametrize("named", [None, "/another/machine/base", "someone/base-bnb-4bit"])
+def test_an_adapter_is_added_to_the_base_that_is_given(adapter, checkpoint, named):
+    adapter.adapt(QUERY, 4, 2)
+    adapter.merged.save_pretrained(adapter.folder / "merged")
+    opened = open_checkpoint(adapter.save(base_model_name_or_path=named), base=checkpoint)
+    assert_same_weights(opened, adapter.folder / "merged")
+
+
 def test_an_adapter_beside_a_whole_model_is_ambiguous(adapter):
     adapter.adapt(QUERY, 4, 2)
     adapter.merged.save_pretrained(adapter.save())

@@ -16,6 +16,7 @@ from qnn_llama.errors import CheckpointError
 from qnn_llama.text.tokenizer import Tokenizer
 from support import tiny
 from support.checkpoints import edit_json
+from support.meta import save_meta
 
 PROSE = "the quick brown fox jumps over the lazy dog and then the other fox naps in the sun"
 TEXTS = st.lists(st.sampled_from([*PROSE.split(), " ", "  ", "\n", "1234", "é", "猫", "🦊", "'s"])).map(
@@ -53,8 +54,9 @@ def pieces(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def llama2(bare, pieces):
-    ours = Tokenizer(open_checkpoint(bare, tokenizer=pieces).tokenizer)
+def llama2(pieces, tmp_path_factory):
+    metas = save_meta(tmp_path_factory.mktemp("metas"), tiny.tiny_model(vocab_size=640))
+    ours = Tokenizer(open_checkpoint(metas, tokenizer=pieces).tokenizer)
     return ours, sentencepiece.SentencePieceProcessor(str(pieces))
 
 
@@ -85,6 +87,14 @@ def test_llama2_chat_format(llama2):
     first = theirs.encode("[INST] <<SYS>>\nbe brief\n<</SYS>>\n\nthe fox [/INST] naps ")
     assert ours.encode_chat(TURNS) == [1, *first, 2, 1, *theirs.encode("[INST] dog [/INST]")]
     assert ours.stop_ids == {2}
+
+
+def test_no_format_is_guessed_for_other_files_than_metas(bare, pieces, llama3, tmp_path):
+    assert open_checkpoint(bare, tokenizer=pieces).tokenizer.chat_template is None
+    mistrals = save_meta(tmp_path, tiny.tiny_model(vocab_size=640), multiple_of=..., hidden_dim=128)
+    assert open_checkpoint(mistrals, tokenizer=pieces).tokenizer.chat_template is None
+    (tmp_path / "tokenizer.json").write_text(llama3[0].spec.tokenizer_json)
+    assert open_checkpoint(bare, tokenizer=tmp_path).tokenizer.chat_template is None
 
 
 def test_llama3_chat_format(llama3):

@@ -4,15 +4,14 @@ import copy
 import dataclasses
 import logging
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from qnn_llama.checkpoint.config.families import FAMILIES, QKV, Family
 from qnn_llama.checkpoint.config.layer_settings import read_layers
-from qnn_llama.checkpoint.config.settings import Settings, positive, refuse_settings
+from qnn_llama.checkpoint.config.reads import model_reads
+from qnn_llama.checkpoint.config.settings import FROM_MLX, Settings, positive, refuse_settings
 from qnn_llama.checkpoint.config.wrappers import WRAPPERS, text_settings
 from qnn_llama.errors import CheckpointError, QnnLlamaError
 from qnn_llama.model.config import Activation, ModelConfig
@@ -27,37 +26,9 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-_ROPE_SETTINGS = {"rope_theta", "rope_scaling", "partial_rotary_factor", "original_max_position_embeddings"}
-# Where a checkpoint came from, how it was trained, and how other programs should run or sample it.
-_BOOKKEEPING = re.compile(
-    r"""_.* | .*_version | .*_token_ids? | .*dropout.* | .*_pdrop | unsloth_.* | transformers\.js_config
-    | model_type | model_name | name_or_path | auto_map | torch_dtype | is_llama_config | tokenizer_class
-    | pretraining_tp | gradient_checkpointing | use_cache | cache_implementation | attn_implementation
-    | use_flash_attn | use_flash_attention(_2)? | max_sequence_length | num_labels | finetuning_task | prefix
-    | task_specific_params | torchscript | use_bfloat16 | tf_legacy_loss | return_dict.*
-    | (max|min)_(length|new_tokens) | do_sample | early_stopping | num_beam(s|_groups) | temperature
-    | top_[kp] | typical_p | .*_penalty | .*no_repeat_ngram_size | bad_words_ids | num_return_sequences
-    | remove_invalid_values | .*suppress_tokens | is_decoder
-    | output_(attentions|hidden_states|scores|past)""",
-    re.VERBOSE,
-)
-# Features that the decoder lacks, or that only some families have, with the value that leaves them off.
-_SWITCHED_OFF: Settings = {
-    "add_cross_attention": False,
-    "attention_bias": False,
-    "full_attn_mod": 1,
-    "interpolate_factor": 1,
-    "is_encoder_decoder": False,
-    "lm_head_bias": False,
-    "mlp_bias": False,
-    "pruned_heads": {},
-    "qk_layer_norms": False,
-    "rope_interleaved": False,
-    "tie_encoder_decoder": False,
-    "use_mrope": False,
-    "use_sliding_window": False,
-}
-_EXPERTS = ("enable_moe_block", "num_local_experts", "num_experts")
+# What is honoured here even where the family's config class lacks it.
+_HONOURED = {"head_dim", "tie_word_embeddings", "partial_rotary_factor", "original_max_position_embeddings"}
+_OTHER_FILES = ("transformers_weights", "configuration_files")  # with these, transformers loads other files
 _SIZES = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",
@@ -92,6 +63,8 @@ def read_architecture(settings: Settings, where: str) -> Architecture:
             f"{where} has the model_type {model_type!r}, which isn't supported. "
             f"These are: {', '.join(FAMILIES)}; and the text model inside {', '.join(WRAPPERS)}."
         )
+    if isinstance(settings.get("quantization"), dict) and "group_size" in settings["quantization"]:
+        raise CheckpointError(f"{where} is of a model that MLX quantized. {FROM_MLX}")
     if settings.get("quantization_config"):
         raise CheckpointError(
             f"{where} has a quantization_config. Use the unquantized model, in fp32, fp16 or bf16."
@@ -114,17 +87,19 @@ def _with_defaults(settings: Settings, where: str) -> Settings:
     config_class = CONFIG_MAPPING[settings["model_type"]]
     family = FAMILIES[settings["model_type"]]
     fields = {field.name for field in dataclasses.fields(config_class)}
-    known = fields | _ROPE_SETTINGS | {"head_dim", *family.legacy}
-    unknown = [key for key in settings.keys() - known if not _harmless(key, settings[key], family)]
-    if experts := [key for key in _EXPERTS if settings.get(key)]:
-        raise NotImplementedError(f"a mixture of experts ({experts[0]} = {settings[experts[0]]})")
-    refuse_settings(settings, unknown + [key for key in family.refused if settings.get(key)], where)
+    refuse_settings(settings, filter(settings.get, (*family.refused, *_OTHER_FILES)), where)
     if int(settings.get("num_hidden_layers", 1)) > MAX_LAYERS:
         raise ValueError(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
     with _quietly():
-        config = config_class(**copy.deepcopy({key: settings[key] for key in settings.keys() & known}))
+        config = config_class(**copy.deepcopy(settings))
+    # The class has converted the older keys that it knows, and keeps any others as they came.
+    extra = {key for key in (settings.keys() & vars(config).keys()) - fields - _HONOURED if key[:1] != "_"}
+    kept = {key: value for key, value in vars(config).items() if key not in extra}
+    reads = model_reads(config_class).settings if extra else {}
+    read = (key for key in extra & reads.keys() if settings[key] not in reads[key])
+    refuse_settings(settings, [key for key in read if not _attends_to_all(key, settings[key], kept)], where)
     per_layer = config.to_dict()["per_layer_config"] if config.is_heterogeneous else {}
-    complete = dict.fromkeys(fields) | vars(config) | {"model_type": config.model_type}
+    complete = dict.fromkeys(fields) | kept | {"model_type": config.model_type, "config_class": config_class}
     complete["per_layer"] = {int(index): own for index, own in per_layer.items()}
     return complete | family.translate(complete)
 
@@ -141,8 +116,12 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _harmless(key: str, value: Any, family: Family) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(key)) or value == family.assumed.get(key, _SWITCHED_OFF.get(key))
+def _attends_to_all(key: str, value: object, settings: Settings) -> bool:
+    """transformers' cache reads these two for any family, and then drops keys that the model would attend to."""
+    if key == "sliding_window":
+        covers_all = isinstance(value, int) and value >= settings["max_position_embeddings"]
+        return covers_all or bool(settings.get("layer_types"))  # which then says that no layer slides
+    return key == "layer_types" and value == ["full_attention"] * settings["num_hidden_layers"]
 
 
 def _architecture(settings: Settings, family: Family) -> Architecture:

@@ -21,13 +21,9 @@ class Family:
     partial_rope: bool = False
     norms_from_one: bool = False  # norms multiply by 1 + weight
     scaled_embedding: bool = False  # by the square root of the hidden size
-    # Settings that its config class lacks: transformers converts them, or they change nothing at any value.
-    legacy: tuple[str, ...] = ()
-    # Published settings that transformers ignores, each with the only value that its code implements.
-    assumed: Mapping[str, Any] = field(default_factory=dict)
     # Settings that its config class has, and that must be off.
-    refused: tuple[str, ...] = ("use_bidirectional_attention",)
-    rope_extras: tuple[str, ...] = ()  # parameters of RoPE that only it has
+    refused: tuple[str, ...] = ()
+    rope_extras: tuple[str, ...] = ()  # parameters of RoPE that only its code reads, and that are honoured
     mixers: Mapping[str, Mixer] = field(default_factory=dict)  # by its layer_types that aren't attention
     unused: tuple[str, ...] = ()  # beginnings of the names of tensors that only training reads
     # From its settings, to those that it names or derives in another way than the other families do.
@@ -48,6 +44,8 @@ def _granite_4(settings: Settings) -> Settings:
 
 
 def _gemma_4(settings: Settings) -> Settings:
+    if settings["enable_moe_block"]:
+        raise NotImplementedError("a mixture of experts (enable_moe_block)")
     if settings["use_bidirectional_attention"] == "all":  # "vision" concerns only an image's tokens
         raise NotImplementedError("attention both ways (use_bidirectional_attention)")
     count, own = settings["num_hidden_layers"], settings["per_layer"]
@@ -101,18 +99,19 @@ _OLMO = Family(
 )
 # RoPE with an axis each for time, height and width. A token of text has one position on all three, which is plain RoPE.
 _IMAGE_ROPE = ("mrope_section", "mrope_interleaved")
+_BOTH_WAYS = ("use_bidirectional_attention",)
 
 FAMILIES = {
     "llama": Family(),
     "mistral": Family(),
     "ministral": Family(),
-    "ministral3": Family(rope_extras=("llama_4_scaling_beta", "max_position_embeddings")),
+    "ministral3": Family(rope_extras=("llama_4_scaling_beta",)),
     "olmo2": _OLMO,
     "olmo3": _OLMO,
-    "smollm3": Family(legacy=("max_window_layers",)),
+    "smollm3": Family(),
     "qwen2": Family({"biased": QKV}),
     "qwen3": Family({"qk_norm": True}),
-    "qwen3_vl_text": Family({"qk_norm": True}, legacy=("tie_word_embeddings",), rope_extras=_IMAGE_ROPE),
+    "qwen3_vl_text": Family({"qk_norm": True}, rope_extras=_IMAGE_ROPE),
     "qwen3_5_text": Family(
         {"qk_norm": True, "attention_gate": True},
         {"x_proj": "linear_attn.in_proj_qkv"}
@@ -120,11 +119,6 @@ FAMILIES = {
         | {"conv": "linear_attn.conv1d", "out_rms": "linear_attn.norm", "out_proj": "linear_attn.out_proj"},
         partial_rope=True,
         norms_from_one=True,
-        legacy=(
-            *("full_attention_interval", "mamba_ssm_dtype"),
-            *("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
-        ),
-        assumed={"attn_output_gate": True, "output_gate_type": "swish", "mlp_only_layers": []},
         rope_extras=_IMAGE_ROPE,
         mixers={"linear_attention": "delta"},
         unused=("mtp.",),
@@ -138,12 +132,6 @@ FAMILIES = {
         | {"gate_proj": "feed_forward.w1", "up_proj": "feed_forward.w3", "down_proj": "feed_forward.w2"}
         | dict.fromkeys(("b_proj", "c_proj", "x_proj"), "conv.in_proj")
         | {"conv": "conv.conv", "out_proj": "conv.out_proj"},
-        legacy=(
-            *("tie_embedding", "num_heads", "conv_dim", "conv_dim_out", "conv_use_xavier_init"),
-            *("block_dim", "block_ff_dim", "block_norm_eps"),
-            *("block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init"),
-        ),
-        assumed={"block_use_swiglu": True, "use_pos_enc": True},
         mixers={"conv": "convolution"},
         translate=_lfm2,
     ),
@@ -156,26 +144,23 @@ FAMILIES = {
     "granitemoehybrid": Family(
         modules=dict.fromkeys(("gate_proj", "up_proj"), "shared_mlp.input_linear")
         | {"down_proj": "shared_mlp.output_linear"},
-        legacy=("init_method", "layers_block_type"),
-        assumed={"normalization_function": "rmsnorm"},
         translate=_granite_4,
     ),
-    "gemma": Family(norms_from_one=True, scaled_embedding=True, legacy=("hidden_activation",)),
+    "gemma": Family(norms_from_one=True, scaled_embedding=True, refused=_BOTH_WAYS),
     "gemma2": Family(
         {"output_norms": True},
         _OUTPUT_NORMS,
         norms_from_one=True,
         scaled_embedding=True,
-        legacy=("hidden_act", "sliding_window_size"),
+        refused=_BOTH_WAYS,
     ),
     "gemma3_text": Family(
         {"output_norms": True, "qk_norm": True},
         _OUTPUT_NORMS,
         norms_from_one=True,
         scaled_embedding=True,
-        legacy=("rope_local_base_freq", "sliding_window_pattern"),
         # transformers doesn't apply this cap and Google's code does, so a model with one is ambiguous.
-        refused=("use_bidirectional_attention", "attn_logit_softcapping"),
+        refused=(*_BOTH_WAYS, "attn_logit_softcapping"),
     ),
     "gemma4_text": Family(
         {"output_norms": True, "qk_norm": True, "value_norm": True, "layer_scales": True},
@@ -186,7 +171,6 @@ FAMILIES = {
             "ple_out_norm": "post_per_layer_input_norm",
         },
         scaled_embedding=True,
-        legacy=("global_head_dim", "num_global_key_value_heads", "per_layer_config"),
         refused=("attention_k_eq_v",),
         translate=_gemma_4,
     ),

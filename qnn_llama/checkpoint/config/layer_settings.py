@@ -34,9 +34,11 @@ def read_layers(
         if others := own.keys() - _OWN_SIZES.values():
             raise ValueError(f"per_layer_config may set only sizes, and sets {', '.join(sorted(others))}")
         sizes = {ours: positive(own, theirs) for ours, theirs in _OWN_SIZES.items()}
-        parameters = settings["rope_parameters"].get(kind, settings["rope_parameters"])
+        parameters = dict(settings["rope_parameters"].get(kind, settings["rope_parameters"]))
+        if parameters["rope_type"] == "default" and not family.partial_rope:  # its own code turns whole heads
+            parameters.pop("partial_rotary_factor", None)
         size = sizes["head_dim"] or head_dim
-        rope = read_rope(parameters, size, settings["max_position_embeddings"], family.rope_extras)
+        rope = read_rope(parameters, size, settings, family.rope_extras)
         if rope.dim != size and not family.partial_rope:
             raise ValueError(f"{settings['model_type']} models have no partial_rotary_factor")
         number = ropes.setdefault(rope, len(ropes)) if turns else None

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Collection
 
+from qnn_llama.checkpoint.config.reads import model_reads
 from qnn_llama.checkpoint.config.settings import Settings, refuse_settings
 from qnn_llama.errors import CheckpointError
 from qnn_llama.model.config import Rope
 
 _TRAINED = "original_max_position_embeddings"
 _PER_CHANNEL = ("short_factor", "long_factor")
-_COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned", _TRAINED}
+_COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor", _TRAINED}
 _KINDS = {
     "default": set(),
     "linear": {"factor"},
@@ -20,16 +21,17 @@ _KINDS = {
 }
 
 
-def read_rope(parameters: Settings, head_dim: int, max_positions: int, extras: Collection[str] = ()) -> Rope:
-    """`extras` are the parameters that only the model's own family has."""
+def read_rope(parameters: Settings, head_dim: int, settings: Settings, extras: Collection[str]) -> Rope:
+    """`settings` are the whole model's. `extras` are the parameters that only its family has."""
     kind = parameters["rope_type"]
     if kind not in _KINDS:
         raise CheckpointError(f"The RoPE type {kind!r} isn't supported. These are: {', '.join(_KINDS)}.")
-    refuse_settings(parameters, parameters.keys() - _COMMON - _KINDS[kind] - {*extras}, f"The {kind} RoPE")
+    if others := parameters.keys() - _COMMON.union(extras, *_KINDS.values()):  # one kind reads no other's
+        refuse_settings(parameters, others & model_reads(settings["config_class"]).rope, f"The {kind} RoPE")
     given = {key: parameters[key] for key in _KINDS[kind] if parameters.get(key) is not None}
     if kind in ("llama3", "yarn", "longrope"):
         given[_TRAINED] = int(parameters[_TRAINED])
-        given.setdefault("factor", max_positions / given[_TRAINED])
+        given.setdefault("factor", settings["max_position_embeddings"] / given[_TRAINED])
     if kind == "yarn":
         mscales = given.pop("mscale", None), given.pop("mscale_all_dim", None)
         given.setdefault("attention_factor", _yarn_gain(given["factor"], *mscales))
@@ -37,7 +39,7 @@ def read_rope(parameters: Settings, head_dim: int, max_positions: int, extras: C
         growth = math.log(max(given["factor"], 1)) / math.log(given[_TRAINED])
         given.setdefault("attention_factor", math.sqrt(1 + growth))
         given |= {key: tuple(map(float, given[key])) for key in _PER_CHANNEL}
-    if beta := parameters.get("llama_4_scaling_beta"):
+    if "llama_4_scaling_beta" in extras and (beta := parameters.get("llama_4_scaling_beta")):
         given |= {"query_growth": beta, _TRAINED: int(parameters[_TRAINED])}
     given |= {key: float(given[key]) for key in given.keys() - {_TRAINED, "truncate", *_PER_CHANNEL}}
     dim = int(head_dim * (parameters.get("partial_rotary_factor") or 1))

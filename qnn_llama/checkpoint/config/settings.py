@@ -12,6 +12,10 @@ from qnn_llama.errors import CheckpointError, QnnLlamaError
 Settings = dict[str, Any]
 
 MAX_SETTINGS_BYTES = 64 * 2**20
+FROM_MLX = (
+    "Give the folder that `mlx_lm.fuse --dequantize` writes for an adapter, "
+    "or `mlx_lm.convert --dequantize` for a model."
+)
 _REMOVE_THEM = "If they don't change what the model computes, remove them."
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -18,9 +18,7 @@ WRAPPERS = {
     "qwen3_vl": "qwen3_vl_text",
     "smolvlm": "llama",
 }
-# Published text_configs carry these, which only ever concerned the image part or training.
-_NOT_FOR_TEXT = {"perceiver_config", "pixel_shuffle_factor", "use_resampler", "neftune_noise_alpha"}
-_ENCODERS = (
+ENCODERS = (
     *("vision_tower.", "vision_model.", "visual.", "embed_vision.", "image_newline"),
     *("multi_modal_projector.", "connector.", "audio_tower.", "embed_audio."),
 )
@@ -36,14 +34,14 @@ def text_settings(settings: Settings) -> Settings:
         return settings
     from transformers import CONFIG_MAPPING
 
-    text = {key: value for key, value in settings["text_config"].items() if key not in _NOT_FOR_TEXT}
+    text = dict(settings["text_config"])
     text.setdefault("model_type", WRAPPERS[settings["model_type"]])
     tied_by_default = getattr(CONFIG_MAPPING[settings["model_type"]], "tie_word_embeddings", False)
     if settings.get("tie_word_embeddings", tied_by_default):
         text["tie_word_embeddings"] = True
-    return text | {key: settings[key] for key in settings.keys() & {"quantization_config"}}
+    return text | {key: settings[key] for key in settings.keys() & {"quantization_config", "quantization"}}
 
 
 def belongs_to_encoder(settings: Settings, tensor: str) -> bool:
     """Whether the tensor of that name isn't the text model's."""
-    return is_wrapper(settings) and tensor.startswith(_ENCODERS)
+    return is_wrapper(settings) and tensor.startswith(ENCODERS)

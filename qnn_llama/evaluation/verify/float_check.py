@@ -24,7 +24,7 @@ def load_reference(checkpoint: Checkpoint) -> Any:
 
     path = Path(checkpoint.name)
     is_plain = (path / "config.json").is_file() and not (path / "adapter_config.json").exists()
-    if path.exists() and (checkpoint.params_file or not is_plain):
+    if checkpoint.from_mlx or (path.exists() and (checkpoint.params_file or not is_plain)):
         return "transformers doesn't read this checkpoint's format"
     needed = 6 * sum(map(math.prod, checkpoint.config.weight_shapes().values()))
     if needed > psutil.virtual_memory().available:
