@@ -11,6 +11,7 @@ from qnn_llama.errors import (
     ContextOverflow,
     EngineError,
     QnnLlamaError,
+    RuinedError,
     UnsupportedHost,
     UsageError,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "ContextOverflow",
     "EngineError",
     "QnnLlamaError",
+    "RuinedError",
     "UnsupportedHost",
     "UsageError",
     "adapt",

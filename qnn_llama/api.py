@@ -58,6 +58,7 @@ def export(
     adapter_rank: int | None = None,
     image_size: int | None = None,
     draft: File | None = None,
+    checkpoint: File | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """Quantize and compile `model` for some chips, and return the bundle's folder. docs/export.md has the options.
@@ -90,6 +91,7 @@ def export(
         adapter_rank=adapter_rank,
         image_size=image_size,
         draft=None if draft is None else _model_name(draft),
+        checkpoint=_model_name(checkpoint) if checkpoint else None,
     )
     if packed := next((each for each in (model, draft) if each and is_pack(user_path(each))), None):
         raise UsageError(
@@ -118,11 +120,12 @@ def adapt(
     check_torch("adapt")
 
     from qnn_llama.evaluation.quality.reference import source_checkpoint
-    from qnn_llama.pipeline.adapters import Lora, add_adapter
+    from qnn_llama.pipeline.adapters import Lora, add_adapter, refuse_ruined
 
-    lora, base = Lora.open(str(adapter)), source_checkpoint(opened, checkpoint)
+    base = source_checkpoint(opened, checkpoint)
+    lora = Lora.open(str(adapter), base, "checkpoint" if checkpoint else None)
     lora.check_fits(base, opened.layout.adapter_rank, shlex.quote(str(bundle)))
-    return add_adapter(opened, name, lora, base, _paths(calib), progress or Progress())
+    return refuse_ruined(add_adapter(opened, name, lora, base, _paths(calib), progress or Progress()))
 
 
 def load(
@@ -170,7 +173,7 @@ def load(
         from qnn_llama.checkpoint import open_checkpoint
         from qnn_llama.runner.engines.pytorch import float_engine
 
-        source = open_checkpoint(path, params=_path(params), tokenizer=_path(tokenizer))
+        source = open_checkpoint(path, params=_path(params), tokenizer=_path(tokenizer), base=checkpoint)
         contexts = default_contexts(source.config) if context is None else _contexts(context)
         opened = float_engine(source, default_shapes(contexts, prefill))
         return HostModel(opened, source.tokenizer, kv_updater, time.perf_counter() - started)

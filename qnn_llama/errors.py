@@ -1,5 +1,7 @@
 """Every error that a user can cause or meet. Each message names the cause and the remedy."""
 
+from pathlib import Path
+
 
 class QnnLlamaError(Exception):
     """Base of all errors raised by qnn-llama."""
@@ -15,6 +17,14 @@ class CheckpointError(QnnLlamaError):
 
 class BundleError(QnnLlamaError):
     """A bundle is missing, damaged, or can't be written."""
+
+
+class RuinedError(QnnLlamaError):
+    """Quantizing ruined a model or an adapter. What was made is kept at `path`, to be examined."""
+
+    def __init__(self, message: str, path: Path | None = None) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class UnsupportedHost(QnnLlamaError):

@@ -7,6 +7,7 @@ Bundles are kept in WORK, and one that is there already is scored again without 
 """
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -46,7 +47,8 @@ def main() -> None:
         scheme, effort = row.split(":")
         path = options.work / f"{scheme}-{effort}"
         if not is_bundle(path):
-            qnn_llama.export(options.model, soc="SM8650", ptq=scheme, effort=effort, output=path)
+            with suppress(qnn_llama.RuinedError):  # its figures are wanted too
+                qnn_llama.export(options.model, soc="SM8650", ptq=scheme, effort=effort, output=path)
         quality = qnn_llama.evaluate(path, text=options.text)
         cells = [
             f"KL {quality.kl:.4f}",

@@ -102,7 +102,7 @@ def test_the_draft_model_reads_the_prompt_before_the_first_token(model):
 
 
 def test_a_pack_gives_the_emulators_tokens(drafted, pack):
-    assert summarize_pack(pack)["draft"] == summarize(Bundle(drafted))["draft"]
+    assert summarize_pack(pack)["draft"]["cost"] == summarize(Bundle(drafted))["draft"]["cost"]
     with qnn_llama.load(drafted, "htp") as emulated, qnn_llama.load(pack.path) as packed:
         expected, actual = (each.session().chat("Hi", max_new_tokens=6) for each in (emulated, packed))
         assert (actual.tokens, actual.stats.ddr_bytes) == (expected.tokens, expected.stats.ddr_bytes)

@@ -1,6 +1,7 @@
 """Adapter files: the codes that a LoRA feeds to the graphs' adapter ports. A bundle and a pack hold them alike."""
 
 import hashlib
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,10 +11,12 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
 
+from qnn_llama.bundle.manifest import Quality
 from qnn_llama.bundle.weights import save_arrays
 from qnn_llama.errors import BundleError, UsageError
 
 FOLDER, FORMAT, VERSION = "adapters", "qnn-llama adapter", "1"
+_SHIPPED = ("source_fingerprint", "quality", "own_quality")
 AdapterCodes = dict[str, NDArray[Any]]  # by Port.source
 
 
@@ -48,6 +51,15 @@ class Adapters:
             raise BundleError(f"{path} was made for another export's weights. {remedy}")
         return metadata
 
+    def qualities(self, name: str) -> tuple[Quality | None, Quality | None]:
+        """On general text and on the user's data, as far as the file has them."""
+        metadata = read_metadata(self.path(name))
+        try:
+            general, own = (json.loads(metadata.get(key, "null")) for key in ("quality", "own_quality"))
+            return general and Quality(**general), own and Quality(**own)
+        except (ValueError, TypeError):
+            return None, None
+
     def load(self, name: str) -> AdapterCodes:
         expected, codes = self.metadata(name).get("sha256"), load_file(self.path(name))
         if tensors_checksum(codes) != expected:
@@ -66,8 +78,8 @@ class Adapters:
         save_arrays(self.path(name), codes, {**facts, **header, "sha256": tensors_checksum(codes)})
 
     def ship(self, name: str, target: "Adapters") -> None:
-        """Copies it without the note of where its LoRA lay on this machine. No checksum covers that."""
-        facts = {key: value for key, value in self.metadata(name).items() if key != "source"}
+        """Copies it without the notes of where its LoRA and base lay on this machine. No checksum covers those."""
+        facts = {key: value for key, value in self.metadata(name).items() if key in _SHIPPED}
         target.save(name, self.load(name), facts)
 
 

@@ -115,6 +115,7 @@ class Source:
     tokenizer_file: str | None = None
     multipliers: tuple[float, ...] | None = None  # Checkpoint.multipliers; None if they weren't recorded
     image_size: int | None = None  # as export was given it
+    base: str | None = None  # Checkpoint.base
 
 
 @dataclass(frozen=True)

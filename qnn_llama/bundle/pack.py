@@ -54,6 +54,7 @@ class PackManifest:
     files: dict[str, FileRecord]
     draft: Draft | None = None
     checks: tuple[TextCheck, ...] = ()
+    ruin: str | None = None  # the finding, if quantizing ruined the model
 
 
 _ADAPTER = TypeAdapter(PackManifest)

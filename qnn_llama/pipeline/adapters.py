@@ -1,11 +1,13 @@
 """Adds a LoRA to a bundle with no compiling: checks that it fits, quantizes it, and measures the result."""
 
 import json
+import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -14,14 +16,17 @@ from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.manifest import Quality
 from qnn_llama.checkpoint import Checkpoint, open_checkpoint
 from qnn_llama.checkpoint.config.settings import listing
+from qnn_llama.checkpoint.config.wrappers import ENCODERS
 from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, weight_files
+from qnn_llama.checkpoint.formats import BaseUnavailable
 from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.lora import read_adapter_settings
-from qnn_llama.checkpoint.weights import list_weights
+from qnn_llama.checkpoint.weights import Stored, list_weights
 from qnn_llama.data import sequences
 from qnn_llama.data.documents import built_in_calibration
-from qnn_llama.errors import BundleError, CheckpointError, UsageError
+from qnn_llama.errors import BundleError, CheckpointError, RuinedError, UsageError
 from qnn_llama.evaluation.quality.streaming import Simulation, held_out_samples, measure
+from qnn_llama.evaluation.quality.verdict import ruin, ruin_sentence
 from qnn_llama.model.config import EMBEDDING, HEAD
 from qnn_llama.model.pytorch.samples import Sample, vocabulary_blocks
 from qnn_llama.progress import Progress
@@ -31,7 +36,10 @@ from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_s
 from qnn_llama.text.tokenizer import Tokenizer
 
 _CALIBRATION_TOKENS, _MEASURED_SAMPLES = 1024, 2
+ADAPTER_REMEDY = "Export it as a model of its own, or give the bundle a wider --ptq."
 _SWAPPABLE = re.compile(r"layers\.\d+\..*\.lora_[AB]\.weight")
+# How the user named the base: with --checkpoint, as the model to export, or not at all.
+Told = Literal["checkpoint", "model", None]
 
 
 @dataclass(frozen=True)
@@ -53,21 +61,25 @@ class Lora:
     rank: int
 
     @classmethod
-    def open(cls, source: str) -> "Lora":
+    def open(cls, source: str, base: Checkpoint, told: Told) -> "Lora":
+        """It is merged into the model that it names, for `check_fits` to compare, unless `told` lets in `base`."""
         file = weight_files(locate(source))[0]
         if file.stem != "adapter_model":
             raise CheckpointError(
                 f"{source} isn't a PEFT adapter. Give the folder that has {ADAPTER_CONFIG}."
             )
-        read_adapter_settings(file.with_name(ADAPTER_CONFIG))
+        named = str(read_adapter_settings(file.with_name(ADAPTER_CONFIG)).get("base_model_name_or_path"))
         tensors = list_weights([file])
-        if others := [name for name in tensors if not _SWAPPABLE.fullmatch(name)]:
-            raise CheckpointError(
-                f"{source} can't be swapped at run time, which takes plain LoRA on the layers' matrices. It also "
-                f"has {listing(others, 3)}. Export it as a model of its own: `qnn-llama export {source}`."
-            )
-        merged = open_checkpoint(source, image_size=0)
-        return cls(merged, rank=max(min(tensor.shape) for tensor in tensors.values()))
+        _check_swappable(source, tensors, sees=base.encoder is not None)
+        stands_in = told == "checkpoint" and not os.path.lexists(named)  # so nothing is downloaded
+        try:
+            merged = open_checkpoint(source, image_size=0, base=base if stands_in else None)
+        except BaseUnavailable:
+            if not told:
+                raise
+            merged = open_checkpoint(source, image_size=0, base=base)
+        ranks = (min(tensor.shape) for name, tensor in tensors.items() if _SWAPPABLE.fullmatch(name))
+        return cls(merged, max(ranks))
 
     def check_fits(self, base: Checkpoint, rank: int, exported_from: str) -> None:
         name, ours = self.merged.name, self.merged
@@ -86,6 +98,32 @@ class Lora:
                 f"{name} has a chat template of its own, and all adapters of a bundle share one. Export the base "
                 f"with --tokenizer {name}, or export the adapter as a model of its own."
             )
+
+
+def _check_swappable(source: str, tensors: Mapping[str, Stored], sees: bool) -> None:
+    """An encoder that was left out needs no adapter. Nor does one that training on text never moved from zero."""
+    others = [name for name in tensors if not _SWAPPABLE.fullmatch(name)]
+    changing = [
+        name for name in others if (sees or not name.startswith(ENCODERS)) and not _is_idle(name, tensors)
+    ]
+    if len(others) == len(tensors):
+        raise CheckpointError(
+            f"{source} has no LoRA on the layers' matrices, only {listing(others, 3)}. "
+            f"Export it as a model of its own: `qnn-llama export {source}`."
+        )
+    if changing:
+        only_images = all(name.startswith(ENCODERS) for name in changing)
+        raise CheckpointError(
+            f"{source} can't be swapped at run time, which takes plain LoRA on the layers' matrices. It also "
+            f"has {listing(changing, 3)}. Export it as a model of its own: `qnn-llama export {source}`."
+            + only_images
+            * " To swap it for text alone, export its base with --image-size 0."
+        )
+
+
+def _is_idle(name: str, tensors: Mapping[str, Stored]) -> bool:
+    second = tensors.get(name.replace(".lora_A.", ".lora_B."))
+    return bool(second and ".lora_B." in second.key and not second.read(0, second.shape[0]).any())
 
 
 @torch.no_grad()
@@ -113,12 +151,31 @@ def add_adapter(
 
     quality = measured(f"Measuring the adapter {name}", held_out_samples(config, tokenizer))
     own_quality = measured("Measuring it on your data", list(map(Sample, held_out))) if held_out else None
-    facts = {"source": lora.merged.name, "source_fingerprint": lora.merged.fingerprint}
-    bundle.adapters.save(name, quantizer.codes, facts | {"quality": json.dumps(asdict(quality))})
     warnings = _warnings(name, quantizer.excesses)
     for note in (*own_data.notes, *warnings):
         progress.note(note)
+    earlier = bundle.adapters.qualities(name)
+    if (finding := ruin(quality, own_quality)) and earlier[0] and not ruin(*earlier):
+        raise RuinedError(
+            f"{ruin_sentence(f'the adapter {name}', finding)} {ADAPTER_REMEDY} The earlier adapter of that name "
+            "stays in its place: to keep this one too, give it another --name."
+        )
+    facts = {"source": lora.merged.name, "source_fingerprint": lora.merged.fingerprint}
+    facts |= {"base": lora.merged.base} if lora.merged.base else {}
+    figures = {"quality": quality, "own_quality": own_quality}
+    facts |= {key: json.dumps(asdict(each)) for key, each in figures.items() if each}
+    bundle.adapters.save(name, quantizer.codes, facts)
     return Adaptation(name, bundle.adapters.path(name), quality, warnings, own_quality)
+
+
+def refuse_ruined(made: Adaptation) -> Adaptation:
+    if finding := ruin(made.quality, made.own_quality):
+        raise RuinedError(
+            f"{ruin_sentence(f'the adapter {made.name}', finding)} {ADAPTER_REMEDY} It is kept as {made.file}, "
+            "and `pack` refuses the bundle without --force until you delete that.",
+            made.file,
+        )
+    return made
 
 
 def keep_adapters(earlier: Path, bundle: Bundle) -> list[str]:

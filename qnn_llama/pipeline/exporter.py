@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,13 +18,15 @@ from qnn_llama.bundle.manifest import (
     Quality,
     StageError,
     file_records,
+    read_manifest,
     write_manifest,
 )
 from qnn_llama.bundle.weights import load_weights
 from qnn_llama.checkpoint import Checkpoint
-from qnn_llama.errors import BundleError
+from qnn_llama.errors import BundleError, CheckpointError, RuinedError
 from qnn_llama.evaluation.quality.reference import source_checkpoint
 from qnn_llama.evaluation.quality.streaming import Simulation, held_out_samples, measure
+from qnn_llama.evaluation.quality.verdict import remedy, ruin, ruin_sentence
 from qnn_llama.evaluation.report.page import write_report
 from qnn_llama.files import write_text
 from qnn_llama.htp.compiler import qairt_version, unshared_note
@@ -33,7 +36,7 @@ from qnn_llama.memory import release_freed_memory
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.layout import default_contexts, default_shapes
 from qnn_llama.pipeline import sizing
-from qnn_llama.pipeline.adapters import Lora, add_adapter, keep_adapters
+from qnn_llama.pipeline.adapters import ADAPTER_REMEDY, Lora, Told, add_adapter, keep_adapters
 from qnn_llama.pipeline.cores import SharedCores
 from qnn_llama.pipeline.drafts import check_can_draft, draft_cost, draft_request, place_draft
 from qnn_llama.pipeline.origins import open_origin
@@ -60,7 +63,10 @@ class Export:
         check_destination(self._output)
         self._oldest = min(request.chips, key=lambda chip: chip.hexagon)  # all chips get the same encodings
         self._recipe = fit_to_chip(origin.config, origin.recipe, self._oldest, request.cache_bits)
-        self._loras = {name: Lora.open(source) for name, source in request.adapters.items()}
+        told: Told = "checkpoint" if request.checkpoint else "model" if origin.checkpoint else None
+        if request.checkpoint:
+            progress.note(f"Using the checkpoint {self._base.base or self._base.name}.")
+        self._loras = {name: Lora.open(source, self._base, told) for name, source in request.adapters.items()}
         earlier = origin.earlier.layout.shapes if origin.earlier else ()
         if origin.config.encoder:
             check_encoder_fits(self._oldest, self._recipe)
@@ -93,22 +99,38 @@ class Export:
 
     @cached_property
     def _base(self) -> Checkpoint:
-        return self._origin.checkpoint or source_checkpoint(Bundle(self._request.model))
+        return self._origin.checkpoint or source_checkpoint(
+            Bundle(self._request.model), self._request.checkpoint
+        )
 
     def run(self) -> Path:
+        path, ruined = self._make()
+        if self._request.report:
+            write_report(Bundle(path), self._request.report, self._progress)
+        if ruined:
+            kept = f", and the earlier one in {self._output}" * (path != self._output)
+            raise RuinedError(f"{ruined} The bundle is kept in {path}{kept}.", path)
+        return path
+
+    def _make(self) -> tuple[Path, str]:
+        """The bundle, and what is ruined in it. A ruined one never takes the place of a sound one."""
         self._announce()
         try:
             with staged(self._output, self._origin.key) as staging:
                 self._build(staging)
-                self._add_adapters(Bundle(staging.bundle))
+                bundle = Bundle(staging.bundle)
+                self._add_adapters(bundle)
+                ruined = self._ruined(bundle)
+                if ruined and _is_sound(self._output):
+                    raise RuinedError(ruined, staging.bundle)
+        except RuinedError as error:
+            return error.path or self._output, str(error)
         except OSError as error:
             raise BundleError(
                 f"Can't write {self._output}: {error}. Finished steps and any earlier bundle are kept: "
                 "make room or mend the cause, and run the same export again."
             ) from error
-        if self._request.report:
-            write_report(Bundle(self._output), self._request.report, self._progress)
-        return self._output
+        return self._output, ruined
 
     def _announce(self) -> None:
         origin, chips, layout, note = self._origin, self._request.chips, self._layout, self._progress.note
@@ -176,18 +198,35 @@ class Export:
         shutil.rmtree(folder / DRAFT_FOLDER, ignore_errors=True)  # an interrupted export may have had another
         if self._draft is None:
             return None
-        place_draft(self._draft.run(), folder)
+        path, ruined = self._draft._make()
+        if ruined:
+            self._progress.note(
+                "Warning: quantizing ruined the draft model. Replies are the same, but slower."
+            )
+        place_draft(path, folder)
         return Draft(self._draft._origin.name, draft_cost(self._draft._origin, self._origin, self._layout))
 
     def _add_adapters(self, bundle: Bundle) -> None:
         calib, progress = self._request.quantization.calib, self._progress
         for name, lora in self._loras.items():
+            if lora.merged.base:
+                progress.note(
+                    f"The adapter {name} names a base that isn't here, and is added to {self._base.name}."
+                )
             made = add_adapter(bundle, name, lora, self._base, calib, progress)
             own = f", and {made.own_quality.kl:.4f} on your data" if made.own_quality else ""
             progress.note(f"With the adapter {name}, KL from float is {made.quality.kl:.4f}{own}.")
-        for earlier in {Path(self._request.model), self._output}:
+        for earlier in dict.fromkeys((Path(self._request.model), self._output)):
             for name in keep_adapters(earlier, bundle):
                 progress.note(f"The adapter {name} doesn't fit the new graphs. Add it again with `adapt`.")
+
+    def _ruined(self, bundle: Bundle) -> str:
+        manifest = bundle.manifest
+        if finding := ruin(manifest.quality, manifest.own_quality):
+            return f"{ruin_sentence('the model', finding)} {remedy(manifest.own_quality)}"
+        findings = {name: ruin(*bundle.adapters.qualities(name)) for name in self._loras}
+        sentences = [ruin_sentence(f"the adapter {name}", text) for name, text in findings.items() if text]
+        return " ".join([*sentences, ADAPTER_REMEDY]) if sentences else ""
 
     def _compile_and_measure(self, build: Build, staging: Staging) -> tuple[tuple[Binary, ...], Measured]:
         if host_problem():
@@ -203,11 +242,24 @@ class Export:
 
     def _quality(self, build: Build, folder: Path, cores: SharedCores) -> Measured:
         origin, earlier = self._origin, self._origin.earlier
-        if earlier and earlier.encodings == build.encodings and earlier.manifest.quality:
-            return earlier.manifest.quality, earlier.manifest.stage_errors, earlier.manifest.own_quality
-        if origin.checkpoint is None:
+        known: Measured = (None, (), None)
+        if earlier:
+            known = earlier.manifest.quality, earlier.manifest.stage_errors, earlier.manifest.own_quality
+        if earlier and earlier.encodings == build.encodings and known[0]:
+            return known
+        checkpoint = None
+        with suppress(CheckpointError):  # a bundle compiles without its checkpoint
+            checkpoint = self._base
+        # Where a bundle's figures can't be measured anew, those that showed ruin still stand.
+        if (
+            not origin.checkpoint
+            and (known[2] or not checkpoint)
+            and (ruin(known[0], None) or ruin(None, known[2]))
+        ):
+            return known
+        if checkpoint is None:
             return None, (), None
-        model = TransformedModel(origin.checkpoint, load_settings(folder / files.TRANSFORMS_FILE))
+        model = TransformedModel(checkpoint, load_settings(folder / files.TRANSFORMS_FILE))
         simulation = Simulation(origin.config, lambda name: load_weights(folder / name), build.encodings)
         samples = held_out_samples(origin.config, Tokenizer(origin.tokenizer))
         advance = self._progress.stage("Measuring quality", len(origin.config.layers) + 1)
@@ -216,6 +268,14 @@ class Export:
             return *general, None
         advance = self._progress.stage("Measuring quality on your data", len(origin.config.layers) + 1)
         return *general, measure(model, simulation, origin.own_samples, cores.adjusting(advance))[0]
+
+
+def _is_sound(bundle: Path) -> bool:
+    try:
+        manifest = read_manifest(bundle)
+    except BundleError:
+        return False
+    return not ruin(manifest.quality, manifest.own_quality)
 
 
 def _records_folder(build: Build, staging: Staging) -> Path:

@@ -37,8 +37,17 @@ class FromCheckpoint:
         self.ptq, self._effort = asked.ptq or DEFAULT_SCHEME, asked.effort or DEFAULT_EFFORT
         rules, own_data = asked.rules(), OwnData.read(asked.calib)
         self.checkpoint = open_checkpoint(
-            request.model, params=request.params, tokenizer=request.tokenizer, image_size=request.image_size
+            request.model,
+            params=request.params,
+            tokenizer=request.tokenizer,
+            image_size=request.image_size,
+            base=request.checkpoint,
         )
+        if request.checkpoint and not self.checkpoint.base:
+            raise UsageError(
+                f"--checkpoint names an adapter's base or a bundle's checkpoint, and {request.model} is a whole "
+                "model. Leave it out."
+            )
         self._image_size = request.image_size
         self.name, self.config = self.checkpoint.name, self.checkpoint.config
         if self.checkpoint.tokenizer is None:
@@ -91,6 +100,7 @@ class FromCheckpoint:
             tokenizer_file=str(checkpoint.tokenizer_file) if checkpoint.tokenizer_file else None,
             multipliers=checkpoint.multipliers,
             image_size=self._image_size,
+            base=checkpoint.base,
         )
 
     def write_weights(self, staging: Staging, output: Path, progress: Progress) -> Weights:

@@ -63,6 +63,7 @@ class ExportRequest:
     adapters: dict[str, str] = field(default_factory=dict)  # each one's source, by name
     adapter_rank: int | None = None
     image_size: int | None = None
+    checkpoint: str | None = None  # the base of a model that is an adapter, or a bundle's moved checkpoint
     draft: str | None = None  # "" for none, even if the model is a bundle that has one
 
     def check(self) -> None:

@@ -69,7 +69,7 @@ def test_a_ruined_model_is_announced_and_fails_verify(command, tmp_path):
     code, _, err = command(
         "export", source, "--soc", "SM8650", "--ptq", "16a4w", "--context", "32", "-o", tmp_path / "b"
     )
-    assert code == 0 and "RUINED" in err
+    assert code == 1 and "RUINED" in err
     code, out, _ = command("verify", tmp_path / "b", "--json")
     assert code == 1 and json.loads(out)["first_failure"]["stage"] == "sim"
 

@@ -1,6 +1,8 @@
 """Adapters that are swapped at run time, against PEFT."""
 
 import json
+import os
+import re
 import shutil
 from contextlib import closing
 
@@ -10,13 +12,18 @@ import pytest
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
+from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.cli import main
 from qnn_llama.model.steps import CacheView, Step
 from qnn_llama.pipeline import exporter
+from qnn_llama.pipeline.adapters import Lora
 from support import tiny
 from support.adapters import save_lora
+from support.checkpoints import edit_json
 from support.logits import kl, some_ids
 from support.serving import serving
+from support.vision import save_seeing_model
+from support.wrapped import WRAPPED, save_as_published, wrapped
 
 IDS = some_ids(16)
 SIZES = {"context": 64, "prefill": 16}
@@ -103,6 +110,61 @@ def test_an_adapter_costs_no_quality_in_any_family_or_scheme(family, ptq, no_com
         )
 
 
+# ALL_FAMILIES=1 takes all.
+@pytest.mark.filterwarnings("ignore:You have passed exclude_modules")
+@pytest.mark.parametrize("model_type", WRAPPED if os.getenv("ALL_FAMILIES") else ["gemma3", "qwen3_5"])
+def test_an_adapter_of_a_multimodal_model_is_swapped_into_its_text_model(model_type, no_compiler, tmp_path):
+    whole = wrapped(model_type)
+    base = save_as_published(tmp_path / "base", whole)
+    some = r".*language_model.*[qv]_proj" if model_type == "gemma4" else ["q_proj", "v_proj"]
+    # That matrix is folded into Gemma 4's embedding.
+    targets = {"all": {"exclude_modules": ["per_layer_model_projection"]}, "some": {"target_modules": some}}
+    made = {name: save_lora(tmp_path / name, whole, base, strength=0.1, **targets[name]) for name in targets}
+    options = {"ptq": "16a16w", "adapter": {name: tmp_path / name for name in made}, **SIZES}
+    with qnn_llama.load(qnn_llama.export(base, soc="SM8650", output=tmp_path / "b", **options)) as model:
+        for name, peft_model in made.items():
+            expected = tiny.reference_logits(peft_model, IDS)
+            assert kl(expected, logits(model, name)) < kl(expected, logits(model, None)) / 100
+
+
+def test_a_bundle_that_sees_takes_only_adapters_that_leave_its_encoder_as_it_is(tmp_path):
+    model, _ = save_seeing_model(tmp_path / "base", "smolvlm")
+    seeing, blind = (open_checkpoint(tmp_path / "base", image_size=size) for size in (None, 0))
+    adapted = save_lora(lora := tmp_path / "lora", model, tmp_path / "base")
+    assert Lora.open(str(lora), blind, None).rank == 4
+    with pytest.raises(qnn_llama.CheckpointError, match="--image-size 0"):
+        Lora.open(str(lora), seeing, None)
+    for name, parameter in adapted.named_parameters():  # as after training on text alone
+        if "lora_B" in name and "text_model" not in name:
+            parameter.data.zero_()
+    adapted.save_pretrained(lora)
+    assert Lora.open(str(lora), seeing, None).rank == 4
+
+
+@pytest.mark.parametrize("quantized_copy", [False, True])
+def test_an_adapter_that_names_another_copy_is_added_to_the_base_given(
+    copy, loras, checkpoint, no_compiler, quantized_copy, tmp_path, capsys
+):
+    lora, named = shutil.copytree(loras[0] / "all", tmp_path / "lora"), tmp_path / "tiny-bnb-4bit"
+    edit_json(lora / "adapter_config.json", base_model_name_or_path=str(named))
+    if quantized_copy:
+        edit_json(
+            shutil.copytree(checkpoint, named) / "config.json", quantization_config={"load_in_4bit": True}
+        )
+    assert command("adapt", copy, lora, "--name", "new") == 1 and "--checkpoint" in capsys.readouterr().err
+    assert command("adapt", copy, lora, "--name", "new", "--checkpoint", checkpoint) == 0
+    given = (
+        {"adapter": {"new": lora}, "model": checkpoint}
+        if quantized_copy
+        else {"model": lora, "checkpoint": checkpoint}
+    )
+    exported = qnn_llama.export(**given, soc="SM8650", output=tmp_path / "b", **SIZES)
+    for bundle, name in ((copy, "new"), (exported, "new" if quantized_copy else None)):
+        with qnn_llama.load(bundle) as model:
+            assert kl(loras[1]["all"], logits(model, name)) < 0.002
+        assert qnn_llama.evaluate(bundle, adapter=name, windows=1, window=32).kl < 0.002
+
+
 @pytest.mark.htp
 def test_a_bundle_without_the_option_has_no_adapter_ports(bundle, loras):
     graphs = [graph for binary in Bundle(bundle).binaries for graph in binary.graphs]
@@ -129,19 +191,33 @@ def test_an_adapter_that_does_not_fit_is_refused(copy, reference, checkpoint, tm
 
 
 @pytest.mark.parametrize("changed", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight"])
-def test_an_adapter_of_another_base_is_refused(copy, tmp_path, changed):
+def test_an_adapter_of_another_base_is_refused(copy, checkpoint, tmp_path, changed):
     other = tiny.tiny_model()
     other.get_parameter(changed).data.mul_(1.01)
     save_lora(tmp_path / "lora", other, tiny.save_checkpoint(tmp_path / "other", other))
     with pytest.raises(qnn_llama.CheckpointError, match="another base"):
-        qnn_llama.adapt(copy, tmp_path / "lora", name="new")
+        qnn_llama.adapt(copy, tmp_path / "lora", name="new", checkpoint=checkpoint)
 
 
-def test_an_adapter_that_leaves_the_ranges_gets_a_warning(copy, loras, reference, checkpoint, tmp_path):
+@pytest.mark.htp
+def test_a_ruined_adapter_fails_and_replaces_no_sound_one(
+    copy, loras, reference, checkpoint, tmp_path, capsys
+):
     assert qnn_llama.adapt(copy, loras[0] / "all", name="all").warnings == ()
     save_lora(tmp_path / "lora", reference, checkpoint, strength=3)
-    made = qnn_llama.adapt(copy, tmp_path / "lora", name="all")
-    assert "beyond the ranges" in made.warnings[0] and made.quality.kl > 0.1
+    before = Bundle(copy).adapters.checksums()
+    assert command("adapt", copy, tmp_path / "lora", "--name", "all") == 1
+    assert re.search(
+        r"beyond the ranges.*RUINED the adapter all.*earlier adapter", capsys.readouterr().err, re.S
+    )
+    assert Bundle(copy).adapters.checksums() == before
+    with pytest.raises(qnn_llama.RuinedError, match=r"kept as .*wild"):
+        qnn_llama.adapt(copy, tmp_path / "lora", name="wild")
+    packing = ("pack", copy, "--for", "app", "-o", tmp_path / "pack")
+    assert command(*packing) == 1 and re.search("adapter wild.*--force", capsys.readouterr().err)
+    assert command(*packing, "--force") == 0
+    capsys.readouterr()
+    assert command("show", tmp_path / "pack") == 0 and "RUINED the adapter wild" in capsys.readouterr().out
 
 
 def test_adapters_stay_while_they_fit_the_graphs(copy, no_compiler, tmp_path, capsys):

@@ -8,7 +8,7 @@ import typer
 
 import qnn_llama
 from qnn_llama.cli import output
-from qnn_llama.cli.output import AsJson, BundleFolder, MovedCheckpoint
+from qnn_llama.cli.output import AsJson, BundleFolder
 from qnn_llama.files import readable_size
 
 
@@ -21,7 +21,12 @@ def adapt(
     calib: Annotated[
         list[Path] | None, typer.Option(help="Rows of its task, to check ranges and quality on.")
     ] = None,
-    checkpoint: MovedCheckpoint = None,
+    checkpoint: Annotated[
+        str | None,
+        typer.Option(
+            metavar="BASE", help="The bundle's checkpoint, if it has moved or the LoRA names another copy."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a LoRA to a bundle that was exported with --adapter-rank. Nothing is compiled."""

@@ -33,6 +33,12 @@ def export(
     ] = None,
     params: Annotated[Path | None, typer.Option(help="params.json, if it lies apart.")] = None,
     tokenizer: Annotated[Path | None, typer.Option(help="The tokenizer's file, if it lies apart.")] = None,
+    checkpoint: Annotated[
+        str | None,
+        typer.Option(
+            metavar="BASE", help="An adapter's base model, or a bundle's checkpoint if it has moved."
+        ),
+    ] = None,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML report to this file.")] = None,
     adapter: Annotated[
         list[str] | None,

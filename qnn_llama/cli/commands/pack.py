@@ -14,7 +14,7 @@ from qnn_llama.cli.output import (
     print_facts,
     showing_progress,
 )
-from qnn_llama.errors import UsageError
+from qnn_llama.errors import RuinedError, UsageError
 from qnn_llama.files import user_path
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def pack(
     emulator: Annotated[bool, typer.Option("--emulator", help="Binaries that load on x86.")] = False,
     soc: Annotated[list[str] | None, typer.Option(help="Only these of the bundle's chips.")] = None,
     system: Annotated[str | None, typer.Option(help="For an app: a system prompt to cache ahead.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Pack it even if quantizing ruined it.")] = False,
     context: Annotated[int | None, _genie("One context, in place of the bundle's.")] = None,
     prefill: Annotated[int | None, _genie("Prompt tokens a call, if not the bundle's.")] = None,
     cache_bits: Annotated[int | None, _genie("8 narrows a 16-bit cache.")] = None,
@@ -50,6 +51,8 @@ def pack(
 
     output, opened = user_path(output), Bundle(bundle)
     chips = list(dict.fromkeys(map(find_chip, ",".join(soc or opened.socs).split(","))))
+    if not force:
+        _refuse_ruined(opened, with_adapters=runtime != "genie")
     if system is not None and runtime != "app":
         raise UsageError("Only a pack --for app keeps a system prompt. Put it in your app's prompts.")
     if runtime != "genie":
@@ -101,6 +104,17 @@ def pack(
             progress.note(f"{summary}\nRunning libGenie on the HTP emulator, which is slow.")
             result = generate_text(output, text, max_new_tokens or 32)
     print(result)
+
+
+def _refuse_ruined(bundle: "Bundle", with_adapters: bool) -> None:
+    from qnn_llama.evaluation.quality.verdict import ruin, ruins
+
+    model = ruin(bundle.manifest.quality, bundle.manifest.own_quality)
+    if (model or with_adapters) and (found := ruins(model, bundle.adapters)):
+        remedy = (
+            "Export it again with a wider --ptq" if model else f"Delete it from {bundle.path / 'adapters'}"
+        )
+        raise RuinedError(f"{' '.join(found)} {remedy}, or pack it as it is with --force.", bundle.path)
 
 
 def _pack_for_executorch(bundle: "Bundle", output: Path, chips: list["Chip"], emulator: bool) -> None:

@@ -20,7 +20,8 @@ def show(bundle: BundleFolder, as_json: AsJson = False) -> None:
         output.print_json(facts)
         return
     overview = _pack_overview(facts) if packed else _overview(facts)
-    output.print_facts(overview | {"Images": _images_line(facts["images"])} | output.device_lines(facts))
+    overview |= {"Ruined": " ".join(facts["ruined"]), "Images": _images_line(facts["images"])}
+    output.print_facts(overview | output.device_lines(facts))
     if facts["graphs"]:
         _print_traffic(facts["graphs"], facts["soc"], floors=not packed)
         _print_speed(facts["graphs"], facts["images"], facts["soc"])
@@ -67,7 +68,7 @@ def _pack_overview(facts: dict[str, Any]) -> dict[str, str]:
     chips = ", ".join(facts["socs"]) + facts["emulator"] * ", for the x86 emulator"
     system = "" if facts["system"] is None else repr(facts["system"])
     return {
-        "Pack of": facts["bundle"],
+        "Pack": facts["name"],
         "Chip": f"{chips}; QAIRT {facts['qairt_version']}",
         "System": system,
         **_speculation_lines(facts),

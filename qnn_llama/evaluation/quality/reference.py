@@ -15,7 +15,11 @@ def source_checkpoint(bundle: Bundle, given: str | Path | None = None) -> Checkp
     )
     try:
         checkpoint = open_checkpoint(
-            given or source.name, params=params, tokenizer=tokenizer, image_size=source.image_size
+            given or source.name,
+            params=params,
+            tokenizer=tokenizer,
+            image_size=source.image_size,
+            base=_unless_gone(source.base),
         )
     except CheckpointError as error:
         if given:
@@ -33,6 +37,10 @@ def source_checkpoint(bundle: Bundle, given: str | Path | None = None) -> Checkp
     return checkpoint
 
 
+def _unless_gone(model: str | None) -> str | None:
+    return None if model and Path(model).is_absolute() and not Path(model).exists() else model
+
+
 def check_adapter_name(bundle: Bundle, name: str | None) -> None:
     if name is not None and name not in (names := bundle.adapters.checksums()):
         remedy = f"Choose from {', '.join(names)}, or add" if names else "Add"
@@ -47,7 +55,11 @@ def float_checkpoint(bundle: Bundle, given: str | Path | None, adapter: str | No
     facts = bundle.adapters.metadata(adapter)
     remedy = f"Name the PEFT folder that the adapter {adapter} was made from with --checkpoint"
     try:
-        merged = open_checkpoint(given or facts.get("source", adapter))
+        merged = open_checkpoint(
+            given or facts.get("source", adapter),
+            image_size=bundle.manifest.source.image_size,
+            base=source_checkpoint(bundle, _unless_gone(facts["base"])) if "base" in facts else None,
+        )
     except CheckpointError as error:
         raise CheckpointError(f"{remedy}. {error}") from error
     if merged.fingerprint != facts["source_fingerprint"]:

@@ -1,5 +1,6 @@
 """What a measured KL divergence means for the user."""
 
+from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.manifest import Quality
 
 # On SmolLM2-135M, plain 4-bit rounding gives 0.8 and doubles the perplexity; llama.cpp's Q4_0 gives 0.22.
@@ -15,19 +16,40 @@ def is_ruined(quality: Quality) -> bool:
     return not quality.kl <= RUINED_KL  # NaN too
 
 
+def ruin(quality: Quality | None, own: Quality | None) -> str | None:
+    """The finding, if quantizing ruined a model. `own` is the quality on the user's data, which decides."""
+    judged = own or quality
+    return _finding(judged, own) if judged and is_ruined(judged) else None
+
+
+def ruins(model: str | None, adapters: Adapters) -> list[str]:
+    """A sentence for the model, if `model` is its `ruin`, and one for each adapter that is ruined."""
+    found = {f"the adapter {name}": ruin(*adapters.qualities(name)) for name in adapters.checksums()}
+    return [ruin_sentence(subject, text) for subject, text in ({"the model": model} | found).items() if text]
+
+
+def ruin_sentence(subject: str, finding: str) -> str:
+    return f"Quantizing RUINED {subject}: {finding}, so expect nonsense."
+
+
+def remedy(own: Quality | None) -> str:
+    data = "" if own else ", your own --calib data"
+    return f"Try --effort best{data} or a wider --ptq; `qnn-llama verify` names the worst layer."
+
+
 def warning(quality: Quality, own: Quality | None = None) -> str | None:
-    """`own` is the quality on the user's data, which counts first."""
     if own and own.kl <= DEGRADED_KL:
         note = (
             f"Warning: its KL from float is {own.kl:.2f} on your data, but {quality.kl:.2f} on general text, so "
             "answers on other subjects will be worse. If they matter, try --effort best or a wider --ptq."
         )
         return None if quality.kl <= DEGRADED_KL else note
-    judged, where, data = (own, " on your data", "") if own else (quality, "", ", your own --calib data")
-    finding = f"its KL from float is {judged.kl:.2f}{where}"
-    remedy = f"Try --effort best{data} or a wider --ptq; `qnn-llama verify` names the worst layer."
-    if is_ruined(judged):
-        return f"THIS MODEL IS RUINED: {finding}, so expect nonsense. {remedy}"
-    if judged.kl > DEGRADED_KL:
-        return f"Warning: {finding}, so answers will be noticeably worse. {remedy}"
+    if finding := ruin(quality, own):
+        return f"THIS MODEL IS RUINED: {finding}, so expect nonsense. {remedy(own)}"
+    if (own or quality).kl > DEGRADED_KL:
+        return f"Warning: {_finding(own or quality, own)}, so answers will be noticeably worse. {remedy(own)}"
     return None
+
+
+def _finding(judged: Quality, own: Quality | None) -> str:
+    return f"its KL from float is {judged.kl:.2f}{' on your data' if own else ''}"

@@ -9,6 +9,7 @@ from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.manifest import Binary, calls_bytes
 from qnn_llama.bundle.pack import Pack
 from qnn_llama.bundle.weights import encoder_file
+from qnn_llama.evaluation.quality.verdict import ruin, ruins
 from qnn_llama.evaluation.report.footprint import bundle_footprint, pack_footprint
 from qnn_llama.evaluation.report.timing import estimated_seconds
 from qnn_llama.evaluation.report.traffic import step_facts, step_traffic
@@ -47,6 +48,7 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "notes": list(made.notes),
         "quality": manifest.quality and {"engine": "sim", **asdict(manifest.quality)},
         "own_quality": manifest.own_quality and {"engine": "sim", **asdict(manifest.own_quality)},
+        "ruined": ruins(ruin(manifest.quality, manifest.own_quality), bundle.adapters),
         "export_seconds": manifest.export_seconds,
         "compiler_seconds": sum(binary.compiler_seconds for binary in manifest.binaries),
         "shards": len(bundle.layout.shards),
@@ -71,12 +73,13 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
     ]
     return {
         "path": str(pack.path),
-        "bundle": manifest.name,
+        "name": manifest.name,
         "soc": pack.socs[0],
         "socs": list(pack.socs),
         "qairt_version": manifest.qairt_version,
         "emulator": manifest.emulator,
         "system": manifest.system,
+        "ruined": ruins(manifest.ruin, pack.adapters),
         "speculation": _speculation(pack.plan),
         "draft": manifest.draft and asdict(manifest.draft),
         "images": _images(pack.plan, binaries, seconds),

@@ -16,6 +16,7 @@ from qnn_llama.bundle.older import OBSOLETE_IN_PACK
 from qnn_llama.bundle.pack import Pack, PackedChip, PackManifest
 from qnn_llama.bundle.weights import EMBEDDING_FILE, save_arrays
 from qnn_llama.errors import ContextOverflow, UsageError
+from qnn_llama.evaluation.quality.verdict import ruin
 from qnn_llama.evaluation.report.timing import estimated_seconds
 from qnn_llama.files import check_replaceable, readable_size, replacing_folder
 from qnn_llama.htp.libraries import host_problem
@@ -66,7 +67,7 @@ def write_pack(
         if system and system_ids:
             _write_system_session(bundles[0], system, system_ids, date, folder / pack.SYSTEM_FILE, progress)
         manifest = PackManifest(
-            name=bundle.path.name,
+            name=output.name,  # the bundle's may be that of a folder of the host
             fingerprint=bundle.fingerprint,
             qairt_version=bundle.manifest.qairt_version,
             emulator=emulator,
@@ -78,6 +79,7 @@ def write_pack(
             system=system,
             files=file_records(folder),
             draft=bundle.manifest.draft,
+            ruin=ruin(bundle.manifest.quality, bundle.manifest.own_quality),
         )
         finish_pack(folder, manifest)
         for name in names:
@@ -96,7 +98,7 @@ def finish_pack(folder: Path, manifest: PackManifest) -> PackManifest:
     wrappers = file_records(folder, (wrapper.file for binary in binaries for wrapper in binary.wrappers))
     checks = text_checks(Tokenizer(pack.read_tokenizer(folder / pack.TOKENIZER_FILE, manifest.chat)))
     if (draft := manifest.draft) and Path(draft.name).is_absolute():
-        draft = replace(draft, name=Path(draft.name).name)
+        draft = replace(draft, name="a local model")
     files = manifest.files | wrappers
     finished = replace(manifest, binaries=tuple(binaries), files=files, checks=checks, draft=draft)
     pack.write_pack_manifest(folder, finished)
