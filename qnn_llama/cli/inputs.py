@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from qnn_llama.data import row_tools
 from qnn_llama.errors import UsageError
 from qnn_llama.files import user_path
 from qnn_llama.text.messages import checked_tools
@@ -45,7 +46,8 @@ def read_schema(path: str | Path) -> dict[str, Any]:
 
 def read_tools(path: str | Path) -> list[dict[str, Any]] | None:
     tools = _read_json(path)
-    return checked_tools(tools.get("tools", [tools]) if isinstance(tools, dict) else tools)
+    given = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
+    return checked_tools(row_tools.read_tools(given) or given)
 
 
 def read_template_args(pairs: list[str] | None) -> dict[str, Any]:
@@ -78,4 +80,5 @@ def _read_json(path: str | Path) -> Any:
     try:
         return json.loads(data)  # it reads UTF-8, UTF-16 and UTF-32, with or without a BOM
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} isn't valid JSON: {error}. Correct it.") from None
+        found = f", at {error.doc[error.pos :][:20]!r}" if isinstance(error, json.JSONDecodeError) else ""
+        raise UsageError(f"{path} isn't valid JSON: {error}{found}. Correct it.") from None

@@ -10,8 +10,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from qnn_llama.data import tabular
+from qnn_llama.data.csv_rows import csv_rows, has_csv_header
 from qnn_llama.data.json_values import Opener
-from qnn_llama.data.records import Conversation, Document, RecordReader, has_text
+from qnn_llama.data.records import Document, RecordReader, has_text
+from qnn_llama.data.row_messages import Conversation
 from qnn_llama.errors import UsageError
 from qnn_llama.files import user_path
 
@@ -58,7 +60,11 @@ class DataFile:
         except ValueError as error:
             raise UsageError(f"Can't use {self.path}: {error}.") from error
         if not found:
-            raise UsageError(f"{self.path} holds no text. Give a file of text or conversations.")
+            raise UsageError(
+                " ".join(
+                    [f"{self.path} holds no text.", *self.notes, "Give a file of text or conversations."]
+                )
+            )
 
     @property
     def notes(self) -> list[str]:
@@ -76,8 +82,8 @@ class DataFile:
         if "\0" in start.rstrip("\0"):
             raise ValueError("it has NUL bytes, so it isn't text. Save it as JSON Lines or CSV, in UTF-8")
         suffix = self.path.suffix.lower()
-        if suffix in (".csv", ".tsv") or tabular.has_csv_header(start):
-            return tabular.csv_rows(open_text, self._reader.leave_unused)
+        if suffix in (".csv", ".tsv") or has_csv_header(start):
+            return csv_rows(open_text, self._reader.leave_unused)
         if suffix in (".json", ".jsonl", ".ndjson") or tabular.is_json(open_text):
             return tabular.json_rows(open_text, self._reader.leave_unused)
         return _blocks(open_text)

@@ -109,6 +109,7 @@ class _Cursor:
         self._at, self._ended = 0, len(more) < characters
 
     def _invalid(self, problem: str) -> ValueError:
+        found = self._text[self._at : self._at + 20].partition("\n")[0]
         return ValueError(
-            f"it isn't valid JSON ({problem} on line {self.line}). Fix it, or name plain text *.txt"
+            f"it isn't valid JSON ({problem} on line {self.line}, at {found!r}). Fix it, or name plain text *.txt"
         )

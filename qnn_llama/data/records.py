@@ -1,41 +1,45 @@
 """A row of a data set, in any of the usual forms, as a text or a conversation."""
 
-import json
+import re
 from pathlib import Path
 from typing import Any
 
-from qnn_llama.data.row_images import IMAGE_COLUMNS, image_part, images_of, with_images
+from qnn_llama.data.row_images import IMAGE_COLUMNS, images_of, with_images
+from qnn_llama.data.row_messages import (
+    ROLES,
+    Conversation,
+    Message,
+    MessageReader,
+    is_conversation,
+    is_message,
+    named_role,
+)
+from qnn_llama.data.row_tools import as_json, objects, read_tools
 from qnn_llama.text.messages import text_of
 
-# A message has a role and content, and may have tool_calls. The first one also holds the row's tools, if any.
-# Content is text or, if it has images, a list of parts.
-Message = dict[str, Any]
-Conversation = tuple[Message, ...]
 Document = str | Conversation
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
-}
 # Column names. All requests that a row has are joined; of the others, the first that it has is taken.
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_SYSTEMS = ("system", "system_prompt")
+_SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction")
 _REQUESTS = ("instruction", "prompt", "question", "problem", "query", "user", "human", "input", "context")
 _ANSWERS = (
     *("output", "completion", "response", "answer", "chosen", "solution", "assistant", "reply", "target"),
-    "expected",
+    *("expected", "ideal", "chosen_messages", "preferred_output"),
 )
 _TEXTS = ("text", "content")
+_TOOLS = ("tools", "functions")
 COLUMNS = frozenset((*_CONVERSATIONS, *_SYSTEMS, *_REQUESTS, *_ANSWERS, *_TEXTS))
 # Columns that describe a row, and so can't be its answer under another name.
 _DESCRIPTIONS = {
     *("", "id", "index", "uuid", "prompt_id", "url", "source", "split", "category", "lang", "language"),
     *("meta", "metadata"),
 }
-_CONTENTS = ("content", "value", "text", "parts")
-_MESSAGE_KEYS = frozenset(("role", "from", "tool_calls", "function_call", "tool_call_id", "name", *_CONTENTS))
+# What a header may hold beside those, and what makes a table usable by itself.
+OTHER_COLUMNS = frozenset((*_DESCRIPTIONS, *_TOOLS, *IMAGE_COLUMNS, "label", "rejected", "role", "from")) - {
+    ""
+}
+WHOLE_COLUMNS = frozenset((*_CONVERSATIONS, *_TEXTS))
 _NEEDED = (
     "It needs messages, conversations, text, or a request and its answer, such as prompt and completion. "
     "Rename the columns"
@@ -46,12 +50,14 @@ def column_name(key: Any) -> str:
     return str(key).strip().lower()
 
 
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or "from" in value)
-
-
-def is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(is_message, value))
+def is_logged_message(row: Any) -> bool:
+    """Whether a row is one message of a chat log. A table's column may be named role or from too."""
+    if not is_message(row):
+        return False
+    columns, has_role = set(map(column_name, row)), named_role(row) in ROLES
+    if has_role and columns & {"content", "value", "parts"}:
+        return not columns & {*_ANSWERS}
+    return not columns & {*COLUMNS, "label"} - {*_TEXTS} and (has_role or "role" in row)
 
 
 def has_text(document: Document) -> bool:
@@ -71,10 +77,13 @@ def as_plain_messages(conversation: Conversation) -> list[Message]:
     """For a template that knows no tools: they and their calls become JSON in the messages' text."""
 
     def text(message: Message) -> str:
-        before, after = (_json(message[key]) if key in message else "" for key in ("tools", "tool_calls"))
+        before, after = (as_json(message[key]) if key in message else "" for key in ("tools", "tool_calls"))
         return "\n".join(filter(None, (before, text_of(message), after)))
 
-    return [{"role": message["role"], "content": text(message)} for message in conversation]
+    kept = ("role", "reasoning_content")
+    return [
+        {key: each[key] for key in kept if key in each} | {"content": text(each)} for each in conversation
+    ]
 
 
 class RecordReader:
@@ -83,6 +92,8 @@ class RecordReader:
     def __init__(self, images_in: Path | None = None) -> None:
         """`images_in` is the folder that images' paths start from. Without it, images count as unused."""
         self._images_in = images_in
+        reader = MessageReader(images_in, self.leave_unused)
+        self._turns, self._text = reader.turns, reader.text
         self.unused: dict[str, None] = {}  # in the order in which they were met
 
     def document(self, row: Any) -> Document:
@@ -103,14 +114,27 @@ class RecordReader:
             self.unused[name[:40]] = None
 
     def _record(self, record: dict[str, Any]) -> Document:
-        left = {key: value for key, value in record.items() if not _is_blank(key, value)}
+        if isinstance(asked := record.get("input"), dict) and "messages" in asked:  # OpenAI's preferences
+            record = record | {"input": None} | asked
+        if is_conversation(record.get("contents")):  # Gemini's
+            record = record | {"contents": None, "messages": record["contents"]}
+        left = {key: _unpacked(key, value) for key, value in record.items() if not _is_blank(key, value)}
         names = ", ".join(map(repr, list(record)[:12]))
         if record and not record.keys() & COLUMNS:
             raise ValueError(f"a row has only the columns {names}. {_NEEDED}")
         document = self._take_document(left)
-        if document and not isinstance(document, str) and (tools := _objects(left.get("tools"))):
-            document = (document[0] | {"tools": tools}, *document[1:])
-            del left["tools"]
+        if document and not isinstance(document, str):
+            # A label that wasn't taken as the answer judges it, as for KTO.
+            if (
+                document[-1]["role"] == "assistant"
+                and column_name(left.get("kto_tag", left.get("label"))) == "false"
+            ):
+                self.leave_unused("rows whose answer is labelled false")
+                return ()
+            for key in _TOOLS:
+                if tools := read_tools(left.get(key)):
+                    document = (document[0] | {"tools": tools}, *document[1:])
+                    del left[key]
         column = next((key for key in IMAGE_COLUMNS if key in left), None)
         if column and self._images_in and document and not isinstance(document, str):
             document = with_images(document, left.pop(column), self._images_in)
@@ -131,8 +155,8 @@ class RecordReader:
         if (asked := take(_CONVERSATIONS)) is not None:
             if not is_conversation(asked):
                 return self.document(asked)
-            if self._role(asked[-1]) == "assistant":
-                return self._turns("system", take(_SYSTEMS)) + self._turns("user", asked)
+            if ROLES.get(named_role(asked[-1])) == "assistant":
+                return self._system(take(_SYSTEMS), self._turns("user", asked))
         requests = [key for key in _REQUESTS if key in left]
         answered = any(key in left for key in _ANSWERS)
         if asked is None and requests and (answered or not left.keys() & _TEXTS):
@@ -144,11 +168,22 @@ class RecordReader:
             asked = take(_TEXTS)
             if asked is None or not (answered or "label" in left):
                 return self._text(take(_ANSWERS) if asked is None else asked)
-        system, request = self._turns("system", take(_SYSTEMS)), self._turns("user", asked)
+        request = self._turns("user", asked)
         answer = self._turns("assistant", take((*_ANSWERS, "label")))
         if answer and answer[0]["role"] != "assistant" and (not request or request[-1] in answer):
             request = ()  # preference data often repeats the request in `chosen`
-        return system + self._history(left) + request + answer
+        return self._system(take(_SYSTEMS), self._history(left) + request + answer)
+
+    def _system(self, column: Any, turns: Conversation) -> Conversation:
+        """A conversation's own system message comes before the column's, as in LLaMA-Factory."""
+        if isinstance(column, dict) and "parts" in column:
+            column = column | {"role": "system"}
+        system = self._turns("system", column)
+        if not (turns and turns[0]["role"] == "system"):
+            return system + turns
+        if system and system[0] != turns[0]:
+            self.leave_unused("system")
+        return turns
 
     def _history(self, left: dict[str, Any]) -> Conversation:
         """Alpaca's earlier turns, as pairs of a request and its answer."""
@@ -158,108 +193,19 @@ class RecordReader:
         del left["history"]
         return tuple(turn for q, a in pairs for turn in self._turns("user", q) + self._turns("assistant", a))
 
-    def _turns(self, role: str, value: Any) -> Conversation:
-        if is_conversation(value):
-            return tuple(map(self._message, value))
-        if is_message(value) and self._named_role(value) in _ROLES:
-            return (self._message(value),)
-        return () if value is None else ({"role": role, "content": self._parts(value) or self._text(value)},)
-
-    def _named_role(self, message: dict[str, Any]) -> str:
-        return column_name(message.get("role") or message.get("from"))
-
-    def _role(self, message: dict[str, Any]) -> str:
-        if (role := self._named_role(message)) not in _ROLES:
-            raise ValueError(f"a message has the role {role!r:.40}. Use system, user, assistant or tool")
-        return _ROLES[role]
-
-    def _message(self, message: dict[str, Any]) -> Message:
-        role, calls = self._role(message), message.get("tool_calls") or message.get("function_call")
-        keys = [key for key in _CONTENTS if key in message]
-        if not keys and not calls:
-            raise ValueError(f"a message has only the keys {list(message)[:8]}. It needs content")
-        for key in message.keys() - _MESSAGE_KEYS:
-            if message[key] and isinstance(message[key], str | list | dict):
-                self.leave_unused(key)
-        parsed = _tool_calls(calls)
-        if parts_with_images := self._parts(message.get("content")):
-            return {"role": role, "content": parts_with_images}
-        parts = [self._text(message[key]) for key in keys] + [self._text(None if parsed else calls or None)]
-        read: Message = {"role": role, "content": "\n".join(filter(None, parts))}
-        if role == "tool":
-            read |= {key: self._text(message[key]) for key in ("tool_call_id", "name") if message.get(key)}
-        return read | ({"tool_calls": parsed} if parsed else {})
-
-    def _parts(self, content: Any) -> list[dict[str, Any]]:
-        """The parts of a content that has images, and nothing for any other."""
-        if not (self._images_in and _is_parts(content) and any(map(_is_image_part, content))):
-            return []
-        return [
-            image_part(part, self._images_in)
-            if _is_image_part(part)
-            else {"type": "text", "text": self._text([part])}
-            for part in content
-        ]
-
-    def _text(self, content: Any) -> str:
-        """Content parts give their text. Other structures count as their JSON."""
-        if _is_parts(content):
-            for part in content:
-                if part.get("text") is None:
-                    self.leave_unused(str(part.get("type", "text")))
-            return "\n".join(self._text(part["text"]) for part in content if part.get("text") is not None)
-        if content is None:
-            return ""
-        return _encodable(content) if isinstance(content, str) else _json(content)
-
 
 def _is_blank(column: str, value: Any) -> bool:
     """A spreadsheet leaves blank the columns that a row doesn't use. An empty list can be the right answer, though."""
-    return value in (None, "") or (value in ([], {}) and column not in _ANSWERS)
+    is_empty = value in ([], {}) or (value == "[]" and column in _TOOLS)
+    return value in (None, "") or (is_empty and column not in _ANSWERS)
 
 
-def _encodable(text: str) -> str:
-    """Scraped data has halves of surrogate pairs, which no tokenizer takes."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
-
-
-def _json(value: Any) -> str:
-    return _encodable(json.dumps(value, ensure_ascii=False, default=list))
-
-
-def _objects(value: Any) -> list[dict[str, Any]]:
-    """One or more JSON objects, which data sets often store as a string. Anything else gives none."""
-    try:
-        value = json.loads(_encodable(value) if isinstance(value, str) else _json(value)) if value else []
-    except ValueError:
-        return []
-    items = value if isinstance(value, list) else [value]
-    return items if all(isinstance(item, dict) for item in items) else []
-
-
-def _tool_calls(value: Any) -> list[dict[str, Any]]:
-    """In the form that transformers' templates take, or none if one of them isn't a call."""
-    calls = []
-    for call in _objects(value):
-        (function, *_) = _objects(call.get("function")) or [call]
-        arguments = _objects(given := function.get("arguments", function.get("parameters")))
-        if not isinstance(function.get("name"), str) or (given and len(arguments) != 1):
-            return []
-        named = {"name": function["name"], "arguments": arguments[0] if arguments else {}}
-        identified = {"id": call["id"]} if "id" in call else {}
-        calls.append({"type": "function", "function": named} | identified)
-    return calls
-
-
-def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and bool(content) and all(map(_is_content_part, content))
-
-
-def _is_image_part(part: dict[str, Any]) -> bool:
-    return part.get("type") in ("image", "image_url", "input_image")
-
-
-def _is_content_part(part: Any) -> bool:
-    """Unlike an answer that is a list of objects, such as [{"text": "Paris", "type": "city"}]."""
-    kinds = ("text", "input_", "output_text", "image", "audio", "video", "file", "tool_", "thinking")
-    return isinstance(part, dict) and (part.keys() == {"text"} or str(part.get("type")).startswith(kinds))
+def _unpacked(column: str, value: Any) -> Any:
+    """A conversation may be stored as a string, as it must be in a CSV file."""
+    if not (column in COLUMNS and isinstance(value, str) and re.match(r"\s*\[\s*\{", value)):
+        return value
+    if is_conversation(messages := objects(value)):
+        return messages
+    if column in _CONVERSATIONS:
+        raise ValueError(f"{column} holds {value!r:.80}, which isn't a list of messages. Save it as JSON")
+    return value

@@ -14,7 +14,7 @@ _MARK = "<image>"  # where LLaVA's data sets place an image in the text
 def image_part(source: Any, folder: Path) -> Part:
     """From a path relative to `folder`, a URL, or an object that holds one. Without any, it is a placeholder."""
     while isinstance(source, dict):
-        keys = ("image_url", "image", "url", "path")
+        keys = ("image_url", "image", "url", "path", "value")
         source = next((source[key] for key in keys if source.get(key)), None)
     if not isinstance(source, str):
         return {"type": "image"}

@@ -7,8 +7,9 @@ from datetime import datetime
 from itertools import islice
 
 from qnn_llama.data.documents import pieces_of
-from qnn_llama.data.records import Conversation, Document, as_plain_messages, without_tools
+from qnn_llama.data.records import Document, as_plain_messages, without_tools
 from qnn_llama.data.row_images import images_of
+from qnn_llama.data.row_messages import Conversation
 from qnn_llama.errors import UsageError
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.pytorch.samples import Sample

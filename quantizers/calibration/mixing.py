@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from qnn_llama.data.documents import DataFile, sample_documents
-from qnn_llama.data.records import Conversation, Document, without_tools
+from qnn_llama.data.records import Document, without_tools
 from qnn_llama.data.row_images import images_of
+from qnn_llama.data.row_messages import Conversation
 from qnn_llama.data.sequences import encode_document, shuffled_passages
 from qnn_llama.errors import UsageError
 from qnn_llama.model.config import ModelConfig

@@ -112,7 +112,7 @@ def test_tables_as_pandas_writes_them(tmp_path, table, save):
         ({"prompt": ASKED, "chosen": CHAT, "rejected": "No.", "score": 3}, "rejected"),
         ({"conversations": CHAT[:1], "chosen": {"from": "gpt", "value": ANSWER}, "why": "Hm"}, "why"),
         ({"question": ASKED, "answer": ANSWER, "solution": "Think."}, "solution"),
-        ({"messages": [CHAT[0], CHAT[1] | {"reasoning_content": "Hm"}]}, "reasoning_content"),
+        ({"messages": [CHAT[0], CHAT[1] | {"mood": "Hm"}]}, "mood"),
         ({"prompt": {"0": ASKED}, "output": {"0": ANSWER}, "note": "Mine"}, "note"),
         ({"train": [{"messages": CHAT}], "test": [{"text": "More"}]}, "test"),
     ],

@@ -6,8 +6,9 @@ from itertools import islice
 from typing import Any
 
 from qnn_llama.data.documents import DataFile
-from qnn_llama.data.records import Document, Message, without_tools
+from qnn_llama.data.records import Document, without_tools
 from qnn_llama.data.row_images import images_of
+from qnn_llama.data.row_messages import Message
 from qnn_llama.data.sequences import as_rendered_text, is_rendered
 from qnn_llama.errors import UsageError
 from qnn_llama.text.messages import text_of
