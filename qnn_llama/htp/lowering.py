@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qnn_llama.model.graph import Graph, Node, Tensor
-from qnn_llama.model.quantized import DataType, Encoding, Matrix, Weight, vector_encoding
+from qnn_llama.model.quantized import HALF_MAX, DataType, Encoding, Matrix, Weight, vector_encoding
 from qnn_llama.model.steps import Floats
 
 _OP_TYPES = {
@@ -39,6 +39,8 @@ _OP_TYPES = {
     "convert": "Convert",
     "gather": "Gather",
 }
+# Beyond these inputs the HTP's float16 ops give NaN or noise, where the right result has stopped changing.
+_HALF_DOMAINS = {"exp": (-20.0, 11.086), "gelu": (-20.0, 65440.0)}
 
 
 @dataclass(frozen=True)
@@ -100,18 +102,21 @@ class Lowering:
                 None if encoding.dtype in ("float16", "int32") else encoding,
             )
 
-        ops = [
-            QnnOp(
-                f"{node.outputs[0].name}.{node.op}",
-                self._op_type(node),
-                [*self._table(node), *map(activation, node.inputs), *self._constant_inputs(node)],
-                [*map(activation, node.outputs)],
-                _parameters(node),
-            )
-            for node in graph.nodes
-            if node.outputs[0].name not in same_as and node.op != "constant"
-        ]
-        return [each for op in ops for each in _with_flat_half_norm(op)]
+        ops = []
+        for node in graph.nodes:
+            if node.outputs[0].name not in same_as and node.op != "constant":
+                op = QnnOp(
+                    f"{node.outputs[0].name}.{node.op}",
+                    self._op_type(node),
+                    [*self._table(node), *map(activation, node.inputs), *self._constant_inputs(node)],
+                    [*map(activation, node.outputs)],
+                    _parameters(node),
+                )
+                if limit := _input_limit(node, op):
+                    ops.append(limit)
+                    op = replace(op, inputs=[*limit.outputs, *op.inputs[1:]])
+                ops += _with_flat_half_norm(op)
+        return ops
 
     def _op_type(self, node: Node) -> str:
         source, target = (self._encoding(tensors[0]).dtype for tensors in (node.inputs, node.outputs))
@@ -203,6 +208,21 @@ def _with_flat_half_norm(op: QnnOp) -> list[QnnOp]:
         replace(op, inputs=[rows, *op.inputs[1:]], outputs=[normed]),
         QnnOp(f"{normed.name}.reshape", "Reshape", [normed], [target]),
     ]
+
+
+def _input_limit(node: Node, op: QnnOp) -> QnnOp | None:
+    """An op that keeps the first input of `op` where the HTP computes it rightly, if it needs one."""
+    if (source := op.inputs[0]).dtype != np.float16:
+        return None
+    name, limited = f"{op.name}.limit", replace(source, name=f"{op.name}.in", kind="NATIVE")
+    if node.op in _HALF_DOMAINS:
+        low, high = map(np.float32, _HALF_DOMAINS[node.op])
+        return QnnOp(name, "ReluMinMax", [source], [limited], {"min_value": low, "max_value": high})
+    if node.attributes.get("may_overflow"):  # which would give NaN
+        highest = HALF_MAX / 2 / np.maximum(np.abs(np.asarray(op.inputs[1].data, np.float32)), 0.5)
+        bound = _constant(f"{op.inputs[1].name}.highest", highest, "float16")
+        return QnnOp(name, "ElementWiseMinimum", [source, bound], [limited])
+    return None
 
 
 def _constant(name: str, real: Floats, dtype: DataType) -> QnnTensor:

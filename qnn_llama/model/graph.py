@@ -128,9 +128,9 @@ class GraphBuilder:
     def binary(self, op: Op, left: Tensor, right: Tensor, quantity: str) -> Tensor:
         return self._append(op, [left, right], np.broadcast_shapes(left.shape, right.shape), quantity)
 
-    def gain(self, x: Tensor, vector: str, quantity: str) -> Tensor:
-        """x times `vector`.weight, along the last axis."""
-        return self._append("gain", [x], x.shape, quantity, vector=vector)
+    def gain(self, x: Tensor, vector: str, quantity: str, may_overflow: bool = False) -> Tensor:
+        """x times `vector`.weight, along the last axis. With `may_overflow`, x >= 0 and a huge result is clipped."""
+        return self._append("gain", [x], x.shape, quantity, vector=vector, may_overflow=may_overflow)
 
     def constant(self, values: NDArray[Any], beside: Tensor, quantity: str) -> Tensor:
         """Fixed values, in the region of `beside`."""

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping
 
+from qnn_llama.errors import UsageError
 from qnn_llama.model.blocks import Scope
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import head_graph, layers_graph
 from qnn_llama.model.encoder import encoder_graph
 from qnn_llama.model.graph import Graph
 from qnn_llama.model.layout import MAX_CONTEXT
-from qnn_llama.model.quantized import DataType, Encoding, Range
+from qnn_llama.model.quantized import HALF_MAX, DataType, Encoding, Range
 from qnn_llama.model.rope import query_gains
 from qnn_llama.quantizers.recipes.recipe import Recipe
 from qnn_llama.quantizers.transforms.damping import damped_ranges
@@ -112,6 +113,7 @@ def choose_encoding(
     config: ModelConfig, ranges: Mapping[str, Range], quantity: str, dtype: DataType
 ) -> Encoding:
     if dtype == "float16":
+        _check_fits_half(quantity, ranges.get(quantity))
         return Encoding(dtype)
     codes = 256 if dtype == "uint8" else 65536
     match kind_of(quantity):
@@ -140,6 +142,16 @@ def choose_encoding(
     low, high = _bounds(ranges[quantity], dtype)
     symmetric = kind_of(quantity) in SYMMETRIC or kind_of(quantity).startswith("delta_")
     return Encoding.covering(low, high, dtype, symmetric=symmetric).aligned()
+
+
+def _check_fits_half(quantity: str, seen: Range | None) -> None:
+    """The HTP makes NaN of a result that overflows. Only a decay's rate is guarded against that."""
+    peak = max(map(abs, seen.first + seen.later)) if seen and kind_of(quantity) != "delta_rate" else 0
+    if peak > HALF_MAX:
+        raise UsageError(
+            f"{quantity} reaches {peak:,.0f} on the calibration text, and float16 ends at {HALF_MAX:,.0f}. "
+            "Use integers: --ptq 16a16w for fp16, or a --recipe with `activations: {state: uint16}` for a state."
+        )
 
 
 def _bounds(seen: Range, dtype: DataType = "uint16") -> tuple[float, float]:

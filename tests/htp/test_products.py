@@ -1,27 +1,15 @@
 """Single matrix products on the emulator, at sizes and encodings that tiny models don't have."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 import torch
 
 from qnn_llama.bundle.chips import find_chip
-from qnn_llama.bundle.manifest import Binary
-from qnn_llama.bundle.weights import save_weights
-from qnn_llama.htp.compiler import CompileJob, compile_binary
-from qnn_llama.htp.emulator import Emulator
-from qnn_llama.htp.program import program_path, write_program
-from qnn_llama.htp.worker import Worker
 from qnn_llama.model.graph import GraphBuilder
-from qnn_llama.model.layout import Stage
-from qnn_llama.model.plan import Call
 from qnn_llama.model.ports import Port
-from qnn_llama.model.pytorch.fixed_point import QuantizedWeights
-from qnn_llama.model.pytorch.interpreter import Interpreter
 from qnn_llama.model.quantized import Encoding
 from qnn_llama.quantizers.rounding.grids import round_to_nearest
-from qnn_llama.runner.engines.compiled import CompiledBackend
+from support.single_ops import emulated_and_simulated
 
 pytestmark = pytest.mark.htp
 # format, outputs, inputs, tokens
@@ -52,20 +40,11 @@ def test_sim_has_the_emulators_very_sums(soc, tmp_path):
         encodings[x.encoding_name] = Encoding.covering(-20, 7000, "uint16").aligned()
         encodings[y.encoding_name] = Encoding.covering(-40, 40, "uint16")
         inputs[x.name] = random.normal(0, 2, x.shape).astype(np.float32)
-    graph, stage = builder.finish("products"), Stage("layers", 0, 1)
-    save_weights(tmp_path / "weights", weights)
-    job = CompileJob([graph], encodings, [tmp_path / "weights"], chip, share_weights=False)
-    binary = Binary(soc, stage, "products.bin", False, *compile_binary(job, tmp_path / "products.bin"))
-    with closing(Emulator(tmp_path)) as emulator:
-        write_program(binary, tmp_path, program_path(tmp_path, binary), Worker(), shared_buffer=False)
-        backend = CompiledBackend([binary], emulator.execute, None)
-        outputs = backend.run(Call(stage.name, graph.name), lambda port: inputs[port.name])
-    emulated = {port.name: value for port, value in outputs.items()}
-    simulate = Interpreter(graph, QuantizedWeights(weights.items(), half=False), encodings)
-    simulated = simulate({name: torch.from_numpy(value) for name, value in inputs.items()})
+    graph = builder.finish("products")
+    emulated, simulated = emulated_and_simulated(graph, weights, encodings, inputs, soc, tmp_path)
     for number, product in enumerate(PRODUCTS):
         limit = 1.01 * encodings[y.encoding_name].scale
         if chip.hexagon < 73:  # these add an offset to each channel, of up to a step and 16 output codes
             step = 256 * encodings[x.encoding_name].scale * weights[f"m{number}.weight"].scales
             limit = 17 * limit + 1.01 * step
-        assert (np.abs(emulated[f"y{number}"] - simulated[f"y{number}"].numpy()) <= limit).all(), product
+        assert (np.abs(emulated[f"y{number}"] - simulated[f"y{number}"]) <= limit).all(), product

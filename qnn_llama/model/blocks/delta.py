@@ -49,7 +49,8 @@ def gated_delta_rule(scope: Scope, normed: Tensor, index: int) -> Tensor:
     rule = _Rule(scope, at)
     valid = graph.input(VALID, (1, 1, scope.width, 1), "pattern", STATE)
     beta = rule.times(graph.unary("sigmoid", b, f"{at}.b.sigmoid"), valid, "beta")
-    rate = graph.gain(_softplus(scope, a, f"{at}.delta_step"), f"{at}.decay", f"{at}.delta_rate")
+    step = _softplus(scope, a, f"{at}.delta_step")
+    rate = graph.gain(step, f"{at}.decay", f"{at}.delta_rate", may_overflow=True)
     log_decay = rule.times(_with_number(scope, "maximum", rate, _LOWEST_LOG_DECAY), valid, "log_decay")
 
     def by_head(rows: Tensor) -> Tensor:
