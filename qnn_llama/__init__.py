@@ -1,5 +1,6 @@
 """Export Llama-family models to the Snapdragon NPU, and run them."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,10 @@ from qnn_llama.errors import (
 
 if TYPE_CHECKING:
     from qnn_llama.api import adapt, evaluate, evaluate_task, export, load, verify
+
+# OpenMP reads this when PyTorch is imported. By default an idle thread spins, so on a busy machine it takes the core
+# from the very thread that it waits for, and each of a graph's many small operations costs a whole time slice.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

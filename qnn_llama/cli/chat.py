@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from qnn_llama.cli.output import harmless
+from qnn_llama.cli.output import Lines, harmless
 from qnn_llama.runner.session.interface import Session
 from qnn_llama.runner.session.reply import Reply
 from qnn_llama.text.messages import Tools
@@ -42,9 +42,11 @@ class Chat:
             self.images = self.images[len(images) :]
             stream = self.session.stream(prompt, tools=self.tools, **attached, **self.options)
         reasoning = False
-        with self._interrupt_cancels():
+        with self._interrupt_cancels(), Lines() as waiting:
             for piece in stream:
                 if not self.as_json:
+                    if piece.text or piece.reasoning:
+                        waiting.heard()
                     ends = (reasoning or piece.reasoning) and (piece.text or piece.reply)
                     _write(piece.reasoning + ("\n\n" if ends else ""), sys.stderr)
                     _write(piece.text, sys.stdout)

@@ -4,30 +4,97 @@ import json
 import os
 import shlex
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, TextIO
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, Self, TextIO
 
 import rich.progress
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TimeElapsedColumn
 
+import qnn_llama
 from qnn_llama.files import readable_size
 from qnn_llama.progress import Progress
+
+if TYPE_CHECKING:
+    from qnn_llama.runner.session.interface import Model
 
 BundleFolder = Annotated[str, typer.Argument(metavar="BUNDLE", help="A folder that export wrote.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 MovedCheckpoint = Annotated[str | None, typer.Option(help="The bundle's checkpoint, if it has moved.")]
-_SECONDS_BETWEEN_LINES = 30
+_LONGEST_SILENCE = 20  # seconds
 # A terminal obeys control characters. Unicode has a picture of each in ASCII, but not of those from 128 to 159.
 _CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"} | {127: 0x2421}
 _CONTROL_PICTURES |= dict.fromkeys(range(128, 160), 0xFFFD)
 
 
-class _Bars(Progress):
+@dataclass
+class _Stage:
+    title: str
+    steps: int
+    done: int = 0
+    started: float = field(default_factory=time.monotonic)
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.done} of {self.steps}, {time.monotonic() - self.started:.0f} s"
+
+
+class Lines(Progress):
+    """For a log, and for a command whose own output must not be drawn over.
+
+    While it is entered, a thread breaks every long silence, however long one step takes.
+    """
+
+    def __init__(self) -> None:
+        self._stages: list[_Stage] = []
+        self._started = self._heard = time.monotonic()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="progress", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    def stage(self, title: str, steps: int) -> Callable[[], None]:
+        self.note(f"{title}...")
+        self._stages.append(stage := _Stage(title, steps))
+
+        def advance() -> None:
+            stage.done += 1
+            if stage.done == steps:
+                self.note(str(stage))
+
+        return advance
+
+    def note(self, text: str) -> None:
+        self.heard()
+        print(f"{text}\n", end="", file=sys.stderr, flush=True)  # in one write, as several threads print
+
+    def heard(self) -> None:
+        """The user has just seen something."""
+        self._heard = time.monotonic()
+
+    def _watch(self) -> None:
+        while not self._ended.wait(self._heard + _LONGEST_SILENCE - time.monotonic()):
+            if time.monotonic() - self._heard >= _LONGEST_SILENCE:
+                self._break_silence()
+
+    def _break_silence(self) -> None:
+        running = "; ".join(str(stage) for stage in self._stages if stage.done < stage.steps)
+        self.note(running or f"Still working, {time.monotonic() - self._started:.0f} s")
+
+
+class _Bars(Lines):
     def __init__(self, bars: rich.progress.Progress) -> None:
+        super().__init__()
         self._bars = bars
 
     def stage(self, title: str, steps: int) -> Callable[[], None]:
@@ -35,38 +102,31 @@ class _Bars(Progress):
         return lambda: self._bars.advance(task)
 
     def note(self, text: str) -> None:
+        self.heard()
         self._bars.console.print(text, markup=False, highlight=False)
 
-
-class Lines(Progress):
-    """For a log, and for a command whose own output must not be drawn over."""
-
-    def stage(self, title: str, steps: int) -> Callable[[], None]:
-        self.note(f"{title}...")
-        started = printed = time.monotonic()
-        done = 0
-
-        def advance() -> None:
-            nonlocal done, printed
-            done += 1
-            if done == steps or time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
-                printed = time.monotonic()
-                self.note(f"{title}: {done} of {steps}, {printed - started:.0f} s")
-
-        return advance
-
-    def note(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+    def _break_silence(self) -> None:
+        self.heard()
+        if self._bars.finished:  # or else a bar's clock is running
+            super()._break_silence()
 
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
     if not sys.stderr.isatty():
-        yield Lines()
+        with Lines() as lines:
+            yield lines
         return
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with rich.progress.Progress("{task.description}", *columns, console=Console(stderr=True)) as bars:
-        yield _Bars(bars)
+    bars = rich.progress.Progress("{task.description}", *columns, console=Console(stderr=True))
+    with bars, _Bars(bars) as progress:
+        yield progress
+
+
+def loaded(*arguments: Any, **options: Any) -> "Model":
+    """`qnn_llama.load`, for a command that goes on to wait for its user, and must be silent then."""
+    with Lines() as progress:
+        return qnn_llama.load(*arguments, **options, progress=progress)
 
 
 def harmless(text: str, stream: TextIO) -> str:

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-import qnn_llama
 from qnn_llama.cli.inputs import (
     existing_file,
     read_pairs,
@@ -16,7 +15,7 @@ from qnn_llama.cli.inputs import (
     read_template_args,
     read_tools,
 )
-from qnn_llama.cli.output import Lines, MovedCheckpoint
+from qnn_llama.cli.output import Lines, MovedCheckpoint, loaded
 from qnn_llama.errors import UsageError
 from qnn_llama.files import user_path
 
@@ -141,9 +140,7 @@ def run(
     if prompt is not None and not (prompt if raw else prompt.strip()):
         raise UsageError("The prompt is empty. Give one as an argument, or pipe one in.")
 
-    with qnn_llama.load(
-        bundle, engine, kv_updater, serial=serial, context=context, checkpoint=checkpoint, progress=Lines()
-    ) as model:
+    with loaded(bundle, engine, kv_updater, serial=serial, context=context, checkpoint=checkpoint) as model:
         overflow = overflow or ("slide" if prompt is None else "error")
         open_session = partial(model.session, system, overflow, template_args=template_args)
         conversation = open_session(adapter=adapter)

@@ -31,7 +31,8 @@ def build_runtime(
     if target == "android" and not (ndk := ndk or next(filter(None, map(os.getenv, NDK_VARIABLES)), None)):
         raise UsageError("Building for Android needs its NDK. Give the folder with --ndk.")
     folder = user_path(output)
-    runtime.build_runtime(folder, user_path(ndk) if ndk else None, Lines(), with_libraries=libraries)
+    with Lines() as progress:
+        runtime.build_runtime(folder, user_path(ndk) if ndk else None, progress, with_libraries=libraries)
     print(folder)
 
 
@@ -43,10 +44,10 @@ def build_agent(
     """Build the program that --engine adb runs on the phone."""
     from qnn_llama.targets.adb.build import build_for_android, host_agent
 
-    progress = Lines()
-    if host:
-        print(host_agent(progress))
-    elif ndk:
-        print(build_for_android(ndk, sdk, progress))
-    else:
-        raise UsageError("Give --ndk to build for a phone, or --host to build for this machine.")
+    with Lines() as progress:
+        if host:
+            print(host_agent(progress))
+        elif ndk:
+            print(build_for_android(ndk, sdk, progress))
+        else:
+            raise UsageError("Give --ndk to build for a phone, or --host to build for this machine.")

@@ -1,15 +1,13 @@
 """qnn-llama serve: the OpenAI API."""
 
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import qnn_llama
 from qnn_llama.cli.commands.run import AnyEngine, Bundle, Context, KvUpdater, Serial, Speculate
-from qnn_llama.cli.output import Lines, MovedCheckpoint
+from qnn_llama.cli.output import MovedCheckpoint, loaded
 
 
 def serve(
@@ -42,8 +40,10 @@ def serve(
 
     check_address(host, api_key)
     settings = Settings(Path(bundle).resolve().name, api_key, queue, speculate, caches, ignore_tools)
-    load = partial(qnn_llama.load, serial=serial, context=context, checkpoint=checkpoint, progress=Lines())
-    with bind(host, port) as listener, load(bundle, engine, kv_updater) as model:
+    with (
+        bind(host, port) as listener,
+        loaded(bundle, engine, kv_updater, serial=serial, context=context, checkpoint=checkpoint) as model,
+    ):
         server = create_server(model, settings)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         listener.listen()  # first, as a script may connect as soon as it reads the address
