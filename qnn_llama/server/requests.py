@@ -6,7 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError, field_
 
 from qnn_llama.runner.sampling.options import MAX_LOGPROBS
 from qnn_llama.server.errors import ApiError
+from qnn_llama.server.thinking import ThinkingFields
 from qnn_llama.server.unsupported import refuse_unsupported
+from qnn_llama.text.messages import is_text
 
 MAX_REPLIES = 256  # prompts times n
 # The fields that are a session's options under the same name.
@@ -168,13 +170,27 @@ class ChatMessage(BaseModel):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    thinking: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unread(cls, message: Any) -> Any:
+        remedies = {
+            "function_call": "Use tool_calls",
+            "images": "Use image_url parts",
+            "audio": "Leave it out",
+        }
+        for name, remedy in remedies.items():
+            if isinstance(message, dict) and message.get(name):
+                raise ValueError(f"{name} isn't supported. {remedy}")
+        return message
 
     @field_validator("content")
     @classmethod
     def _check_parts(cls, content: Any) -> Any:
         """A session also takes parts that name a file, and a client mustn't read this machine's."""
         for part in content if isinstance(content, list) else ():
-            if part.get("type") == "image" or not (part.get("type") == "image_url" or "text" in part):
+            if not (part.get("type") == "image_url" or is_text(part)):
                 raise ValueError("this server reads only text and image_url parts")
         return content
 
@@ -195,7 +211,7 @@ class Tool(BaseModel):
     function: Function
 
 
-class ChatRequest(GenerationRequest):
+class ChatRequest(GenerationRequest, ThinkingFields):
     UNSUPPORTED_HERE = {"add_special_tokens": False}
 
     messages: list[ChatMessage] = Field(min_length=1)
@@ -209,9 +225,6 @@ class ChatRequest(GenerationRequest):
     documents: list[JsonObject] = []
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    reasoning_effort: str | None = None
-    thinking_token_budget: int | None = Field(None, ge=-1)
-    include_reasoning: bool = True
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -237,7 +250,6 @@ class ChatRequest(GenerationRequest):
         options: JsonObject = super().options() | {
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
             "logprobs": self.top_logprobs if self.logprobs else None,
-            "reasoning_budget": None if self.thinking_token_budget == -1 else self.thinking_token_budget,
         }
         calls = [call_schema(index, tool.function) for index, tool in enumerate(self.callable_tools())]
         if self.must_call:

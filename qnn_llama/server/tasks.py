@@ -90,22 +90,18 @@ def _choices(model: Model, request: GenerationRequest, speculate: bool) -> list[
     generation = model.tokenizer.spec.generation
     options = {"temperature": generation.sampling.get("temperature", 1.0), "speculate": speculate}
     options |= request.options()
+    if isinstance(request, ChatRequest):
+        options["reasoning_budget"] = request.reasoning_budget(model.tokenizer)
     Options.parse(options, generation)  # a mistake shouldn't wait in the queue
     return [options | {"seed": None if request.seed is None else request.seed + n} for n in range(request.n)]
 
 
 def _template_args(model: Model, request: ChatRequest) -> dict[str, Any]:
-    tokenizer, effort, arguments = model.tokenizer, request.reasoning_effort, dict[str, Any]()
+    tokenizer = model.tokenizer
+    arguments = request.thinking_args(tokenizer)
     if request.documents:
         if not tokenizer.template_reads("documents"):
             message = "This model's chat template has no documents. Leave them out."
             raise ApiError(400, message, param="documents")
         arguments["documents"] = request.documents
-    if effort and tokenizer.template_reads("reasoning_effort"):
-        arguments["reasoning_effort"] = effort
-    elif effort == "none" and tokenizer.template_reads("enable_thinking"):
-        arguments["enable_thinking"] = False
-    elif effort and (effort != "none" or tokenizer.conventions.reasoning.expected):
-        message = f"This model's chat template has no reasoning_effort {effort!r}. Use thinking_token_budget."
-        raise ApiError(400, message, "unsupported_parameter", "reasoning_effort")
     return arguments | request.chat_template_kwargs

@@ -25,6 +25,11 @@ _VLLM = {
     **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "repetition_detection")),
     "min_tokens": 0,
 }
+_SGLANG = {
+    **dict.fromkeys(("regex", "ebnf", "stop_regex", "lora_path", "custom_logit_processor")),
+    "no_stop_trim": False,
+    "separate_reasoning": True,
+}
 _TRANSFORMERS = {
     **generation_config.UNSUPPORTED,
     **generation_config.UNSUPPORTED_FILTERS,
@@ -42,6 +47,6 @@ _LLAMA_CPP = {
 
 def refuse_unsupported(fields: Mapping[str, Any], more: Mapping[str, Any]) -> None:
     """`more` adds to the list, in its form."""
-    unsupported = {**_OPENAI, **_VLLM, **_TRANSFORMERS, **_LLAMA_CPP, **more}
+    unsupported = {**_OPENAI, **_VLLM, **_SGLANG, **_TRANSFORMERS, **_LLAMA_CPP, **more}
     for name in generation_config.turned_on(fields, unsupported):
         raise ApiError(400, f"{name} isn't supported. Leave it out.", "unsupported_parameter", name)

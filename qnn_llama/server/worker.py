@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 from qnn_llama.errors import QnnLlamaError
+from qnn_llama.memory import release_freed_memory
 from qnn_llama.server.caches import Caches
 from qnn_llama.server.errors import ApiError
 from qnn_llama.server.tasks import Event, Task
@@ -75,6 +76,7 @@ class Worker:
                     return
                 job = self._jobs[0]
             last = self._run(job)
+            release_freed_memory()  # decoding one large image takes a gigabyte
             # Leave the queue first, or a client's next request could find it full of its own last one.
             with self._changed:
                 self._jobs.popleft()

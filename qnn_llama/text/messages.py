@@ -44,6 +44,13 @@ def is_image(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
 
 
+def is_text(part: Mapping[str, Any]) -> bool:
+    """Its type decides, since some clients send every kind of part with an empty text."""
+    if not part.get("type"):
+        return isinstance(part.get("text"), str) and not any(part[key] for key in part if key != "text")
+    return isinstance(part.get("text"), str) and part["type"] in ("text", "input_text", "output_text")
+
+
 def image_keys(messages: Sequence[Message]) -> list[str]:
     lists = (message["content"] for message in messages if isinstance(message["content"], list))
     return [part["id"] for parts in lists for part in parts if part["type"] == "image"]
@@ -77,7 +84,7 @@ def _content(content: Any, role: str) -> str | list[Mapping[str, Any]]:
         return content
     if not (isinstance(content, Sequence) and all(isinstance(part, Mapping) for part in content)):
         raise UsageError(_MESSAGE_FORM)
-    texts = [isinstance(part.get("text"), str) for part in content]
+    texts = list(map(is_text, content))
     parts = [
         {"type": "text", "text": p["text"]} if text else p for p, text in zip(content, texts, strict=True)
     ]

@@ -5,13 +5,16 @@ import io
 import json
 
 import openai
+import psutil
 import pytest
+from PIL import Image
 
 import qnn_llama
 from qnn_llama.cli import main
+from qnn_llama.memory import release_freed_memory
 from support.serving import ask, send, serving, streamed_text
 from support.spy import END, spied
-from support.templates import MAY_THINK, model_with, say
+from support.templates import LISTS_TOOLS, MAY_THINK, MUST_THINK, model_with, say
 from support.vision import photo, save_seeing_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -72,6 +75,49 @@ def test_a_field_does_what_the_sessions_option_does(model, client, fields, optio
     assert content(ask(client, extra_body=fields)) == expected != content(ask(client))
 
 
+def test_each_clients_way_to_set_thinking_reaches_the_template(checkpoint):
+    switches = {
+        "unset": [{}, {"reasoning": {"summary": "auto"}}, {"reasoning_effort": ""}],
+        "True": [
+            {"reasoning_effort": "medium"},
+            {"reasoning": {"effort": "low"}},
+            {"reasoning": {"max_tokens": 9}},
+            {"enable_thinking": True},
+            {"thinking": {"type": "enabled", "budget_tokens": 9}},
+            {"think": "high"},
+        ],
+        "False": [
+            {"reasoning": {"effort": "none"}},
+            {"reasoning": {"enabled": False}},
+            {"enable_thinking": False, "reasoning_effort": "high"},
+            {"thinking": {"type": "disabled"}},
+            {"think": False},
+        ],
+    }
+    for variable in ("enable_thinking", "thinking"):
+        model = model_with(checkpoint, f"{LISTS_TOOLS}{{{{ {variable} | default('unset') }}}}")
+        with serving(model) as client:
+            for shown, requests in switches.items():
+                prompt = f"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n{shown}"
+                expected = model.session().complete(prompt, max_new_tokens=1, logprobs=0).logprobs[0].logprob
+                for fields in requests:
+                    (choice,) = ask(client, max_tokens=1, logprobs=True, extra_body=fields).choices
+                    assert choice.logprobs.content[0].logprob == pytest.approx(expected, abs=1e-5), fields
+
+
+def test_thinking_for_a_model_that_has_no_switch(checkpoint):
+    with serving(model := model_with(checkpoint, MUST_THINK)) as client:
+        for fields, reasoning in [
+            ({"reasoning_effort": "medium"}, "hmm"),
+            ({"reasoning": {"max_tokens": 1}}, "h"),
+            ({"reasoning": {"exclude": True}}, None),
+            ({"enable_thinking": False}, None),
+        ]:
+            say(model, "hmm</think>Yes")
+            message = ask(client, max_tokens=20, extra_body=fields).choices[0].message
+            assert getattr(message, "reasoning_content", None) == reasoning, fields
+
+
 def test_special_tokens_as_text(model, client):
     say(model, "a<tag>b")
     assert [content(ask(client, extra_body={"skip_special_tokens": skip})) for skip in (True, False)] == [
@@ -93,6 +139,11 @@ def test_harmless_values(model, client):
         {"top_k": -1, "max_tokens": -1, "stop": "", "best_of": 1, "user": "a", "min_tokens": 0},
         {"stop": [""], "tools": [], "logit_bias": {}, "stop_token_ids": [], "max_completion_tokens": -1},
         {"messages": [QUESTION, called, {"role": "tool", "content": [{"type": "text", "text": "a"}]}]},
+        {
+            "reasoning_effort": "low",
+            "reasoning": None,
+            "thinking": {"type": "enabled", "budget_tokens": 1024},
+        },
         {"model": 5, "messages": [{"role": "user", "content": [{"type": "input_text", "text": "a"}]}]},
         nulls,
     ]:
@@ -114,7 +165,11 @@ def test_harmless_values(model, client):
         {"add_generation_prompt": False},
         {"structured_outputs": {"grammar": "a"}},
         {"documents": [{"text": "a"}]},
-        {"reasoning_effort": "high"},
+        {"reasoning_effort": "off"},
+        {"regex": "a"},
+        {"messages": [QUESTION, {"role": "assistant", "function_call": {"name": "f"}}, QUESTION]},
+        {"messages": [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}, "text": ""}]}]},
+        {"messages": [{"role": "user", "content": [{"image_url": {"url": "data:"}, "text": ""}]}]},
         {"top_logprobs": 2},
         {"guided_regex": "a", "response_format": {"type": "json_object"}},
     ],
@@ -253,10 +308,12 @@ def test_an_image_from_a_data_url_or_the_command_line(tmp_path, capsys):
     with qnn_llama.load(tmp_path, "float", context=256) as model, serving(model) as client:
         expected = model.session().chat("Hi", images=[picture], max_new_tokens=12, logprobs=0)
         url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-        answer = ask(client, messages=asking({"type": "image_url", "image_url": {"url": url}}), logprobs=True)
-        assert [each.logprob for each in answer.choices[0].logprobs.content] == [
-            e.logprob for e in expected.logprobs
-        ]
+        for more in ({}, {"text": ""}):
+            part = {"type": "image_url", "image_url": {"url": url}} | more
+            answer = ask(client, messages=asking(part), logprobs=True, extra_body={"cache_salt": str(more)})
+            assert [each.logprob for each in answer.choices[0].logprobs.content] == [
+                e.logprob for e in expected.logprobs
+            ]
         for part in [
             {"type": "image", "image": str(path)},
             {"type": "image_url", "image_url": {"url": str(path)}},
@@ -277,3 +334,21 @@ def test_an_image_from_a_data_url_or_the_command_line(tmp_path, capsys):
             ]
         )
     assert capsys.readouterr().out == expected.text + "\n"
+
+
+def test_the_memory_that_large_images_took_is_given_back(tmp_path):
+    def sent(side):
+        Image.new("RGBA", (side, side), (side % 256, 0, 0, 128)).save(
+            file := io.BytesIO(), "PNG", compress_level=1
+        )
+        url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+        return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+
+    save_seeing_model(tmp_path, "smolvlm")
+    small, large = sent(64), sent(6000)
+    with qnn_llama.load(tmp_path, "float", context=256) as model, serving(model) as client:
+        ask(client, messages=small, max_tokens=1)
+        release_freed_memory()
+        before = psutil.Process().memory_info().rss
+        ask(client, messages=large, max_tokens=1)
+        assert psutil.Process().memory_info().rss - before < 4 * 6000**2  # one copy of its pixels
