@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice, product
+from typing import Literal
 
 from qnn_llama.data.json_values import Opener
 from qnn_llama.data.records import COLUMNS, OTHER_COLUMNS, WHOLE_COLUMNS, column_name
@@ -70,7 +71,7 @@ def _records(
             lines.append(text)
             yield text
 
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     try:
         for cells in csv.reader(
             kept(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True

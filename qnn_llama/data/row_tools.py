@@ -55,7 +55,7 @@ def read_calls(value: Any) -> list[Object]:
     calls = []
     for call in objects(value) or [{}]:
         (function, *_) = objects(call.get("function")) or [call]
-        given = next(filter(None, map(function.get, ("arguments", "parameters", "input", "args"))), {})
+        given: Any = next(filter(None, map(function.get, ("arguments", "parameters", "input", "args"))), {})
         if not isinstance(function.get("name"), str) or len(arguments := objects(given)) != 1:
             raise ValueError(f'{value!r:.80} isn\'t a tool call. Give {{"name": text, "arguments": object}}')
         named = {"name": function["name"], "arguments": arguments[0]}

@@ -220,7 +220,7 @@ def _input_limit(node: Node, op: QnnOp) -> QnnOp | None:
         return QnnOp(name, "ReluMinMax", [source], [limited], {"min_value": low, "max_value": high})
     if node.attributes.get("may_overflow"):  # which would give NaN
         highest = HALF_MAX / 2 / np.maximum(np.abs(np.asarray(op.inputs[1].data, np.float32)), 0.5)
-        bound = _constant(f"{op.inputs[1].name}.highest", highest, "float16")
+        bound = _constant(f"{op.inputs[1].name}.highest", highest.astype(np.float32), "float16")
         return QnnOp(name, "ElementWiseMinimum", [source, bound], [limited])
     return None
 

@@ -88,7 +88,10 @@ def completion_task(model: Model, request: CompletionRequest, adapter: str | Non
 def _choices(model: Model, request: GenerationRequest, speculate: bool) -> list[dict[str, Any]]:
     """The options of each of a prompt's n replies."""
     generation = model.tokenizer.spec.generation
-    options = {"temperature": generation.sampling.get("temperature", 1.0), "speculate": speculate}
+    options: dict[str, Any] = {
+        "temperature": generation.sampling.get("temperature", 1.0),
+        "speculate": speculate,
+    }
     options |= request.options()
     if isinstance(request, ChatRequest):
         options["reasoning_budget"] = request.reasoning_budget(model.tokenizer)
