@@ -69,7 +69,7 @@ def has_text(document: Document) -> bool:
 def without_tools(conversation: Conversation) -> tuple[list[Message], list[dict[str, Any]] | None]:
     """The messages and the tools, as a chat template takes them."""
     first = dict(conversation[0])
-    tools = first.pop("tools", None)
+    tools, _ = first.pop("tools", None), first.pop("template_args", None)
     return [first, *conversation[1:]], tools
 
 
@@ -135,6 +135,12 @@ class RecordReader:
                 if tools := read_tools(left.get(key)):
                     document = (document[0] | {"tools": tools}, *document[1:])
                     del left[key]
+            for arguments in objects(left.get("chat_template_kwargs"))[
+                :1
+            ]:  # TRL's. `datasets` pads with nulls
+                given = {name: value for name, value in arguments.items() if value is not None}
+                document = (document[0] | {"template_args": given}, *document[1:])
+                del left["chat_template_kwargs"]
         column = next((key for key in IMAGE_COLUMNS if key in left), None)
         if column and self._images_in and document and not isinstance(document, str):
             document = with_images(document, left.pop(column), self._images_in)

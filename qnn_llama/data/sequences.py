@@ -31,14 +31,14 @@ def encode_document(tokenizer: Tokenizer, document: Document) -> list[int]:
     if text := as_rendered_text(tokenizer, document):
         return tokenizer.encode(text, special=True)
     messages, tools = without_tools(document)
-    is_open = messages[-1]["role"] != "assistant"
+    is_open, arguments = messages[-1]["role"] != "assistant", document[0].get("template_args")
     has_calls = tools or any("tool_calls" in message for message in messages)
     if has_calls and tokenizer.has_tools and not images_of(messages):
         with suppress(UsageError):  # some templates take only one call a turn, or ids of their own form
-            return tokenizer.encode_chat(messages, is_open, tools, now=TEMPLATE_DATE)
+            return tokenizer.encode_chat(messages, is_open, tools, arguments, now=TEMPLATE_DATE)
     plain = as_plain_messages(document)
     if tokenizer.has_template:
-        return tokenizer.encode_chat(plain, is_open, now=TEMPLATE_DATE)
+        return tokenizer.encode_chat(plain, is_open, None, arguments, now=TEMPLATE_DATE)
     return tokenizer.encode("\n\n".join(message["content"] for message in plain))
 
 

@@ -13,6 +13,7 @@ import qnn_llama
 from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.cli import main
 from qnn_llama.data.documents import DataFile
+from qnn_llama.data.sequences import encode_document
 from qnn_llama.evaluation.quality import task
 from qnn_llama.evaluation.quality.matching import paired_interval, same_answer
 from qnn_llama.evaluation.quality.task_rows import Question, read_questions
@@ -177,6 +178,22 @@ def questions(checkpoint, tmp_path):
 )
 def test_rows_in_each_form(questions, row, prompt, expected):
     assert questions(row) == [Question(1, prompt, expected)]
+
+
+def test_a_rows_template_arguments_reach_the_template(tmp_path):
+    template = "{{ 'Hm' * 40 if ponder }}" + tiny.CHATML
+    tokenizer = Tokenizer(open_checkpoint(tiny.save_checkpoint(tmp_path, chat_template=template)).tokenizer)
+    file = DataFile(
+        write_rows(tmp_path / "a.jsonl", [{"messages": CHAT, "chat_template_kwargs": {"ponder": True}}])
+    )
+    expected = tiny.byte_tokenizer(template).apply_chat_template(CHAT, ponder=True)["input_ids"]
+    assert [encode_document(tokenizer, row) for row in file] == [expected]
+    (question,), given = read_questions(file, tokenizer, None, None), []
+    with qnn_llama.load(tmp_path, "float", context=256) as model:
+        for arguments in ({}, {"ponder": False}):
+            options = {"max_new_tokens": 1, "template_args": arguments}
+            given.append(task._reply(model.session(), question, options, tokenizer).stats.prompt_tokens)
+    assert given[0] - given[1] == 80
 
 
 def test_a_model_without_a_template_continues_the_prompt(questions):

@@ -139,7 +139,7 @@ def _reply(session: Session, question: Question, options: Mapping[str, Any], tok
     if isinstance(question.prompt, str):
         stream = session.stream_completion(question.prompt, **options)
     else:
-        stream = session.stream(question.prompt, tools=question.tools, **options)
+        stream = session.stream(question.prompt, tools=question.tools, **_for_row(question, options))
     with closing(stream):
         for piece in stream:
             if piece.reply:
@@ -148,6 +148,14 @@ def _reply(session: Session, question: Question, options: Mapping[str, Any], tok
             if room < 0 and not (options.get("max_new_tokens") or may_reason):
                 session.cancel()
     raise AssertionError("A stream ends with its reply.")
+
+
+def _for_row(question: Question, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The caller's template arguments override the row's own."""
+    return {
+        **options,
+        "template_args": {**(question.template_args or {}), **(options.get("template_args") or {})},
+    }
 
 
 def _answer(reply: Reply, question: Question, tokenizer: Tokenizer) -> str:
@@ -159,7 +167,7 @@ def _answer(reply: Reply, question: Question, tokenizer: Tokenizer) -> str:
 
 def _check_prompt(question: Question, tokenizer: Tokenizer, plan: Plan, options: Mapping[str, Any]) -> None:
     """A session would refuse these too, but only after all earlier rows."""
-    arguments, context = options.get("template_args"), plan.shapes[-1].context
+    arguments, context = _for_row(question, options)["template_args"], plan.shapes[-1].context
     if not isinstance(question.prompt, str):
         state = State(checked_messages((store := ImageStore(plan.images)).attach(question.prompt)))
         length = len(Conversation(tokenizer, store, state, question.tools, arguments).ids)

@@ -25,6 +25,7 @@ class Question:
     tools: list[dict[str, Any]] | None = None
     # If the expected answer is tool calls, which `expected` spells as JSON.
     calls: list[dict[str, Any]] | None = None
+    template_args: dict[str, Any] | None = None
 
     @property
     def shown(self) -> str:
@@ -67,15 +68,15 @@ def _question(row: int, document: Document, tokenizer: Tokenizer) -> Question | 
         return _from_rendered_text(row, document, tokenizer) if is_rendered(tokenizer, document) else None
     messages, tools = without_tools(document)
     last = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
-    prompt, answer = messages[:last], messages[last]
+    prompt, answer, arguments = messages[:last], messages[last], document[0].get("template_args")
     if not any(message["role"] != "system" for message in prompt):
         return None
     if calls := [call["function"] for call in answer.get("tool_calls", ())]:
-        return Question(row, prompt, spelled_calls(calls), tools, calls)
+        return Question(row, prompt, spelled_calls(calls), tools, calls, arguments)
     expected = bare_answer(tokenizer, text_of(answer))
     if (as_rendered_text(tokenizer, document) or not tokenizer.has_template) and not images_of(prompt):
         return Question(row, "\n\n".join(message["content"] for message in prompt), expected)
-    return Question(row, prompt, expected, tools)
+    return Question(row, prompt, expected, tools, template_args=arguments)
 
 
 def _from_rendered_text(row: int, text: str, tokenizer: Tokenizer) -> Question | None:
