@@ -98,6 +98,7 @@ def test_any_history_with_images_is_pythons(both, seeing_export, tmp_path, seed)
     [
         ("user", {"type": "image", "id": "0" * 64}, 1, "doesn't hold"),
         ("user", {"type": "image_url", "image_url": {"url": "photo.jpg"}}, 1, "as pixels"),
+        ("user", {"type": "image_url", "image_url": {"url": "photo.jpg"}, "text": ""}, 1, "as pixels"),
         ("assistant", {}, 1, "a user's also images"),
         ("user", {}, 65, "can have 64 images"),
         ("user", {}, 20, "fewer images"),

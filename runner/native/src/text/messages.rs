@@ -79,7 +79,7 @@ pub fn checked_message(mut message: Message) -> Result<Message> {
     let may_have_images = has_role(&message, "user") || has_role(&message, "tool");
     let checked = match message.get("content") {
         Some(Value::String(_)) => return Ok(message),
-        Some(Value::Array(parts)) if !parts.iter().all(|part| part["text"].is_string()) => {
+        Some(Value::Array(parts)) if !parts.iter().all(is_text) => {
             parts.iter().map(|part| checked_part(part, may_have_images)).collect::<Result<_>>()?
         }
         None | Some(Value::Array(_)) => text_of(&message).into(),
@@ -89,9 +89,20 @@ pub fn checked_message(mut message: Message) -> Result<Message> {
     Ok(message)
 }
 
+/// Its type decides, since some clients send every kind of part with an empty text.
+fn is_text(part: &Value) -> bool {
+    let is_empty =
+        |value: &Value| json!([null, false, 0, "", [], {}]).as_array().is_some_and(|all| all.contains(value));
+    let is_alone = || {
+        part.as_object().is_some_and(|all| all.iter().all(|(key, value)| key == "text" || is_empty(value)))
+    };
+    let says_so = matches!(part["type"].as_str(), Some("text" | "input_text" | "output_text"));
+    part["text"].is_string() && (says_so || is_alone())
+}
+
 fn checked_part(part: &Value, may_be_image: bool) -> Result<Value> {
     match (&part["text"], &part["id"]) {
-        (Value::String(text), _) => Ok(json!({"type": "text", "text": text})),
+        (Value::String(text), _) if is_text(part) => Ok(json!({"type": "text", "text": text})),
         (_, Value::String(key)) if may_be_image && part["type"] == "image" => {
             Ok(json!({"type": "image", "id": key}))
         }
