@@ -80,7 +80,8 @@ def compiled(ndk: Path | None, progress: Progress, also: Sequence[str] = ()) -> 
 
 def _copy_sources(work: Path) -> Path:
     """cargo writes a lock file beside the sources, and an installed package may be read-only."""
-    folder = work / "sources" / hashlib.sha256(bytes(SOURCES)).hexdigest()[:12]  # one for each installation
+    # Installations share it. With a folder for each, cargo would take one's build for another's.
+    folder = work / "sources"
     files = source_files()
     for stale in {path.relative_to(folder) for path in folder.rglob("*.rs")} - files.keys():
         (folder / stale).unlink()  # beside a folder of its name, a module's earlier file is an error
