@@ -80,10 +80,12 @@ def pack_with(folder, **changes):
 @pytest.mark.parametrize(
     ("expression", "agrees"),
     [
-        ("message['content'].title()", False),
-        ("message['content'] | e", False),
-        ("message['content'] | center(30)", False),
-        ("message['content'].zfill(30)", False),
+        ("message['content'].title()", True),
+        ("message['content'] | e", True),
+        ("message['content'] | center(30)", True),
+        ("message['content'].zfill(30)", True),
+        ("message['content'].swapcase()", False),
+        ("message['content'] | wordwrap(9)", False),
         ("message['content'].upper() | trim", True),
         ("strftime_now('%d %b %Y %H:%M:%S') + message['content']", True),
     ],

@@ -44,7 +44,6 @@ conversations:
               city: {type: string, description: Its name}
               days: {type: number, description: How far ahead, default: 1.0, minimum: 0.001}
               unit: {type: string, description: The scale, enum: [C, F]}
-            required: [city]
   a tool's result:
     messages:
       - *question
@@ -69,6 +68,8 @@ jinja:
   - "{{ '\\x1c a'.strip() }}{{ '\\x1c a' | trim }} {{ 'éab'.index('a') }} {{ [1, 2].index(2) }} {{ 'é'.rjust(3, '.') }}"
   - "{{ ' a  bé c '.split() }} {{ 'a b c'.split(' ', maxsplit=1) }} {{ ' a bé c '.rsplit(none, 1) }} {{ 'aaa'.rsplit('aa') }}"
   - "{% set comma = joiner(',') %}{{ comma() }}{{ comma() }} {{ 'abcdefghijklmnop qrs' | truncate(length=9) }}"
+  - "{{ \"it's o'CLOCK-ish 2nd éA ßa ΟΔΟΣ\".title() }} {{ 'a b' | title }} {{ '<a href=\"/\">&\\'' | e | escape }} {{ 1.0 | e }}"
+  - "{% for n in range(6) %}{{ 'é' | center(n) }}|{{ 'ab'.center(n, '*') }}|{{ '-1'.zfill(n) }}|{{ 'a'.zfill(n) }}{% endfor %}{{ 7 | center }}"
 
 runaway:
   - "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"

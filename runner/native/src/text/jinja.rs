@@ -9,7 +9,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::pattern;
 use super::python_json::{invalid, to_json};
-use super::python_values::{python_method, python_str, trim};
+use super::python_values::{center, escape, python_method, python_str, trim};
 use crate::error;
 
 /// Instructions that one rendering may take. A thousand messages take under a million in real templates.
@@ -31,6 +31,9 @@ impl Template {
         jinja.set_formatter(|out, _, value| Ok(out.write_str(&python_str(value))?));
         jinja.add_filter("string", python_str);
         jinja.add_filter("trim", trim);
+        jinja.add_filter("center", center);
+        jinja.add_filter("escape", escape);
+        jinja.add_filter("e", escape);
         jinja.add_filter("tojson", to_json);
         jinja.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
         jinja.add_function("strftime_now", strftime_now);

@@ -22,6 +22,47 @@ pub fn trim(value: &Value, letters: Option<&str>) -> String {
     text.trim_matches(|letter| letters.map_or_else(|| is_space(letter), |all| all.contains(letter))).into()
 }
 
+/// The filter center.
+pub fn center(value: &Value, width: Option<usize>, named: Kwargs) -> Result<String, Error> {
+    padded(&python_str(value), "center", width.or(named.get("width")?).unwrap_or(80), " ")
+}
+
+/// The filter escape, with MarkupSafe's spellings.
+pub fn escape(value: &Value) -> Value {
+    if value.is_safe() {
+        return value.clone();
+    }
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
+    Value::from_safe_string(
+        entities.iter().fold(python_str(value), |text, (from, to)| text.replace(*from, to)),
+    )
+}
+
+fn padded(text: &str, method: &str, width: usize, fill: &str) -> Result<String, Error> {
+    if width > MAX_WIDTH {
+        return Err(invalid("a text is padded too far"));
+    }
+    let missing = width.saturating_sub(text.chars().count());
+    let before = match method {
+        "ljust" => 0,
+        "rjust" => missing,
+        _ => missing / 2 + (missing & width & 1),
+    };
+    Ok(fill.repeat(before) + text + &fill.repeat(missing - before))
+}
+
+/// To Python, unlike Jinja's filter, any letter without a case ends a word.
+fn title(text: &str) -> String {
+    let words = text.split_inclusive(|letter: char| !letter.is_lowercase() && !letter.is_uppercase());
+    let titled = |word: &str| {
+        let first = word.chars().next().unwrap_or_default();
+        let (mut upper, skipped) = (first.to_uppercase(), first.to_lowercase().count());
+        let start = upper.next().into_iter().chain(upper.flat_map(char::to_lowercase));
+        String::from_iter(start.chain(word.to_lowercase().chars().skip(skipped)))
+    };
+    words.map(titled).collect()
+}
+
 /// The methods that minijinja-contrib lacks or has otherwise, and then its own.
 pub fn python_method(
     state: &mut State,
@@ -46,14 +87,16 @@ pub fn python_method(
             three(text.rsplit_once(mark).map_or(["", "", text], |(before, after)| [before, mark, after]))
         }
         (Some(text), "split" | "rsplit") => split(text, arguments, method == "rsplit")?,
-        (Some(text), "ljust" | "rjust") => {
+        (Some(text), "ljust" | "rjust" | "center") => {
             let (width, fill): (usize, Option<&str>) = from_args(arguments)?;
-            if width > MAX_WIDTH {
-                return Err(invalid("a text is padded too far"));
-            }
-            let padding = fill.unwrap_or(" ").repeat(width.saturating_sub(text.chars().count()));
-            if method == "ljust" { format!("{text}{padding}") } else { format!("{padding}{text}") }.into()
+            padded(text, method, width, fill.unwrap_or(" "))?.into()
         }
+        (Some(text), "zfill") => {
+            let (sign, digits) = text.split_at(text.starts_with(['+', '-']).into());
+            let (width,): (usize,) = from_args(arguments)?;
+            (sign.to_owned() + &padded(digits, "rjust", width.saturating_sub(sign.len()), "0")?).into()
+        }
+        (Some(text), "title") => title(text).into(),
         (Some(text), "index") => {
             let start = text.find(one()?).ok_or_else(|| invalid("substring not found"))?;
             text[..start].chars().count().into()
