@@ -203,7 +203,6 @@ class Function(BaseModel):
     name: str
     description: str | None = None
     parameters: JsonObject | None = None
-    strict: bool | None = Field(None, exclude=True)  # for the server, not for the template
 
 
 class Tool(BaseModel):
@@ -251,29 +250,11 @@ class ChatRequest(GenerationRequest, ThinkingFields):
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
-        calls = [call_schema(index, tool.function) for index, tool in enumerate(self.callable_tools())]
-        if self.must_call:
-            if not calls:
-                raise ApiError(400, "No tool in tools matches tool_choice.", param="tool_choice")
-            options["json_schema"] = {"anyOf": calls}
-        elif calls and "json_schema" in options:
-            # The format is for the final answer, which may need calls first.
-            options["json_schema"] = {"anyOf": [{"$id": "urn:answer"} | options["json_schema"], *calls]}
-        return options
+        if self.must_call and not self.callable_tools():
+            raise ApiError(400, "No tool in tools matches tool_choice.", param="tool_choice")
+        return options | self.model_dump(include={"tool_choice"})
 
     def callable_tools(self) -> list[Tool]:
         if isinstance(self.tool_choice, Tool):
             return [tool for tool in self.tools if tool.function.name == self.tool_choice.function.name]
         return [] if self.tool_choice == "none" else self.tools
-
-
-def call_schema(index: int, function: Function) -> JsonObject:
-    parameters = {"type": "object"} | (function.parameters or {"additionalProperties": False})
-    # With an $id of their own, the parameters' references still start from them.
-    arguments = {"$id": f"urn:tool:{index}"} | parameters
-    return {
-        "type": "object",
-        "properties": {"name": {"const": function.name}, "arguments": arguments},
-        "required": ["name", "arguments"],
-        "additionalProperties": False,
-    }

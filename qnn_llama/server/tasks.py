@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from qnn_llama.runner.engines.stats import Stats
@@ -13,8 +12,8 @@ from qnn_llama.runner.session.reply import Piece, Reply
 from qnn_llama.server.caches import Caches
 from qnn_llama.server.errors import ApiError
 from qnn_llama.server.requests import ChatRequest, CompletionRequest, GenerationRequest
-from qnn_llama.server.strict_tools import StrictTools
 from qnn_llama.text.messages import checked_messages
+from qnn_llama.text.tokenizer import NO_TOOLS
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,12 @@ def chat_task(model: Model, request: ChatRequest, adapter: str | None, speculate
     tools = [tool.model_dump(exclude_none=True) for tool in offered] or None
     if tools and not tokenizer.has_tools:
         remedy = "Leave them out, or start the server with --ignore-tools."
-        raise ApiError(400, f"This model's chat template has no tools. {remedy}", param="tools")
+        raise ApiError(400, f"{NO_TOOLS} {remedy}", param="tools")
     call: dict[str, Any] = {
         "tools": tools,
         "template_args": _template_args(model, request),
         "continue_final_message": request.continues,
     }
-    strict = StrictTools(model, offered)
     echo = messages[-1]["content"] if request.echo and request.continues else ""
 
     def run(caches: Caches) -> Iterator[Event]:
@@ -53,10 +51,9 @@ def chat_task(model: Model, request: ChatRequest, adapter: str | None, speculate
         for index, options in enumerate(choices):
             session = caches.take(ids, adapter, request.cache_salt)
             session.forget_date()  # as in `ids`, though the conversation may be an old one
-            answer = partial(session.stream, messages, **call, **options)
-            stream = answer()
+            stream = session.stream(messages, **call, **options)
             yield index, Started(echo)
-            yield from ((index, strict.checked(piece, answer)) for piece in stream)
+            yield from ((index, piece) for piece in stream)
 
     return run
 

@@ -24,6 +24,7 @@ from qnn_llama.htp.stages import Build, compiling
 from qnn_llama.model.layout import Layout
 from qnn_llama.progress import Progress
 from qnn_llama.targets.app.packing import finish_pack
+from qnn_llama.text.tokenizer import Tokenizer
 
 
 def upgrade_folder(path: str | Path, progress: Progress) -> bool:
@@ -110,6 +111,8 @@ def _upgrade_pack(source: Path, folder: Path, progress: Progress) -> list[str]:
     for name in new.files:
         if not name.startswith(f"{DRAFT_FOLDER}/"):
             checked.file(name)
+    spec = pack.read_tokenizer(folder / pack.TOKENIZER_FILE, replace(new.chat, conventions=None))
+    new = replace(new, chat=Tokenizer(spec).chat)  # with today's conventions
     if not new.plan.heads:
         head = older.recovered_head(content, next(iter(new.chips)), checked.file)
         new = _with_head(new, head, folder, progress)

@@ -1,10 +1,13 @@
 """Finds how a model marks turns, reasoning and tool calls, from its template and vocabulary, never its name."""
 
+import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from qnn_llama.errors import UsageError
+from qnn_llama.text.call_grammars import call_grammars
 from qnn_llama.text.spec import CallFormat, Conventions, ReasoningFormat
 from qnn_llama.text.template import RunawayTemplate
 from qnn_llama.text.tool_calls import read_calls
@@ -14,9 +17,15 @@ Render = Callable[[list[Any], bool, Any], str]  # takes messages, add_generation
 
 # The first pair also serves a model that shows none, since a fine-tune can learn to write it as plain text.
 REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
+_QWEN = ("<function=", ">\n", "<parameter=", ">\n", "\n</parameter>\n", "</function>")
+_MINICPM = ('<function name="', '">', '<param name="', '">', "</param>", "</function>")
+_GLM = ("<tool_call>", "\n", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", "</tool_call>")
 # Each format, after the text that gives it away.
 CALL_FORMATS = {
-    "<parameter=": CallFormat("xml", "<tool_call>", "</tool_call>"),  # Qwen3.5
+    "<seed:tool_call>": CallFormat("xml", "<seed:tool_call>", "</seed:tool_call>", tags=_QWEN),
+    "<parameter=": CallFormat("xml", "<tool_call>", "</tool_call>", tags=_QWEN),  # Qwen3.5
+    "<param name=": CallFormat("xml", quote="<![CDATA[", tags=_MINICPM),  # MiniCPM5
+    "<arg_key>": CallFormat("xml", tags=_GLM),
     "<|tool_call>": CallFormat("braces", "<|tool_call>", "<tool_call|>", '<|"|>'),  # Gemma 4
     "<start_function_call>": CallFormat("braces", "<start_function_call>", "<end_function_call>", "<escape>"),
     "<|tool_call_start|>": CallFormat("python", "<|tool_call_start|>", "<|tool_call_end|>"),  # LFM2
@@ -39,23 +48,31 @@ def find_conventions(vocabulary: Vocabulary, render: Render) -> Conventions:
     frame = _try(render, [_SYSTEM, _USER, _ASSISTANT, _USER]) + _try(render, [_USER, _ASSISTANT, _USER])
     marks = {i for text, i in vocabulary.added_ids.items() if text in frame and re.search(r"[^\w\s]", text)}
     result = {"role": "tool", "content": "a", "name": _NAME, "tool_call_id": _CALL["id"]}
-    call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-    called = _try(render, [_USER, call, result], _TOOLS)
+    # Some templates print the arguments as they come, and so need them as JSON text.
+    as_text = _CALL | {"function": {"name": _NAME, "arguments": json.dumps({"place": _VALUE})}}
+    replies = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in (_CALL, as_text))
+    called = "".join(_try(render, [_USER, reply, result], _TOOLS) for reply in replies)
     in_variable = _NAME in _try(render, [_USER], _TOOLS)
     in_system = _NAME in _try(render, [_SYSTEM | {"tools": _NAME}, _USER])
-    reasoning, calls = _reasoning(vocabulary), _call_format(vocabulary, called)
+    reasoning, readable = _reasoning(vocabulary), _call_format(vocabulary, called)
+    calls = readable or CallFormat()
     # JSON shows its own start and end, so the special tokens around it stay out of a reply's text.
     call_marks = [] if calls.syntax.startswith("json") else [calls.opening, calls.closing, calls.quote]
-    if calls.syntax == "named":
-        call_marks.append("[CALL_ID]")
+    call_marks += ["[CALL_ID]"] if calls.syntax == "named" else calls.tags
+    special = {
+        text: None if i in vocabulary.stop_ids else i
+        for text, i in vocabulary.added_ids.items()
+        if i in vocabulary.hidden or i in marks
+    }
     return Conventions(
         turn_marks=tuple(sorted(vocabulary.stop_ids | marks)),
         reasoning=reasoning,
         reasoning_marks=tuple(sorted(vocabulary.special_tokens_in([reasoning.opening, reasoning.closing]))),
-        tools_in="variable" if in_variable else "system" if in_system else None,
+        tools_in=None if not readable else "variable" if in_variable else "system" if in_system else None,
         calls=calls,
         call_marks=tuple(sorted(vocabulary.special_tokens_in(call_marks))),
         writes_calls=vocabulary.template_mentions("tool_calls"),
+        call_grammars=call_grammars(calls, special),
     )
 
 
@@ -82,11 +99,21 @@ def _reasoning(vocabulary: Vocabulary) -> ReasoningFormat:
     return ReasoningFormat(opening, closing, first, last, expected=known is not None)
 
 
-def _call_format(vocabulary: Vocabulary, called: str) -> CallFormat:
-    """`called` is a conversation with a call, in the template. If it shows the call, that settles the syntax."""
+def _call_format(vocabulary: Vocabulary, called: str) -> CallFormat | None:
+    """`called` is a conversation with a call, in the template. If it shows the call, that settles the syntax.
+
+    None if it shows one that no reader understands.
+    """
     known = _first_known(vocabulary, list(CALL_FORMATS))
     likeliest = CALL_FORMATS[known] if known else CallFormat()
-    for each in (likeliest, *CALL_FORMATS.values(), CallFormat("python")):
-        if any(call.arguments == {"place": _VALUE} for call in read_calls(called, _TOOLS, each)):
-            return each if each is likeliest or each.opening in called else CallFormat()
-    return likeliest
+    if _VALUE not in called:
+        return likeliest
+
+    def reads(form: CallFormat) -> bool:
+        return any(
+            call.arguments == {"place": _VALUE} for call in read_calls(called, {_NAME: _PARAMETERS}, form)
+        )
+
+    forms = list(filter(reads, (likeliest, CallFormat(), *CALL_FORMATS.values(), CallFormat("python"))))
+    unwrapped = (replace(form, opening="", closing="") for form in forms)
+    return next((form for form in forms if form.opening.strip() in called), None) or next(unwrapped, None)

@@ -34,7 +34,38 @@ class CallFormat:
     syntax: Literal["json", "json_list", "named", "python", "xml", "braces"] = "json"
     opening: str = ""
     closing: str = ""
-    quote: str = ""  # stands on both sides of a string, in the braces syntax
+    quote: str = ""  # stands on both sides of a string in the braces syntax, and may begin one in XML
+    # XML's: before and after the name, before and after a key, after a value, and after the last.
+    tags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How values are written, as pieces of Lark with $holes. A piece with $n defines the rule v$n."""
+
+    # $n: a string that fits a JSON $schema, or whose $characters match a terminal. With escapes, which hide its
+    # characters, it has this $length: {0} unless nothing else is asked of it.
+    text: str
+    any_text: str  # $n
+    other: str  # any other $value, as a member has it
+    member: str  # $n: a $key and its $value
+    any_key: str  # a terminal
+    comma: str  # between members
+    array: str  # around $items
+    object: str  # around $members
+
+
+@dataclass(frozen=True)
+class CallGrammar:
+    """A format's grammar, but for what depends on the tools. text/call_grammars.py writes it."""
+
+    opens: str  # a regular expression for the start of a call of one of the $names
+    # Either defines `start` and all else but `call`: one call as the template writes it, or any that can be read.
+    tight: str
+    loose: str
+    call: str  # of a tool's $name, with its $arguments
+    arguments: Notation
+    values: Notation  # inside an argument
 
 
 @dataclass(frozen=True)
@@ -45,10 +76,12 @@ class Conventions:
     reasoning: ReasoningFormat
     reasoning_marks: tuple[int, ...]  # the special tokens in its tags
     # Where the template reads tools: its `tools` variable, or JSON text under that key of the system message.
+    # None too if its calls can't be read back.
     tools_in: Literal["variable", "system"] | None
     calls: CallFormat
     call_marks: tuple[int, ...]  # the special tokens without which a call can't be read
     writes_calls: bool  # the template prints a message's tool_calls. If not, they must be in its content
+    call_grammars: tuple[CallGrammar, ...] = ()  # the format's own comes first
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,7 @@ _SECRET = f"{secrets.randbelow(10**30):030}"
 _ESCAPED = re.compile(_SECRET + r"(\d{7})")
 _END = _SECRET[::-1]  # marks the end of a message that is to be continued
 _NO_TEMPLATE = "This model has no chat template. Give it plain text: --raw, or complete()."
+NO_TOOLS = "This model's chat template has no tools, or writes calls in a format that can't be read back."
 _SET_BY_THE_CALL = ("messages", "tools", "add_generation_prompt")
 # Templates read a message's reasoning under the first two names, and clients also send the third.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -120,7 +121,7 @@ class Tokenizer(Vocabulary):
 
     @property
     def has_tools(self) -> bool:
-        """Whether the template tells the model about tools."""
+        """Whether the template tells the model about tools, and its calls can be read."""
         return self.conventions.tools_in is not None
 
     @cached_property
@@ -148,7 +149,7 @@ class Tokenizer(Vocabulary):
         """Puts the tools in the system message, for a template that reads them there."""
         conventions, placed = self.conventions, list(messages)
         if tools and not self.has_tools:
-            raise UsageError("This model's chat template has no tools. Leave them out.")
+            raise UsageError(f"{NO_TOOLS} Leave the tools out.")
         if tools and conventions.tools_in == "system":
             first = placed.pop(0) if placed[0]["role"] == "system" else {"role": "system", "content": ""}
             listed = json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False)

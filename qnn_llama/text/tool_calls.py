@@ -7,12 +7,14 @@ The syntaxes, each between its format's opening and closing:
     named      find[ARGS]{"text": "a", "count": 2}      with the closing after the name
     python     [find(text="a", count=2)]           after an opening, the brackets may be left out
     xml        <function=find><parameter=text>a</parameter><parameter=count>2</parameter></function>
+               or with other tags
     braces     call:find{text:<|"|>a<|"|>,count:2}
 
-JSON is understood from any model, bare or wrapped, since a schema can force it. Only a given tool is ever called.
+JSON is understood from any model, bare or wrapped, since a schema can force it. Only a given tool is ever called,
+and only with arguments that fit its schema.
 """
 
-import ast
+import html
 import json
 import re
 import secrets
@@ -21,19 +23,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from qnn_llama.text import python_calls
+from qnn_llama.text.schemas import Schema, listed
 from qnn_llama.text.spec import CallFormat
 
 Json = dict[str, Any]
-ToolList = Sequence[Mapping[str, Any]]
 # From a text and the place where a call may start: each call's name and arguments, and the place after them.
 Found = tuple[list[tuple[Any, Any]], int]
 
 _WRAPPER = r"(?:(?:<[\w|]+>|\[TOOL_CALLS\]|functools|```\w*)\s*)?"
 _AFTER_CALL = re.compile(r"\s*(?:<\|?/[\w|]+>|```|;)|")
-_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_STRING_OR_LETTER = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|.""", re.DOTALL)
-_JSON_WORDS = {"true": True, "false": False, "null": None}
-_NO_CALL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)  # how a reader refuses a text
+_IN_TAG = r"""([^<>"'\n]+)"""
+_ENTITY = re.compile("&(?:amp|lt|gt|quot|apos);")
+_NO_CALL = (ValueError, TypeError, RecursionError, OverflowError)  # how a reader refuses a text
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,10 @@ def before_any_call(text: str) -> str:
     return re.sub(r"\bf(?:u|un|unc|unct|uncto|unctoo|unctool|unctools)?\s*$", "", start).rstrip()
 
 
-def split_calls(text: str, tools: ToolList, form: CallFormat) -> tuple[str, list[Json]]:
+def split_calls(text: str, schemas: Json, form: CallFormat) -> tuple[str, list[Json]]:
     """The text around the calls, and the calls in OpenAI's shape."""
     calls, content, done = [], "", 0
-    for call in read_calls(text, tools, form):
+    for call in read_calls(text, schemas, form):
         content, done = content + text[done : call.start], call.end
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         # Mistral's template accepts only ids of nine letters and digits.
@@ -61,18 +63,32 @@ def split_calls(text: str, tools: ToolList, form: CallFormat) -> tuple[str, list
     return ((content + text[done:]).rstrip() if calls else text), calls
 
 
-def read_calls(text: str, tools: ToolList, form: CallFormat) -> Iterator[Call]:
-    functions = {each.get("name"): each for each in (tool.get("function", tool) for tool in tools)}
+def parameters_of(tools: Sequence[Mapping[str, Any]]) -> Json:
+    """Each tool's schema, by its name."""
+    return {each["name"]: each.get("parameters") for each in (tool.get("function", tool) for tool in tools)}
+
+
+def read_calls(text: str, schemas: Json, form: CallFormat) -> Iterator[Call]:
     opening, own = re.escape(form.opening), _READERS.get(form.syntax)
-    own_start = "(?!)" if not own else rf"{opening}\s*" if opening else rf"{_WRAPPER}(?=\[[\w.-]+\()"
+
+    def fits(name: Any, given: Any) -> bool:
+        return (
+            name in schemas and isinstance(given, dict) and Schema(schemas[name]).fits(given, schemas[name])
+        )
+
+    if form.syntax == "xml":  # a model may forget the opening
+        own_start = rf"(?:{opening}\s*)?" * bool(opening) + f"(?={_tag(form.tags[0])})"
+    else:
+        own_start = "(?!)" if not own else rf"{opening}\s*" if opening else rf"{_WRAPPER}(?=\[[\w.-]+\()"
     starts, position = re.compile(rf"(?P<own>{own_start})|{_WRAPPER}(?=[{{\[])"), 0
     while position < len(text) and (start := starts.search(text, position)):
         position = start.start() + 1
         for reader in (own, _json) if own and start["own"] is not None else (_json,):
             with suppress(*_NO_CALL):
-                found, end = reader(text, start.end(), form, functions)
-                if found and all(name in functions and isinstance(given, dict) for name, given in found):
-                    json.dumps(found, allow_nan=False)  # Python's literals include sets and bytes
+                found, end = reader(text, start.end(), form, schemas)
+                # Python's JSON includes NaN, and halves of surrogate pairs.
+                json.dumps(found, allow_nan=False, ensure_ascii=False).encode()
+                if found and all(fits(*call) for call in found):
                     closing = form.closing and re.compile(rf"\s*{re.escape(form.closing)}").match(text, end)
                     position = (closing or _match(_AFTER_CALL, text, end)).end()
                     yield from (Call(name, given, start.start(), position) for name, given in found)
@@ -105,7 +121,7 @@ def _match(pattern: str | re.Pattern[str], text: str, position: int) -> re.Match
     return found
 
 
-def _json(text: str, position: int, form: CallFormat, functions: Json) -> Found:
+def _json(text: str, position: int, form: CallFormat, schemas: Json) -> Found:
     value, end = json.JSONDecoder().raw_decode(text, position)
     listed = value if isinstance(value, list) else [value]
     items = [item if isinstance(item, dict) else {} for item in listed]
@@ -113,71 +129,72 @@ def _json(text: str, position: int, form: CallFormat, functions: Json) -> Found:
     return [(name, json.loads(given) if isinstance(given, str) else given) for name, given in pairs], end
 
 
-def _named(text: str, position: int, form: CallFormat, functions: Json) -> Found:
+def _named(text: str, position: int, form: CallFormat, schemas: Json) -> Found:
     head = _match(rf"([\w.-]+)(?:\[CALL_ID\]\w+)?{re.escape(form.closing)}\s*", text, position)
     arguments, end = json.JSONDecoder().raw_decode(text, head.end())
     return [(head[1], arguments)], end
 
 
-def _python(text: str, position: int, form: CallFormat, functions: Json) -> Found:
-    """Python's own parser would refuse a name such as get-time, or an argument named from."""
-    listed = text.startswith("[", position)
-    found, position = [], position + listed
-    while head := re.compile(r"[\s,]*([\w.-]+)\(").match(text, position):
-        arguments, position = {}, head.end()
-        while key := re.compile(r"[\s,]*([\w.-]+)\s*=").match(text, position):
-            arguments[key[1]], position = _literal(text, key.end())
-        found.append((head[1], arguments))
-        position = _match(r"[\s,]*\)", text, position).end()
-    return found, _match(r"[\s,]*\]", text, position).end() if listed else position
+def _python(text: str, position: int, form: CallFormat, schemas: Json) -> Found:
+    return python_calls.read(text, position)
 
 
-def _literal(text: str, position: int) -> tuple[Any, int]:
-    """An argument's value, which is only parsed and never run, and the place after it."""
-    depth, source = 0, ""
-    for token in _STRING_OR_LETTER.finditer(text, position):
-        if not depth and token[0] in (",", ")"):
-            return ast.literal_eval(_JsonWords().visit(ast.parse(source.strip(), mode="eval"))), token.start()
-        depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))
-        # Models break lines in strings.
-        source += token[0].replace("\n", "\\n") if len(token[0]) > 1 else token[0]
-    raise ValueError("cut short")
+def _tag(text: str) -> str:
+    """As a pattern that takes either kind of quotation mark, and doesn't need the line breaks."""
+    return "".join({'"': "[\"']", "\n": r"\n?"}.get(letter, re.escape(letter)) for letter in text)
 
 
-class _JsonWords(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
+def _xml(text: str, position: int, form: CallFormat, schemas: Json) -> Found:
+    function, after_name, parameter, after_key, value_end, end = map(_tag, form.tags)
+    head, arguments = _match(function + _IN_TAG + after_name, text, position), {}
+    name, position = head[1].strip(), head.end()
+    schema, keys = Schema(schemas.get(name)), re.compile(rf"\s*{parameter}{_IN_TAG}{after_key}")
+    cdata = re.compile(rf"(?s)\s*<!\[CDATA\[(.*?)\]\]>\s*{value_end}" if form.quote else "(?!)")
+    while key := keys.match(text, position):
+        quoted = cdata.match(text, key.end())
+        value = quoted or re.compile(f"(?s)(.*?){value_end}").match(text, key.end())
+        if not value or (not quoted and any(map(schema.names, keys.findall(value[1])))):
+            # The model forgot to end the value.
+            value = _match(rf"(?s)(.*?)(?=\n?(?:{parameter}|{end}))", text, key.end())
+        plain = _ENTITY.sub(lambda found: html.unescape(found[0]), value[1])
+        given = plain if form.quote and not quoted else value[1]
+        arguments[key[1].strip()], position = _typed(given, key[1].strip(), schema), value.end()
+    return [(name, arguments)], _match(rf"\s*{end}", text, position).end()
 
 
-def _xml(text: str, position: int, form: CallFormat, functions: Json) -> Found:
-    head, arguments = _match(r"<function=([^>\n]+)>", text, position), {}
-    properties = (functions.get(head[1], {}).get("parameters") or {}).get("properties") or {}
-    position = head.end()
-    while parameter := _PARAMETER.match(text, position):
-        arguments[parameter[1]] = _typed(parameter[2], properties.get(parameter[1]))
-        position = parameter.end()
-    return [(head[1], arguments)], _match(r"\s*</function>", text, position).end()
-
-
-def _typed(text: str, schema: Any) -> Any:
+def _typed(text: str, key: str, tool: Schema) -> Any:
     """XML has no quotes, so only the tool's schema tells the text 12 from the number."""
-    options = [schema, *schema.get("anyOf", [])] if isinstance(schema, dict) else []
-    is_text = any("string" in each.get("type", ()) or text in each.get("enum", ()) for each in options)
-    if not is_text:
-        with suppress(ValueError):
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    return text
+    schema, readings = tool.argument(key), list[Any]()
+    for read, source in ((_finite_json, text), (python_calls.literal, text), (_finite_json, text.lower())):
+        with suppress(*_NO_CALL):
+            readings.append(read(source))
+    # Where both fit, the text stays if the other would lose something, as 1.10 and 007 would, or if an enum has it.
+    written = text.strip()
+    is_exact = readings and (isinstance(readings[0], list | dict) or written in _spellings(readings[0]))
+    is_listed = any(text in listed(each, "enum") for each in tool.variants(schema))
+    readings.insert(1 if is_exact and not is_listed else 0, text)
+    fitting = (each for each in (*readings, written) if tool.fits(each, schema))
+    return next(fitting, text)
 
 
-def _braces(text: str, position: int, form: CallFormat, functions: Json) -> Found:
-    """Becomes JSON once its strings and keys have JSON's quotes."""
+def _spellings(value: Any) -> tuple[str, ...]:
+    return () if isinstance(value, str) else (_dump(value), str(value))
+
+
+def _finite_json(text: str) -> Any:
+    json.dumps(value := json.loads(text), allow_nan=False)
+    return value
+
+
+def _braces(text: str, position: int, form: CallFormat, schemas: Json) -> Found:
+    """Becomes a literal once its strings and keys have JSON's quotes."""
     head, quote = _match(r"call:([\w.-]+)(?=\{)", text, position), re.escape(form.quote)
     tokens = re.compile(rf"{quote}(.*?){quote}|([^\s,:{{}}\[\]]+)(?=:)|.", re.DOTALL)
     depth, converted = 0, ""
     for token in tokens.finditer(text, head.end()):
         converted += _dump(token[token.lastindex]) if token.lastindex else token[0]
         if not (depth := depth + {"{": 1, "}": -1}.get(token[0], 0)):
-            return [(head[1], json.loads(converted))], token.end()
+            return [(head[1], python_calls.literal(converted))], token.end()
     raise ValueError("cut short")
 
 

@@ -1,12 +1,14 @@
 """Holds a reply to a JSON schema, a regular expression or a choice of texts, with llguidance."""
 
 import json
+import math
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from qnn_llama.errors import UsageError
 from qnn_llama.runner.sampling.options import Options
+from qnn_llama.text.schemas import BOUNDS
 from qnn_llama.text.tokenizer import Tokenizer
 
 MAX_CONSTRAINT_CHARACTERS = 2**20
@@ -17,6 +19,8 @@ MAX_REFERENCE_LEVELS = 1200
 # Its time to intersect patterns doubles with each one. This limits both the patterns that a schema combines with
 # others, and the parts of one allOf, which may be references to patterns.
 MAX_INTERSECTED = 16
+MAX_EXACT = 2**53 - 1  # it reads every number as a float
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "default", "examples", "x-guidance"}
 _KEYWORDS = {
     *("type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if", "properties", "required"),
@@ -60,19 +64,31 @@ class TokenTrie:
 
 
 class Grammar:
-    def __init__(self, tokens: TokenTrie, options: Options) -> None:
-        self._name = (
-            "JSON schema" if options.json_schema is not None else "choice" if options.choice else "regex"
-        )
-        self._value_ends = tokens.value_ends if options.json_schema is not None else []
+    def __init__(self, tokens: TokenTrie, name: str, source: str, is_json: bool) -> None:
+        self._name, self._value_ends = name, tokens.value_ends if is_json else []
+        limits = LLParserLimits(verbose_errors=False)
+        self._matcher = LLMatcher(tokens.trie, source, log_level=0, limits=limits)
+        self.allowed()
+
+    @classmethod
+    def of(cls, tokens: TokenTrie, options: Options) -> "Grammar":
+        is_json = options.json_schema is not None
+        name = "JSON schema" if is_json else "choice" if options.choice else "regex"
         try:
             source = _source(options)
         except (ValueError, TypeError) as error:
-            raise self._refusal(str(error)) from None
-        self._matcher = LLMatcher(
-            tokens.trie, source, log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
-        self.allowed()
+            raise _refusal(name, str(error)) from None
+        return cls(tokens, name, source, is_json)
+
+    @classmethod
+    def of_calls(cls, tokens: TokenTrie, lark: str) -> "Grammar":
+        if len(lark) > MAX_CONSTRAINT_CHARACTERS:
+            raise _refusal("tools' schema", "it is too long")
+        return cls(tokens, "tools' schema", LLMatcher.grammar_from_lark(lark), is_json=True)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
 
     @property
     def finished(self) -> bool:
@@ -88,10 +104,12 @@ class Grammar:
         self._matcher.consume_token(token)
         self._check()
 
-    def accepts(self, ids: list[int]) -> bool:
-        """Whether `ids` complete the reply."""
-        ahead = self._matcher.deep_copy()
-        return ahead.try_consume_tokens(ids) == len(ids) and ahead.is_accepting()
+    def allows(self, token: int) -> bool:
+        return not self.finished and self._matcher.validate_tokens([token]) == 1
+
+    def takes(self, token: int) -> bool:
+        """Advances, if the token is allowed."""
+        return self.allows(token) and self._matcher.consume_token(token)
 
     def narrow(self, branch: list[int], guesses: Guesses) -> Guesses:
         """What to draft after `branch`: the token that is forced there, or else the guesses that are allowed."""
@@ -108,12 +126,39 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise self._refusal(self._matcher.get_error())
+            raise _refusal(self._name, self._matcher.get_error())
 
-    def _refusal(self, cause: str) -> UsageError:
-        return UsageError(
-            f"The {self._name} can't be enforced: {cause.strip():.500}. Correct or simplify it."
-        )
+
+def _refusal(name: str, cause: str) -> UsageError:
+    return UsageError(f"The {name} can't be enforced: {cause.strip():.500}. Correct or simplify it.")
+
+
+def with_exact_numbers(schema: Any, is_literal: bool = False) -> Any:
+    """Refuses a schema that needs a number which a float would round. A bound that far out moves in a little."""
+    if isinstance(schema, list | tuple):
+        return [with_exact_numbers(each, is_literal) for each in schema]
+    if is_literal and _is_inexact(schema):
+        raise ValueError(f"{schema} is beyond ±{MAX_EXACT}, and would be rounded. Write it as a string")
+    if not isinstance(schema, dict):
+        return schema
+    exact = {}
+    for key, value in schema.items():
+        if is_literal or key in ("const", "enum"):
+            value = with_exact_numbers(value, is_literal=True)
+        elif key in BOUNDS and _is_inexact(value):
+            with_exact_numbers(value, is_literal=not BOUNDS[key](0, value))
+            value = math.nextafter(max(-1e308, min(value, 1e308)), 0)
+            value = int(value) if abs(value) < 2**63 else value  # it parses a float's last digit loosely
+        elif key in _BY_NAME and isinstance(value, dict):
+            value = {name: with_exact_numbers(each) for name, each in value.items()}
+        elif key not in _ANNOTATIONS:
+            value = with_exact_numbers(value)
+        exact[key] = value
+    return exact
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) > MAX_EXACT
 
 
 def _source(options: Options) -> str:
@@ -122,7 +167,7 @@ def _source(options: Options) -> str:
         # Given free whitespace, a small model can write it for ever.
         style: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         return LLMatcher.grammar_from_json_schema(
-            _within_limit(json.dumps(options.json_schema)),
+            _within_limit(json.dumps(with_exact_numbers(options.json_schema))),
             defaults=style,
             overrides={"lenient": False},
         )

@@ -7,7 +7,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from qnn_llama.errors import UsageError
 from qnn_llama.runner.sampling.distribution import Sampling
+from qnn_llama.text.messages import Tools
 from qnn_llama.text.spec import Generation
+from qnn_llama.text.tool_calls import parameters_of
 
 MAX_LOGPROBS = 20
 CONSTRAINTS = ("json_schema", "choice", "regex")
@@ -41,6 +43,7 @@ class Options(BaseModel):
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     reasoning_budget: int | None = Field(None, ge=0)
     skip_special_tokens: bool = True
+    tool_choice: str | dict[str, Any] | None = None
 
     @classmethod
     def parse(cls, options: dict[str, Any], model: Generation | None = None) -> "Options":
@@ -72,6 +75,27 @@ class Options(BaseModel):
     @property
     def constrained(self) -> bool:
         return any(getattr(self, name) is not None for name in CONSTRAINTS)
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def most_calls(self) -> int | None:
+        return 1 if self.must_call and self.tool_choice != "required" else None
+
+    def callable(self, tools: Tools) -> dict[str, Any]:
+        """The schemas of the tools that tool_choice lets a reply call, by their names."""
+        schemas, choice = parameters_of(tools or []), self.tool_choice
+        if self.most_calls:
+            function = choice.get("function", choice) if isinstance(choice, dict) else {"name": choice}
+            wanted = function.get("name") if isinstance(function, dict) else None
+            schemas = {name: schema for name, schema in schemas.items() if name == wanted}
+        if self.must_call and not schemas:
+            raise UsageError(
+                "No tool in tools matches tool_choice. Give tools, and auto, none, required or one's name."
+            )
+        return schemas
 
     def sampling(self) -> Sampling:
         seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64

@@ -103,7 +103,8 @@ class Session(ABC):
             raise UsageError(
                 'In a list of messages, give an image as a part: {"type": "image", "image": FILE}.'
             )
-        tools, arguments = checked_tools(tools), self.template_args | dict(template_args or {})
+        tools = None if options.get("tool_choice") == "none" else checked_tools(tools)
+        arguments = self.template_args | dict(template_args or {})
         self._prepare()
         earlier, new = self._state.messages, checked_messages(self._images.attach(message))
         self._images.keep_only(earlier + new)

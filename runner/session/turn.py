@@ -9,8 +9,10 @@ from qnn_llama.errors import ContextOverflow, UsageError
 from qnn_llama.model.steps import Floats
 from qnn_llama.runner.engines.sequence import CachedSequence
 from qnn_llama.runner.engines.stats import Stats
+from qnn_llama.runner.sampling.calls import Calls
 from qnn_llama.runner.sampling.constraint import Constraint
 from qnn_llama.runner.sampling.grammar import Grammar, Guesses
+from qnn_llama.runner.sampling.hold import Hold
 from qnn_llama.runner.sampling.logprobs import Logprob, logprob_of
 from qnn_llama.runner.sampling.options import Options
 from qnn_llama.runner.sampling.sampler import Sampler
@@ -53,11 +55,16 @@ class Setup:
         self.limit = options.max_new_tokens or _default_limit(len(ids), capacity, defaults.max_length)
 
         phase = self._first_phase()
-        grammar = Grammar(model.token_trie, options) if options.constrained else None
-        self.constraint = Constraint(tokenizer, grammar, options.reasoning_budget, phase)
+        self.schemas = schemas = options.callable(conversation.tools if conversation else None)
+        # A grammar needs an end token. Without one, a call that isn't required is only checked.
+        is_held = schemas and (tokenizer.stop_ids or options.must_call)
+        calls = Calls(tokenizer, lambda: model.token_trie, schemas) if is_held else None
+        if not (hold := calls.hold(options) if calls else None) and options.constrained:
+            hold = Hold([Grammar.of(model.token_trie, options)])
+        self.constraint = Constraint(tokenizer, hold, calls, options.reasoning_budget, phase)
         self.sampler = Sampler.of(options, min(tokenizer.size, model.plan.vocabulary), self.constraint)
         preceding = [] if conversation and not conversation.continues else ids.copy()
-        self.text = ReplyText(tokenizer, options, phase, bool(conversation and conversation.tools), preceding)
+        self.text = ReplyText(tokenizer, options, phase, bool(schemas), preceding)
 
         if conversation and slides and len(ids) > capacity:
             self.conversation = conversation.slid(capacity, reply_length=0)
@@ -75,7 +82,8 @@ class Setup:
             return "answer"
         phase, reasons = self.conversation.first_phase, self.model.tokenizer.conventions.reasoning.expected
         # Or any model could escape its constraint by writing the tag.
-        return "answer" if phase == "start" and self.options.constrained and not reasons else phase
+        is_held = self.options.constrained or self.options.must_call
+        return "answer" if phase == "start" and is_held and not reasons else phase
 
 
 class Turn:
@@ -89,6 +97,7 @@ class Turn:
         self._constraint, self._sampler, self._text = setup.constraint, setup.sampler, setup.text
         self._sequence, self._cancelled, self._dropped = sequence, cancelled, setup.dropped
         self._speculation = speculation if setup.options.speculate and sequence.draft_width else None
+        self._schemas = setup.schemas
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
         self._end_logprob: Logprob | None = None
@@ -216,9 +225,8 @@ class Turn:
 
     def _reply(self, reason: FinishReason) -> Reply:
         content, calls = self._text.text, list[dict[str, Any]]()
-        if self._conversation and self._conversation.tools:
-            form = self._model.tokenizer.conventions.calls
-            content, calls = split_calls(content, self._conversation.tools, form)
+        if self._schemas:
+            content, calls = split_calls(content, self._schemas, self._model.tokenizer.conventions.calls)
         self._sequence.stats = Stats()  # later calls aren't this reply's
         return Reply(
             text=self._text.text,
@@ -228,7 +236,7 @@ class Turn:
             stats=self._stats,
             dropped_tokens=self._dropped,
             reasoning=self._text.reasoning,
-            tool_calls=calls,
+            tool_calls=calls[: self._options.most_calls],
             logprobs=None if self._options.logprobs is None else self._logprobs,
             end_logprob=self._end_logprob,
             content=content,

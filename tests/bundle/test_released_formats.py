@@ -184,6 +184,7 @@ def test_an_upgraded_pack_gives_the_same_logits_and_replies(second, tmp_path, na
     with qnn_llama.load(pack) as model, qnn_llama.load(pack / "draft") as draft:
         reply = model.session().chat("Hi")  # with the pack's system prompt, and its max_new_tokens of 5.0
         assert (reply.tokens, reply.stats.prefill_tokens) == (old["reply"].tolist(), len("Hi#\n#assistant\n"))
+        assert model.tokenizer.conventions.call_grammars  # which the old pack lacked
         # The old pack scored on the CPU, which rounded a few logits to the next of their 65,536 levels.
         np.testing.assert_allclose(model.logits(range(8)), old["logits"], rtol=0, atol=1.4e-3)
         np.testing.assert_allclose(draft.logits(range(8)), old["draft"], rtol=0, atol=5e-3)  # and its tanh

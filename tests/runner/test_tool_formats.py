@@ -2,11 +2,13 @@
 
 import json
 
+import jsonschema
 import pytest
 
 from qnn_llama import UsageError
 from support import tiny
-from support.templates import HERMES, LISTS_TOOLS, each_argument, model_with, say, with_calls
+from support.templates import HERMES, LISTS_TOOLS, MAY_THINK, each_argument, model_with, say, with_calls
+from support.tool_calls import BOUNDED, MAIL, TICKET, WRITERS, ZOD, Ticket, taking, tool
 
 PROPERTIES = {"text": {"type": "string"}, "count": {"type": "integer"}, "more": {"type": "array"}}
 TOOLS = [{"type": "function", "function": {"name": "find", "parameters": {"properties": PROPERTIES}}}]
@@ -21,6 +23,11 @@ GEMMA_TOKENS = ["<|tool_call>", "<tool_call|>", '<|"|>']
 FAMILIES = {
     "hermes": (HERMES, ["<tool_call>", "</tool_call>"], f"<tool_call>\n{CALL}\n</tool_call>\n" * 2),
     "smollm3": ("<tool_call>" + LISTS_TOOLS, [], f"<tool_call>\n{CALL}\n</tool_call>" * 2),
+    "arguments as text": (
+        with_calls('<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments }}}</tool_call>'),
+        [],
+        f"<tool_call>{CALL}</tool_call>" * 2,
+    ),
     "llama 3": (
         with_calls('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'),
         ["<|python_tag|>"],
@@ -93,6 +100,106 @@ def test_calls_are_read_and_reach_the_next_prompt(checkpoint, family):
     ids = model.tokenizer.encode_chat([*session.messages, result], tools=TOOLS)
     prompt = model.tokenizer.decode(ids, model.tokenizer.hidden)
     assert (prompt.count("find"), prompt.count("é]}")) == (3, 2)
+
+
+def arguments_of(reply):
+    return [json.loads(call["function"]["arguments"]) for call in reply.tool_calls]
+
+
+def written(model, arguments):
+    """A call as the model's template writes it."""
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+    }
+    return model.tokenizer.render([call], False).split("assistant\n")[1].split("<|im_end|>")[0]
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_a_call_that_fits_is_left_as_the_template_writes_it(checkpoint, family):
+    model = model_with(checkpoint, *WRITERS[family], context=1024)
+    for schema, arguments, choice in [(Ticket.model_json_schema(), TICKET, None), (ZOD, MAIL, "required")]:
+        jsonschema.validate(arguments, schema)
+        say(model, text := written(model, arguments) * (2 if choice else 1))
+        reply = model.session().chat("Hi", tools=[tool(schema)], tool_choice=choice)
+        assert model.tokenizer.decode(reply.tokens, model.tokenizer.hidden) == text
+        assert (reply.content, arguments_of(reply)) == ("", [arguments] * (2 if choice else 1))
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_arguments_fit_whatever_the_model_would_say(checkpoint, family):
+    model = model_with(checkpoint, *WRITERS[family], context=512)
+    tools = [tool(BOUNDED | {"additionalProperties": False}), tool(None, "other")]
+    options = {"tools": tools, "tool_choice": "f", "temperature": 1, "seed": 1}
+    replies = [model.session().chat("Hi", speculate=speculate, **options) for speculate in (True, False)]
+    assert (replies[0].tokens, replies[0].finish_reason, replies[0].content) == (
+        replies[1].tokens,
+        "stop",
+        "",
+    )
+    say(model, "So <b>. " + written(model, {"priority": "medium"}))
+    replies.append(model.session().chat("Hi", tools=tools, speculate=False))
+    assert replies[-1].content.startswith("So <b>.")
+    for reply in replies:
+        assert reply.tool_calls, reply.text
+        (arguments,) = arguments_of(reply)
+        jsonschema.validate(arguments, BOUNDED)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "options"),
+    [
+        ({"enum": ["low"]}, '{"arguments": {"a": "medium"}, "name": "f"}', {}),
+        ({"uniqueItems": True}, '<tool_call>{"name": "f", "arguments": {"a": [1, 1]}}</tool_call>', {}),
+        ({}, '<tool_call>{"name": "f", "arguments": {"a": 12}}</tool_call>', {"max_new_tokens": 45}),
+        ({}, '<tool_call>{"name": "f", "arguments": {"a": 12}}</tool_call>', {"tool_choice": "none"}),
+    ],
+)
+def test_what_isnt_a_fitting_call_stays_text(checkpoint, schema, text, options):
+    model = model_with(checkpoint, HERMES)
+    say(model, text)
+    reply = model.session().chat("Hi", tools=[taking(schema)], **options)
+    assert (reply.content, reply.tool_calls) == (text[: options.get("max_new_tokens")], [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<function=f>\n<parameter=a>\nx\n</parameter>\n</function>",
+        "<tool_call>\n<function=f>\n<parameter=a>\nx\n</function>\n</tool_call>",
+        "<tool_call><function=f><parameter=a>x</parameter></function></tool_call>",
+        '{"name": "f", "arguments": {"a": "x"}}',
+    ],
+)
+def test_a_slip_is_still_a_call(checkpoint, text):
+    model = model_with(checkpoint, *WRITERS["qwen3.5"])
+    say(model, text)
+    reply = model.session().chat("Hi", tools=[taking({"type": "string"})])
+    assert (reply.content, arguments_of(reply)) == ("", [{"a": "x"}])
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_reasoning_isnt_held(checkpoint, choice):
+    model = model_with(checkpoint, "<tool_call>" + MAY_THINK, plain=["<think>", "</think>"])
+    thought, call = "A <tool_call> then.", '{"name": "f", "arguments": {"a": 2}}'
+    say(model, f"<think>{thought}</think>\n\n<tool_call>\n{call}\n</tool_call>")
+    reply = model.session().chat("Hi", tools=[taking({"const": 1})], tool_choice=choice, speculate=False)
+    assert (reply.reasoning, arguments_of(reply)) == (thought, [{"a": 1}])
+
+
+@pytest.mark.parametrize(("tools", "choice"), [(None, "required"), (TOOLS, "lose"), (TOOLS, {"type": "any"})])
+def test_tool_choice_must_match_a_tool(checkpoint, tools, choice):
+    with pytest.raises(UsageError, match="No tool in tools matches"):
+        model_with(checkpoint, HERMES).session().chat("Hi", tools=tools, tool_choice=choice)
+
+
+def test_a_format_that_cant_be_read_back_is_refused(checkpoint):
+    model = model_with(
+        checkpoint, with_calls("DO {{ f.name }}" + each_argument(" WITH {{ key }} AS {{ value }}"))
+    )
+    with pytest.raises(UsageError, match="read back"):
+        model.session().chat("Hi", tools=TOOLS)
 
 
 def test_tools_need_a_template_that_has_them(checkpoint):

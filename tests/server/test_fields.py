@@ -197,11 +197,11 @@ def test_a_response_format_leaves_room_for_a_call(model, client):
         assert reply.choices[0].finish_reason == finish_reason
 
 
-@pytest.mark.parametrize(("strict", "given", "kept"), [(True, 7, False), (True, 2, True), (False, 7, True)])
-def test_a_strict_tool_gets_arguments_that_fit(model, client, strict, given, kept):
+@pytest.mark.parametrize(("strict", "given", "kept"), [(True, 7, False), (True, 2, True), (False, 7, False)])
+def test_a_tool_gets_arguments_that_fit(model, client, strict, given, kept):
     parameters = {"properties": {"a": {"enum": [1, 2]}, "b": {"const": "é"}}, "required": ["a", "b"]}
     function = {"name": "f", "strict": strict, "parameters": parameters | {"additionalProperties": False}}
-    say(model, said := json.dumps({"name": "f", "arguments": {"b": "é", "a": given}}))
+    say(model, said := json.dumps({"name": "f", "arguments": {"b": "é", "a": given}}, ensure_ascii=False))
     reply = ask(client, tools=[{"type": "function", "function": function}], max_tokens=None)
     (call,) = reply.choices[0].message.tool_calls
     arguments = json.loads(call.function.arguments)

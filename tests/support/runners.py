@@ -21,7 +21,7 @@ from qnn_llama.runner.remote.model import RemoteModel
 from qnn_llama.targets.app import npu
 from qnn_llama.text.spec import Chat
 from qnn_llama.text.tokenizer import Tokenizer
-from qnn_llama.text.tool_calls import split_calls
+from qnn_llama.text.tool_calls import parameters_of, split_calls
 from support.stand_in import hash_graph
 
 KINDS = {ContextOverflow: "ContextOverflow", BundleError: "Pack", EngineError: "Engine", UsageError: "Usage"}
@@ -177,7 +177,7 @@ class Reference(Runner):
         )
 
     def _split_calls(self, text, tools):
-        return split_calls(text, tools, self._text.conventions.calls)
+        return split_calls(text, parameters_of(tools), self._text.conventions.calls)
 
     def _load(self, pack, options, script):
         graphs = SimpleNamespace(execute=partial(hash_graph, **script), close=lambda: None)

@@ -8,7 +8,7 @@ from qnn_llama.text.conventions import CALL_FORMATS
 from qnn_llama.text.spec import CallFormat
 from qnn_llama.text.tool_calls import before_any_call, split_calls
 
-TOOLS = [{"name": "find"}]
+TOOLS = {"find": None}
 CALL = '{"name": "find", "arguments": {"text": "</tool_call> é"}}'
 
 
@@ -51,7 +51,7 @@ def test_no_text_breaks_a_reader(form, data):
 
 def test_a_python_call_need_not_be_valid_python():
     text = "[get-time(from='a,)\nb', at=[(1, -2.5), null],)]"
-    _, (call,) = split_calls(text, [{"name": "get-time"}], CallFormat("python"))
+    _, (call,) = split_calls(text, {"get-time": None}, CallFormat("python"))
     assert json.loads(call["function"]["arguments"]) == {"from": "a,)\nb", "at": [[1, -2.5], None]}
 
 

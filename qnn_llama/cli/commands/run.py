@@ -58,6 +58,9 @@ def run(
     ] = None,
     template_arg: TemplateArgs = None,
     tools: Annotated[Path | None, typer.Option(help="A JSON file of tools, in OpenAI's form.")] = None,
+    tool_choice: Annotated[
+        str | None, typer.Option(help="auto, none, required, or the name of the tool to call.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     max_new_tokens: Annotated[int | None, _sampling("The longest reply.")] = None,
     temperature: Annotated[
@@ -118,10 +121,11 @@ def run(
         "logprobs": logprobs,
         "skip_special_tokens": not keep_special_tokens,
         "speculate": speculate,
+        "tool_choice": tool_choice,
     }
     # Mistakes are found before the model loads, which can take minutes.
-    Options.parse(options)
     template_args, offered = read_template_args(template_arg), read_tools(tools) if tools else None
+    Options.parse(options).callable(offered)
     images = [existing_file(path) for path in image or []]
     chat_only = {
         "--system": system is not None,

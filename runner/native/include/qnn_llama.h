@@ -138,7 +138,8 @@ typedef int (*qnn_llama_callback)(void *user, const qnn_llama_piece *piece);
  *     stop               A string, or an array of them, at which the reply ends
  *     json_schema        A schema that the answer must follow
  *     choice, regex      Or an array of the only answers allowed, or a regular expression
- *     tools              An array of tools in OpenAI's form, for the chat template
+ *     tools              An array of tools in OpenAI's form, for the chat template. A call's arguments fit its schema
+ *     tool_choice        "auto", "none", "required", or the tool to call: its name, or an object as OpenAI's
  *     images             An array of ids from qnn_llama_add_image, which come before the text
  *     template_args      Variables for the chat template, over the session's
  *     reasoning_budget   Closes the reasoning after this many tokens

@@ -170,6 +170,33 @@ tool calls:
     - {chat: [{role: assistant, tool_calls: [{function: {name: f, arguments: "[1]"}}]}], error: Usage}
     - {chat: Hi, options: {tools: [{}]}, error: Usage}
 
+a choice of tool:
+  model: tools
+  commands:
+    - chat: Hi
+      options:
+        tools: &f_and_g [{function: {name: f, parameters: {properties: {a: {enum: [low]}}, required: [a]}}}, {function: {name: g}}]
+        tool_choice: {type: function, function: {name: f}}
+      expect: {calls: 1, content: "", finish_reason: stop}
+    - {chat: Hi, options: {tools: *f_and_g, tool_choice: g, regex: a}, expect: {calls: 1}}
+    - {reset: null}
+    - {chat: Hi, options: {tools: *f_and_g, tool_choice: none, choice: ['{"name": "g", "arguments": {}}']}, expect: {calls: 0}}
+    - {chat: Hi, options: {tools: *f_and_g, choice: ['{"name": "f", "arguments": {"a": "high"}}']}, expect: {calls: 0}}
+    - {chat: Hi, options: {tools: *f_and_g, tool_choice: h}, error: Usage}
+    - {chat: Hi, options: {tool_choice: required}, error: Usage}
+    - {complete: Hi, options: {tool_choice: required}, error: Usage}
+
+numbers that a float would round:
+  commands:
+    - {complete: x, options: {json_schema: {const: 1234567890123456789}}, error: Usage}
+    - {complete: x, options: {json_schema: {items: {enum: [1, {a: [-1234567890123456789]}]}}}, error: Usage}
+    - {complete: x, options: {json_schema: {type: integer, minimum: 1234567890123456789}}, error: Usage}
+    - {complete: x, options: {json_schema: {type: integer, exclusiveMaximum: -9007199254740993}}, error: Usage}
+    - {complete: x, options: {json_schema: {const: 9007199254740991, default: 1234567890123456789}}, expect: {text: "9007199254740991"}}
+    - complete: x
+      options: {json_schema: {type: integer, minimum: -9223372036854775808, maximum: 9223372036854775807}, logit_bias: {"24": 99}}
+      expect: {text: "999999999999999999"}
+
 adapters:
   model: adapters
   commands:

@@ -1,10 +1,12 @@
 """One suite for the sessions of both runners: the cases of sessions.yaml, and random ones of the same form."""
 
+import json
 import os
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
+import jsonschema
 import pytest
 import tokenizers
 import yaml
@@ -18,6 +20,7 @@ from support.stand_in import HashModel, sharing_config, small_config, stateful_c
 from support.templates import HERMES, MAY_THINK, MUST_THINK
 from support.tiny import CHATML, byte_tokenizer
 from support.tokenizers import ours, sentencepiece_style
+from support.tool_calls import BOUNDED, WRITERS, ZOD, Ticket, taking, tool
 
 CASES = yaml.safe_load(Path(__file__).with_name("sessions.yaml").read_text("utf-8"))
 LONG_ROPE = Rope(
@@ -35,6 +38,17 @@ def thinker(template, special=True, **changes):
     return replace(ours(tokenizer).spec, **changes)
 
 
+def caller(family):
+    """Its opening is one token, so that a random reply comes to a call."""
+    template, special = WRITERS[family]
+    tokenizer = byte_tokenizer(template)
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.add_tokens([opening for opening in OPENINGS if opening not in special])
+    return ours(tokenizer).spec, {"contexts": (64, 400)}
+
+
+OPENINGS = ["<tool_call>", "<|tool_call>", "<|tool_call_start|>", "[TOOL_CALLS]"]
+OPENINGS += ["So [f(", "<function=f>", ' name="f">', '{"name": "f", "parameters"']
 # Each model that a case can name: its tokenizer, and the settings of its hashes.
 MODELS = {
     "bytes": lambda: (ours(byte_tokenizer()).spec, {"chained": True}),
@@ -62,7 +76,7 @@ MODELS = {
         thinker(CHATML, generation=Generation(("bab",), {64: -1e9}, {"temperature": 2, "top_k": 3}, 40)),
         {},
     ),
-}
+} | {family: partial(caller, family) for family in WRITERS}
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +154,7 @@ OPTIONS = st.fixed_dictionaries(
         "repetition_penalty": st.just(1.3),
         "stop": st.sampled_from(["ab", ["bb", "a a"], "a</think>"]),
         "regex": st.sampled_from([None, None, "[ab]+ (é|a)"]),
+        "json_schema": st.sampled_from([None, None, None, BOUNDED, {"type": "array", "maxItems": 2}]),
         "frequency_penalty": st.sampled_from([None, 0.3]),
         "logprobs": st.sampled_from([None, 2]),
         "reasoning_budget": st.sampled_from([None, None, 0, 3]),
@@ -148,10 +163,28 @@ OPTIONS = st.fixed_dictionaries(
     },
 )
 EXTRAS = {"options": OPTIONS, "cancel_after": st.sampled_from([None, None, 1, 4])}
+MESSAGES = st.lists(
+    st.fixed_dictionaries(
+        {"role": st.sampled_from(["system", "developer", "user", "assistant"]), "content": TEXT}
+    )
+    | st.sampled_from(
+        [
+            {
+                "role": "assistant",
+                "tool_calls": [{"function": {"name": "f", "arguments": '{"a": [1.0, "é"]}'}}],
+            },
+            {"role": "tool", "content": [{"type": "text", "text": "b"}]},
+        ]
+    ),
+    min_size=1,
+    max_size=4,
+)
 SESSIONS = st.fixed_dictionaries({"overflow": st.sampled_from(["slide", "error"])}, optional={"system": TEXT})
 COMMANDS = st.one_of(
     st.fixed_dictionaries({"chat": TEXT, **EXTRAS}),
     st.fixed_dictionaries({"chat": TEXT, **EXTRAS}),
+    st.fixed_dictionaries({"chat": MESSAGES, **EXTRAS}),
+    st.fixed_dictionaries({"assign": MESSAGES}),
     st.fixed_dictionaries({"complete": TEXT, **EXTRAS}),
     st.fixed_dictionaries({"feed": st.lists(st.integers(0, 287), min_size=1, max_size=30)}),
     st.sampled_from([{"undo": None}, {"undo": None}, {"reset": None}]),
@@ -181,6 +214,56 @@ def test_random_sequences_of_chat_undo_cancel_save_and_restore(both, packs, name
     def check(says, session, commands, updater):
         list(packs(name).play(both, {"says": says, "commands": [{"open": session}, *commands]}, updater))
 
+    check()
+
+
+PARAMETERS = [BOUNDED, ZOD, Ticket.model_json_schema(), None]
+PARAMETERS += [
+    taking(schema)["function"]["parameters"]
+    for schema in (
+        {"oneOf": [{"$ref": "#/$defs/level"}, {"type": "null"}]},
+        {"type": "string", "maxLength": 2, "format": "path"},
+        {"type": "array", "prefixItems": [{"const": 'a"$n/'}, {"enum": [1.5, True]}], "items": False},
+        {"type": "object", "additionalProperties": {"const": 1}, "required": ["b"], "maxProperties": 1},
+    )
+]
+CALLING = st.fixed_dictionaries(
+    {
+        "tools": st.lists(st.sampled_from(PARAMETERS), min_size=1, max_size=2).map(
+            lambda schemas: list(map(tool, schemas, "fg"))
+        ),
+        "tool_choice": st.sampled_from([None, "auto", "required", "required", "f", "none"]),
+        "max_new_tokens": st.sampled_from([20, 80]),
+        "json_schema": st.sampled_from([None, None, None, {"const": [1]}]),
+        "temperature": st.sampled_from([0, 2]),
+        "seed": st.integers(0, 9),
+        "speculate": st.booleans(),
+    }
+)
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_random_tools_and_choices(both, packs, family):
+    says, fitting = [*OPENINGS, *WRITERS[family][1], "a"], {"tools": [tool(BOUNDED)], "tool_choice": "f"}
+
+    def calls(commands):
+        for command, result in packs(family).play(both, {"says": says, "commands": commands}, "smart_mask"):
+            schemas = {
+                each["function"]["name"]: each["function"]["parameters"]
+                for each in command["options"]["tools"]
+            }
+            for call in result["value"]["reply"]["tool_calls"]:
+                jsonschema.validate(
+                    json.loads(call["function"]["arguments"]), schemas[call["function"]["name"]] or {}
+                )
+                yield call
+
+    @settings(max_examples=int(os.environ.get("CONFORMANCE_EXAMPLES", 15)) // 3, phases=[Phase.generate])
+    @given(MESSAGES, CALLING)
+    def check(messages, options):
+        list(calls([{"chat": messages, "options": options}]))
+
+    assert len(list(calls([{"chat": "Hi", "options": fitting}]))) == 1
     check()
 
 

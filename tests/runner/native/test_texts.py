@@ -1,8 +1,10 @@
 """The conformance suite's texts: published tokenizers and templates, on both runners and in transformers."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
+import jsonschema
 import pytest
 import transformers
 import yaml
@@ -18,6 +20,7 @@ from support.native import unavailable
 from support.templates import LISTS_TOOLS
 from support.tiny import byte_tokenizer
 from support.tokenizers import ours, sentencepiece_style
+from support.tool_calls import LITERALS, NOT_LITERALS, TYPED, WRITERS, taking, tool
 
 CASES = yaml.safe_load(Path(__file__).with_name("texts.yaml").read_text("utf-8"))
 
@@ -93,7 +96,13 @@ def test_sentencepiece_with_merges_that_spell_a_control_token(both, tmp_path, sc
 def test_what_templates_use_of_jinja_and_python(both, tmp_path, template):
     use(
         both,
-        ours(byte_tokenizer("{{ tools | tojson }}{% if messages[2] %}" + template + "{% endif %}")).spec,
+        ours(
+            byte_tokenizer(
+                "{{ tools | tojson }}{% if messages[2] and messages[2].name == 'weather' %}"
+                + template
+                + "{% endif %}"
+            )
+        ).spec,
         tmp_path,
     )
     assert encode_chat(both, CASES["conversations"]["a tool's result"])["value"]
@@ -127,5 +136,84 @@ def test_tool_calls_are_read_and_written(both, tmp_path, form):
     @given(st.lists(st.sampled_from(parts), max_size=6).map("".join))
     def check(text):
         both.call("split_calls", text=text, tools=tools)
+
+    check()
+
+
+def arguments_in(both, text, tools):
+    return [
+        json.loads(call["function"]["arguments"])
+        for call in both.call("split_calls", text=text, tools=tools)[1]
+    ]
+
+
+def use_family(both, family, folder):
+    use(both, ours(byte_tokenizer(WRITERS[family][0])).spec, folder)
+
+
+def test_a_value_in_xml_gets_its_schemas_type(both, tmp_path):
+    use_family(both, "qwen3.5", tmp_path)
+    for schema, text, value in TYPED:
+        call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+        assert repr(arguments_in(both, call, [taking(schema)])) == repr([{"a": value}])
+
+
+def test_xmls_slips(both, tmp_path):
+    use_family(both, "minicpm5", tmp_path)
+    text = """<function name='f'> <param name="a">1 &lt; 2"""
+    text += """<param name="b"> <![CDATA[&lt;</param>]]></param></function>"""
+    tools = [tool({"properties": {"a": {}, "b": {}}})]
+    assert arguments_in(both, text, tools) == [{"a": "1 < 2", "b": "&lt;</param>"}]
+
+
+def test_python_literals(both, tmp_path):
+    use_family(both, "llama 3.2", tmp_path)
+    for text, value in LITERALS:
+        assert repr(arguments_in(both, f"[f(a={text})]", [tool({})])) == repr([{"a": value}])
+    for text in NOT_LITERALS:
+        assert arguments_in(both, f"[f(a={text})]", [tool({})]) == []
+
+
+KEYS = st.sampled_from("ab")
+SCALARS = st.sampled_from([None, True, 0, 1, 1.0, 2.5, 2**62, 2**62 + 1, "", "a", "é1"])
+VALUES = st.recursive(
+    SCALARS, lambda each: st.lists(each, max_size=3) | st.dictionaries(KEYS, each), max_leaves=4
+)
+
+
+def keywords(schemas):
+    some, named = st.lists(schemas, min_size=1, max_size=2), st.dictionaries(KEYS, schemas)
+    kinds = {
+        "type": st.sampled_from(["string", "integer", "number", "array", "object", ["boolean", "null"]]),
+        "const": VALUES,
+        "enum": st.lists(VALUES, min_size=1, max_size=3),
+        "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf": st.sampled_from([1, 2, 2**62 + 1]),
+        "minLength maxLength minItems maxItems minProperties maxProperties": st.integers(0, 2),
+        "pattern": st.sampled_from(["^a$", "1", "^(?!a)"]),
+        "uniqueItems": st.just(True),
+        "required": st.lists(KEYS, unique=True),
+        "$ref": st.just("#/$defs/level"),
+        "not if then else items contains additionalProperties propertyNames": schemas,
+        "allOf anyOf oneOf prefixItems": some,
+        "properties patternProperties dependentSchemas": named,
+    }
+    pairs = [st.tuples(st.just(name), values) for names, values in kinds.items() for name in names.split()]
+    return st.lists(st.one_of(pairs), min_size=1, max_size=3).map(dict)
+
+
+def test_a_call_is_returned_just_if_jsonschema_finds_it_valid(both, tmp_path):
+    use_family(both, "llama 3", tmp_path)
+
+    @settings(max_examples=150)
+    @given(
+        st.recursive(keywords(st.booleans()), keywords, max_leaves=3),
+        st.lists(VALUES, min_size=4, max_size=4),
+    )
+    def check(schema, values):
+        validator = jsonschema.Draft202012Validator(taking(schema)["function"]["parameters"])
+        text = " ".join(json.dumps({"name": "f", "arguments": {"a": value}}) for value in values)
+        assert arguments_in(both, text, [taking(schema)]) == [
+            {"a": v} for v in values if validator.is_valid({"a": v})
+        ]
 
     check()

@@ -35,10 +35,12 @@ data class Options(
     val templateArgs: Map<String, Any?> = emptyMap(),
     /** Goes on with the last of the messages, which must be the assistant's. */
     val continueFinalMessage: Boolean = false,
-    /** Tools in OpenAI's form, for the chat template. */
+    /** Tools in OpenAI's form, for the chat template. A call's arguments always fit its tool's schema. */
     val tools: List<JSONObject> = emptyList(),
     /** False verifies no drafts. The text is the same, in more calls of the NPU. */
     val speculate: Boolean = true,
+    /** "auto", "none", "required", or the name of the one of [tools] that the reply must call. */
+    val toolChoice: String? = null,
 ) {
     internal fun toJson(images: List<String>) = jsonOf(
         "images" to images,
@@ -62,6 +64,7 @@ data class Options(
         "template_args" to templateArgs,
         "continue_final_message" to continueFinalMessage,
         "tools" to tools,
+        "tool_choice" to toolChoice,
         "speculate" to speculate,
     )
 }

@@ -12,7 +12,7 @@ use qnn_llama::files::state::Message;
 use qnn_llama::images::Pixels;
 use qnn_llama::text::chat::Chat;
 use qnn_llama::text::tokenizer::{Extras, Tokenizer};
-use qnn_llama::text::tool_calls::split_calls;
+use qnn_llama::text::tool_calls::{parameters_of, split_calls};
 use qnn_llama::{LoadOptions, Result, error, npu};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -94,7 +94,7 @@ fn carry_out(probe: Probe, data: &[u8]) -> Result<Value> {
             json!(tokenizer().encode_chat(&messages, generation_prompt, extras)?)
         }
         Probe::SplitCalls { text, tools } => {
-            json!(split_calls(&text, &tools, &tokenizer().chat.conventions.calls)?)
+            json!(split_calls(&text, &parameters_of(&tools), &tokenizer().chat.conventions.calls)?)
         }
         Probe::CutImage { format, shape: [height, width, channels] } => {
             let row = |y| Ok(data.chunks(width * channels).nth(y).expect("a row"));

@@ -1,19 +1,22 @@
-//! The sampler's link that forbids tokens: a grammar on the answer, and a budget on the reasoning before it.
+//! The sampler's link that forbids tokens: a grammar on the answer or its tool calls, and a budget on the reasoning.
 
+use super::calls::Calls;
 use super::grammar::Grammar;
+use super::hold::Hold;
 use super::sampler::Link;
 use crate::Result;
 use crate::text::chat::ReasoningFormat;
 use crate::text::reasoning::{Phase, Splitter};
 use crate::text::tokenizer::Tokenizer;
 
-/// A grammar holds the answer, so it waits while the model reasons. With neither, it forbids nothing.
+/// `hold` is on the whole answer. Without one, `calls` holds each tool call. Both wait while the model reasons.
 pub struct Constraint<'a> {
-    /// The grammar allows nothing more.
+    /// The answer's grammar allows nothing more.
     pub finished: bool,
     tokenizer: &'a Tokenizer,
     form: &'a ReasoningFormat,
-    grammar: Option<Grammar<'a>>,
+    hold: Option<Hold<'a>>,
+    calls: Option<Calls<'a>>,
     splitter: Option<Splitter<'a>>,
     budget: Option<usize>,
     /// Tokens inside the block of reasoning.
@@ -25,22 +28,33 @@ pub struct Constraint<'a> {
 impl<'a> Constraint<'a> {
     pub fn new(
         tokenizer: &'a Tokenizer,
-        grammar: Option<Grammar<'a>>,
+        hold: Option<Hold<'a>>,
+        calls: Option<Calls<'a>>,
         budget: Option<usize>,
         phase: Phase,
     ) -> Self {
         let form = &tokenizer.chat.conventions.reasoning;
-        let splits = (grammar.is_some() || budget.is_some()) && phase != Phase::Answer;
+        let calls = calls.filter(|_| hold.is_none());
+        let splits = (hold.is_some() || calls.is_some() || budget.is_some()) && phase != Phase::Answer;
         let splitter = splits.then(|| Splitter::new(form, phase, true));
-        let mut link =
-            Self { finished: false, tokenizer, form, grammar, splitter, budget, reasoned: 0, forced: &[] };
+        let mut link = Self {
+            finished: false,
+            tokenizer,
+            form,
+            hold,
+            calls,
+            splitter,
+            budget,
+            reasoned: 0,
+            forced: &[],
+        };
         link.force_closing_if_due();
         link
     }
 
     /// The grammar, while it holds the next tokens, so that their drafts can follow it.
     pub fn active_grammar(&self) -> Option<&Grammar<'a>> {
-        self.grammar.as_ref().filter(|_| !self.is_reasoning() && self.forced.is_empty())
+        self.hold.as_ref()?.grammars.first().filter(|_| !self.is_reasoning() && self.forced.is_empty())
     }
 
     fn is_reasoning(&self) -> bool {
@@ -51,6 +65,13 @@ impl<'a> Constraint<'a> {
     fn opening(&self) -> Option<u32> {
         self.splitter.as_ref().filter(|splitter| splitter.phase == Phase::Start)?;
         self.form.opening_ids.first().copied()
+    }
+
+    /// At its end, or beyond llguidance's limits: it is checked anyway. None if the whole answer is held.
+    fn free_call(&mut self) -> Option<()> {
+        self.calls.as_mut()?.end();
+        self.hold = None;
+        Some(())
     }
 
     fn force_closing_if_due(&mut self) {
@@ -64,7 +85,7 @@ impl Link for Constraint<'_> {
     fn apply(&mut self, scores: &mut [f32], _: &[u32]) -> Result<()> {
         let (reasoning, kept) = (self.is_reasoning(), self.forced.first().copied().or(self.opening()));
         let kept = kept.and_then(|id| Some((id as usize, *scores.get(id as usize)?)));
-        match &mut self.grammar {
+        match &mut self.hold {
             _ if !self.forced.is_empty() => scores.fill(f32::NEG_INFINITY),
             None => {}
             // A reply that ended here would have no answer.
@@ -72,25 +93,53 @@ impl Link for Constraint<'_> {
                 let ends = self.tokenizer.chat.stop_ids.range(..scores.len() as u32);
                 ends.for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
             }
-            Some(grammar) => forbid(scores, &grammar.allowed()?),
+            Some(hold) => {
+                let best =
+                    (0..scores.len()).fold(0, |best, id| if scores[id] > scores[best] { id } else { best });
+                let (token, score) = (best as u32, scores[best]);
+                match hold.allowed() {
+                    Ok(allowed) => forbid(scores, &allowed),
+                    Err(cause) => return self.free_call().ok_or(cause),
+                }
+                let ending = self.calls.as_ref().filter(|_| self.tokenizer.chat.stop_ids.contains(&token));
+                let may_end = ending.map_or(Ok(false), Calls::is_readable)?;
+                if may_end || hold.spares.iter_mut().any(|spare| spare.allows(token)) {
+                    scores[best] = score;
+                }
+            }
         }
         kept.inspect(|&(id, score)| scores[id] = score);
         Ok(())
     }
 
     fn accept(&mut self, token: u32) -> Result<()> {
+        if self.tokenizer.chat.stop_ids.contains(&token) {
+            return Ok(());
+        }
         let (reasoning, begins_tag) = (self.is_reasoning(), self.opening() == Some(token));
         self.reasoned += usize::from(reasoning);
         if let [_, rest @ ..] = self.forced {
             self.forced = rest;
-        } else if let Some(grammar) = self.grammar.as_mut().filter(|_| !reasoning) {
+        } else if let Some(hold) = self.hold.as_mut().filter(|_| !reasoning) {
             // A token that only begins the tag, such as <, is the answer's if the grammar allows it.
-            if !begins_tag || (self.form.opening_ids.len() > 1 && allows(&grammar.allowed()?, token)) {
-                grammar.advance(token)?;
-                (self.splitter, self.finished) = (None, grammar.finished());
+            if !begins_tag || (self.form.opening_ids.len() > 1 && allows(&hold.allowed()?, token)) {
+                if let Err(cause) = hold.advance(token) {
+                    return self.free_call().ok_or(cause);
+                }
+                (self.splitter, self.finished) = (None, hold.finished() && self.calls.is_none());
+                if let Some(calls) = &mut self.calls {
+                    calls.follow(token);
+                    if hold.grammars[0].is_complete() {
+                        self.free_call();
+                    }
+                }
             } else {
                 self.forced = &self.form.opening_ids[1..];
             }
+        } else if let Some(opened) =
+            self.calls.as_mut().filter(|_| !reasoning).and_then(|calls| calls.watch(token))
+        {
+            (self.hold, self.splitter) = (Some(opened), None);
         }
         if let Some(splitter) = &mut self.splitter {
             splitter

@@ -8,6 +8,7 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
 use super::options::Options;
+use crate::text::schemas::BOUNDS;
 use crate::text::token_trie;
 use crate::text::tokenizer::Tokenizer;
 use crate::{Error, Result, error};
@@ -22,6 +23,9 @@ const COMPILER_STACK_BYTES: usize = 32 << 20;
 /// Its time to intersect patterns doubles with each one. This limits both the patterns that a schema combines with
 /// others, and the parts of one allOf, which may be references to patterns.
 const MAX_INTERSECTED: usize = 16;
+/// It reads every number as a float.
+const MAX_EXACT: f64 = ((1u64 << 53) - 1) as f64;
+const BY_NAME: &str = "properties patternProperties $defs definitions";
 const ANNOTATIONS: &str = "$schema $id $comment title description default examples x-guidance";
 const KEYWORDS: &str = "type enum const $ref anyOf oneOf allOf not if properties required items additionalProperties \
                         patternProperties prefixItems pattern format multipleOf uniqueItems";
@@ -47,6 +51,10 @@ impl Grammars {
         factory.quiet().limits_mut().verbose_errors = false;
         Ok(Self { factory, value_ends: ends.flatten().collect() })
     }
+
+    pub fn encode(&self, text: &str) -> Vec<u32> {
+        self.factory.tok_env().tokenize(text)
+    }
 }
 
 pub struct Grammar<'a> {
@@ -62,7 +70,23 @@ impl<'a> Grammar<'a> {
             (_, Some(_)) => ("choice", &[][..]),
             _ => ("regex", &[][..]),
         };
-        let source = source(options).map_err(|cause| refusal(name, cause))?;
+        Self::compile(shared, name, value_ends, source(options).map_err(|cause| refusal(name, cause))?)
+    }
+
+    pub fn of_calls(shared: &'a Grammars, lark: String) -> Result<Self> {
+        const NAME: &str = "tools' schema";
+        if lark.len() > MAX_CONSTRAINT_BYTES {
+            return Err(refusal(NAME, "it is too long"));
+        }
+        Self::compile(shared, NAME, &shared.value_ends, TopLevelGrammar::from_lark(lark))
+    }
+
+    fn compile(
+        shared: &Grammars,
+        name: &'static str,
+        value_ends: &'a [u32],
+        source: TopLevelGrammar,
+    ) -> Result<Self> {
         let compile = || {
             let mut grammar =
                 Self { matcher: Matcher::new(shared.factory.create_parser(source)), name, value_ends };
@@ -89,6 +113,19 @@ impl<'a> Grammar<'a> {
 
     pub fn advance(&mut self, token: u32) -> Result<()> {
         self.matcher.consume_token(token).map_err(|cause| refusal(self.name, cause))
+    }
+
+    pub fn is_complete(&mut self) -> bool {
+        self.matcher.is_accepting().unwrap_or(true)
+    }
+
+    pub fn allows(&mut self, token: u32) -> bool {
+        !self.finished() && self.matcher.validate_tokens(&[token]).is_ok_and(|count| count == 1)
+    }
+
+    /// Advances, if the token is allowed.
+    pub fn takes(&mut self, token: u32) -> bool {
+        self.allows(token) && self.advance(token).is_ok()
     }
 
     /// What to draft after `branch`: the token that is forced there, or else the guesses that are allowed.
@@ -124,6 +161,7 @@ fn source(options: &Options) -> std::result::Result<TopLevelGrammar, String> {
     if let Some(schema) = &options.json_schema {
         let mut schema = Value::from(schema.clone());
         check_schema(&schema)?;
+        make_numbers_exact(&mut schema)?;
         within_limit(schema.to_string())?;
         // Given free whitespace, a small model can write it for ever.
         let mut style = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
@@ -142,8 +180,43 @@ fn source(options: &Options) -> std::result::Result<TopLevelGrammar, String> {
     Ok(TopLevelGrammar::from_regex(&within_limit(options.regex.clone().unwrap_or_default())?))
 }
 
+fn is_in(list: &str, name: &str) -> bool {
+    list.split(' ').any(|known| known == name)
+}
+
+/// Refuses a schema that needs a number which a float would round. A bound that far out moves in a little.
+pub fn make_numbers_exact(schema: &mut Value) -> std::result::Result<(), String> {
+    if let Value::Array(parts) = schema {
+        return parts.iter_mut().try_for_each(make_numbers_exact);
+    }
+    for (key, value) in schema.as_object_mut().into_iter().flatten() {
+        let far = value.as_f64().filter(|bound| BOUNDS.contains(&key.as_str()) && bound.abs() > MAX_EXACT);
+        match (far.map(|bound| bound.clamp(-1e308, 1e308)), value) {
+            (Some(bound @ 0.0..), value) if key.ends_with("aximum") => *value = bound.next_down().into(),
+            (Some(bound @ ..0.0), value) if key.ends_with("inimum") => *value = bound.next_up().into(),
+            (_, value) if far.is_some() || is_in("const enum", key) => check_literal(value)?,
+            (_, Value::Object(all)) if is_in(BY_NAME, key) => {
+                all.values_mut().try_for_each(make_numbers_exact)?
+            }
+            (_, value) if !is_in(ANNOTATIONS, key) => make_numbers_exact(value)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn check_literal(value: &Value) -> std::result::Result<(), String> {
+    match value {
+        Value::Array(all) => all.iter().try_for_each(check_literal),
+        Value::Object(all) => all.values().try_for_each(check_literal),
+        _ if value.as_f64().is_some_and(|number| number.abs() > MAX_EXACT) => {
+            Err(format!("{value} is beyond ±{MAX_EXACT}, and would be rounded. Write it as a string"))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn check_schema(schema: &Value) -> std::result::Result<(), String> {
-    let is_in = |list: &str, name: &str| list.split(' ').any(|known| known == name);
     let is_keyword = |name: &&String| {
         is_in(KEYWORDS, name) || ["min", "max", "exclusive"].iter().any(|start| name.starts_with(start))
     };

@@ -9,8 +9,9 @@ use serde_json::{Map, Value};
 
 use super::distribution::Sampling;
 use crate::text::chat::Generation;
-use crate::text::messages::check_tools;
+use crate::text::messages::{check_tools, function};
 use crate::text::tokenizer::check_template_args;
+use crate::text::tool_calls::parameters_of;
 use crate::{Result, ensure, error};
 
 /// The keyword arguments of Python's `chat`, by the same names. None takes the model's setting, or the default.
@@ -38,6 +39,8 @@ pub struct Options {
     pub skip_special_tokens: Option<bool>,
     pub speculate: Option<bool>,
     pub tools: Vec<Value>,
+    /// auto, none, required, or a tool: its name, or an object as OpenAI's.
+    pub tool_choice: Option<Value>,
     /// For the user's next message: ids that `Session::add_image` gave.
     pub images: Vec<String>,
     /// They take the place of the session's arguments of the same names.
@@ -76,11 +79,34 @@ impl Options {
             "A reply can follow only one of json_schema, choice and regex. Give one."
         );
         check_tools(&self.tools)?;
+        self.callable()?;
         check_template_args(&self.template_args)
     }
 
     pub(crate) fn is_constrained(&self) -> bool {
         self.constraints() > 0
+    }
+
+    pub(crate) fn must_call(&self) -> bool {
+        self.tool_choice.as_ref().is_some_and(|choice| choice != "auto" && choice != "none")
+    }
+
+    /// The name that `tool_choice` gives.
+    pub(crate) fn chosen_tool(&self) -> Option<&Value> {
+        let choice = self.tool_choice.as_ref().filter(|&choice| self.must_call() && choice != "required")?;
+        Some(if choice.is_string() { choice } else { &function(choice)["name"] })
+    }
+
+    /// The schemas of the tools that `tool_choice` lets a reply call, by their names.
+    pub(crate) fn callable(&self) -> Result<Map<String, Value>> {
+        let mut schemas = parameters_of(&self.tools);
+        schemas.retain(|name, _| self.chosen_tool().is_none_or(|chosen| chosen == name));
+        ensure!(
+            !(self.must_call() && schemas.is_empty()),
+            Usage,
+            "No tool in tools matches tool_choice. Give tools, and auto, none, required or one's name."
+        );
+        Ok(schemas)
     }
 
     fn constraints(&self) -> usize {
@@ -105,6 +131,7 @@ impl Options {
             ..self.clone()
         };
         options.check()?;
+        options.tools.retain(|_| self.tool_choice != Some("none".into()));
         options.stop.extend(model.stop.iter().cloned());
         options.logit_bias = model.logit_bias.clone().into_iter().chain(options.logit_bias).collect();
         Ok(options)

@@ -8,8 +8,10 @@ use crate::engines::logits::Logits;
 use crate::engines::sequence::CachedSequence;
 use crate::engines::stats::Stats;
 use crate::files::state::{Message, State, has_role, image_keys};
+use crate::sampling::calls::Calls;
 use crate::sampling::constraint::Constraint;
 use crate::sampling::grammar::Grammar;
+use crate::sampling::hold::Hold;
 use crate::sampling::logprobs::Logprob;
 use crate::sampling::options::Options;
 use crate::sampling::sampler::Sampler;
@@ -62,11 +64,19 @@ impl<'a> Turn<'a> {
         let ids = conversation.as_ref().map_or(ids, |conversation| conversation.ids.clone());
         let phase = conversation.as_ref().map_or(Ok(Phase::Answer), Conversation::first_phase)?;
         // Or any model could escape its constraint by writing the tag.
-        let must_answer = options.is_constrained() && !tokenizer.chat.conventions.reasoning.expected;
+        let must_answer = (options.is_constrained() || options.must_call())
+            && !tokenizer.chat.conventions.reasoning.expected;
         let phase = if phase == Phase::Start && must_answer { Phase::Answer } else { phase };
-        let grammar =
-            options.is_constrained().then(|| Grammar::new(model.grammars()?, options)).transpose()?;
-        let constraint = Constraint::new(tokenizer, grammar, options.reasoning_budget, phase);
+        // A grammar needs an end token. Without one, a call that isn't required is only checked.
+        let schemas = options.callable()?;
+        let is_held = !schemas.is_empty() && (!tokenizer.chat.stop_ids.is_empty() || options.must_call());
+        let calls =
+            is_held.then(|| Calls::new(tokenizer, Box::new(|| model.grammars()), schemas)).transpose()?;
+        let mut hold = calls.as_ref().map_or(Ok(None), |calls| calls.hold(options))?;
+        if hold.is_none() && options.is_constrained() {
+            hold = Some(Hold::new(vec![Grammar::new(model.grammars()?, options)?]));
+        }
+        let constraint = Constraint::new(tokenizer, hold, calls, options.reasoning_budget, phase);
         let vocabulary = tokenizer.vocabulary.size.min(model.engine.plan.vocabulary as usize);
         let continues = conversation.is_none() || options.continue_final_message;
         let speculates = options.speculate != Some(false) && context.sequence.draft_width.is_some();
@@ -129,10 +139,11 @@ impl<'a> Turn<'a> {
 
         let finish_reason = if self.text.is_stopped() { FinishReason::StopString } else { reason };
         let ReplyText { text, reasoning, .. } = self.text;
-        let (content, tool_calls) = match self.options.tools.is_empty() {
+        let (content, mut tool_calls) = match self.options.tools.is_empty() {
             true => (text.clone(), Vec::new()),
-            false => split_calls(&text, &self.options.tools, &chat.conventions.calls)?,
+            false => split_calls(&text, &self.options.callable()?, &chat.conventions.calls)?,
         };
+        tool_calls.truncate(self.options.chosen_tool().map_or(usize::MAX, |_| 1));
         let answered = self.conversation.map(|whole| whole.with_answer(&content, &reasoning, &tool_calls));
         let mut state = answered.unwrap_or_else(|| Ok(before.clone()))?;
         self.ids.truncate(fed);

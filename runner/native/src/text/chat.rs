@@ -38,6 +38,7 @@ pub struct Conventions {
     pub calls: CallFormat,
     pub call_marks: BTreeSet<u32>,
     pub writes_calls: bool,
+    pub call_grammars: Vec<CallGrammar>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -62,6 +63,29 @@ pub struct CallFormat {
     pub opening: String,
     pub closing: String,
     pub quote: String,
+    pub tags: Vec<String>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct CallGrammar {
+    pub opens: String,
+    pub tight: String,
+    pub loose: String,
+    pub call: String,
+    pub arguments: Notation,
+    pub values: Notation,
+}
+
+#[derive(Clone, Deserialize, PartialEq)]
+pub struct Notation {
+    pub text: String,
+    pub any_text: String,
+    pub other: String,
+    pub member: String,
+    pub any_key: String,
+    pub comma: String,
+    pub array: String,
+    pub object: String,
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]

@@ -5,9 +5,10 @@ pub mod checks;
 pub mod jinja;
 pub mod messages;
 mod python_calls;
-mod python_json;
+pub mod python_json;
 mod python_values;
 pub mod reasoning;
+pub mod schemas;
 pub mod streaming;
 pub mod token_trie;
 pub mod tokenizer;
@@ -28,6 +29,6 @@ pub fn rstrip(text: &str) -> &str {
 }
 
 /// For a pattern that is part of this program.
-fn pattern(text: &str) -> regex::Regex {
+pub fn pattern(text: &str) -> regex::Regex {
     regex::Regex::new(text).expect("a valid pattern")
 }

@@ -1,150 +1,166 @@
 //! Reads tool calls written as Python: [find(text='a', count=2)]. An argument must be a literal.
+//!
+//! Mirrors qnn_llama/text/python_calls.py, pattern for pattern.
 
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
+use super::pattern;
+use super::python_json::dump;
+
 const MAX_DEPTH: usize = 100;
-const NAME_MARKS: &[char] = &['_', '.', '-'];
+const DIGITS: &str = "[0-9](?:_?[0-9])*";
+
+macro_rules! patterns {
+    ($($name:ident = $text:expr;)*) => {
+        $(static $name: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"^\s*(?:{})", $text)));)*
+    };
+}
+
+patterns! {
+    HEAD = r"[\s,]*([\w.-]+)\(";
+    KEY = r#"[\s,]*([^\s=,:()\[\]{}<>"']+)\s*="#;
+    COMMAS = r"[\s,]*";
+    WORD = "([Tt]rue)|([Ff]alse)|None|null";
+    INTEGER = format!("([-+]?)(?:0[xX]((?:_?[0-9a-fA-F])+)|0[oO]((?:_?[0-7])+)|0[bB]((?:_?[01])+)|({DIGITS}))");
+    FLOAT = format!(r"[-+]?(?:(?:{DIGITS}\.(?:{DIGITS})?|\.{DIGITS})(?:[eE][-+]?{DIGITS})?|{DIGITS}[eE][-+]?{DIGITS})");
+    STRING = concat!(
+        r#"(?s:([rRuU]?)(?:"{3}((?:"{0,2}(?:\\.|[^"\\]))*)"{3}|'{3}((?:'{0,2}(?:\\.|[^'\\]))*)'{3}"#,
+        r#"|"((?:\\.|[^"\\])*)"|'((?:\\.|' ?[A-Za-z]|[^'\\])*)'))"#
+    );
+}
+
+static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(concat!(
+        r"(?s)\\(?:u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})",
+        r"|(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})|([0-7]{1,3})|N\{|.)"
+    ))
+});
 
 /// The names and arguments of the calls at the start of `text`, in brackets or not, and the text after them.
 pub fn read(text: &str) -> Option<(Vec<(String, Value)>, &str)> {
-    if let Some(listed) = text.strip_prefix('[') {
-        let mut parser = Parser(listed);
-        return Some((parser.loose_items(']', Parser::call)?, parser.0));
-    }
-    let (mut calls, mut rest) = (Vec::new(), text);
-    loop {
-        let next = rest.trim_start_matches(|letter: char| letter.is_whitespace() || letter == ',');
-        let (mut parser, mut ahead) = (Parser(next), Parser(next));
-        if ahead.word(NAME_MARKS).is_none() || !ahead.0.starts_with('(') {
-            return Some((calls, rest));
+    let (mut parser, mut calls) = (Parser(text), Vec::new());
+    let is_listed = parser.mark('[').is_some();
+    while let Some(head) = parser.eat(&HEAD) {
+        let mut arguments = Map::new();
+        while let Some(key) = parser.eat(&KEY) {
+            arguments.insert(key[1].into(), parser.literal(0)?);
+            parser.0.trim_start().strip_prefix([',', ')'])?;
         }
-        calls.push(parser.call()?);
-        rest = parser.0;
+        parser.eat(&COMMAS).and_then(|_| parser.mark(')'))?;
+        calls.push((head[1].into(), arguments.into()));
     }
+    if is_listed {
+        parser.eat(&COMMAS).and_then(|_| parser.mark(']'))?;
+    }
+    Some((calls, parser.0))
+}
+
+/// The value of a whole text.
+pub fn literal(text: &str) -> Option<Value> {
+    let mut parser = Parser(text.trim());
+    parser.literal(0).filter(|_| parser.0.is_empty())
 }
 
 /// Holds the text that is left.
 struct Parser<'a>(&'a str);
 
 impl<'a> Parser<'a> {
-    fn eat(&mut self, mark: char) -> Option<()> {
+    fn mark(&mut self, mark: char) -> Option<()> {
         self.0 = self.0.trim_start().strip_prefix(mark)?;
         Some(())
     }
 
-    fn word(&mut self, also: &[char]) -> Option<&'a str> {
-        let text = self.0.trim_start();
-        self.0 = text.trim_start_matches(|letter: char| letter.is_alphanumeric() || also.contains(&letter));
-        Some(&text[..text.len() - self.0.len()]).filter(|word| !word.is_empty())
+    fn eat(&mut self, pattern: &Regex) -> Option<Captures<'a>> {
+        pattern.captures(self.0).inspect(|found| self.0 = &self.0[found[0].len()..])
     }
 
     /// Up to `closing`, with commas between them and perhaps one after the last.
     fn items<T>(&mut self, closing: char, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
         let mut items = Vec::new();
-        while self.eat(closing).is_none() {
+        while self.mark(closing).is_none() {
             items.push(item(self)?);
-            if self.eat(',').is_none() {
-                return self.eat(closing).map(|()| items);
+            if self.mark(',').is_none() {
+                return self.mark(closing).map(|()| items);
             }
         }
         Some(items)
-    }
-
-    /// As `items`, but with any number of commas before, between and after them.
-    fn loose_items<T>(
-        &mut self,
-        closing: char,
-        mut item: impl FnMut(&mut Self) -> Option<T>,
-    ) -> Option<Vec<T>> {
-        let mut items = Vec::new();
-        loop {
-            while self.eat(',').is_some() {}
-            if self.eat(closing).is_some() {
-                return Some(items);
-            }
-            items.push(item(self)?);
-        }
-    }
-
-    fn call(&mut self) -> Option<(String, Value)> {
-        let name = self.word(NAME_MARKS)?;
-        self.0 = self.0.strip_prefix('(')?;
-        let arguments = self.loose_items(')', |parser| {
-            let key = parser.word(NAME_MARKS)?;
-            parser.eat('=')?;
-            let value = parser.literal(0)?;
-            parser.0.trim_start().starts_with([',', ')']).then(|| (key.to_owned(), value))
-        })?;
-        Some((name.into(), Map::from_iter(arguments).into()))
     }
 
     fn literal(&mut self, depth: usize) -> Option<Value> {
         let inner = |parser: &mut Self| parser.literal(depth + 1);
         if depth > MAX_DEPTH {
             None
-        } else if self.eat('[').is_some() {
+        } else if self.mark('[').is_some() {
             self.items(']', inner).map(Value::from)
-        } else if self.eat('(').is_some() {
+        } else if self.mark('(').is_some() {
             let start = self.0;
             let mut items = self.items(')', inner)?;
             let has_comma = start[..start.len() - self.0.len() - 1].trim_end().ends_with(',');
             if items.len() == 1 && !has_comma { items.pop() } else { Some(items.into()) }
-        } else if self.eat('{').is_some() {
+        } else if self.mark('{').is_some() {
             let entry = |parser: &mut Self| {
                 let key = match inner(parser)? {
                     Value::String(key) => key,
                     Value::Array(_) | Value::Object(_) => return None,
-                    other => other.to_string(),
+                    other => dump(&other),
                 };
-                parser.eat(':')?;
+                parser.mark(':')?;
                 Some((key, inner(parser)?))
             };
             Some(Map::from_iter(self.items('}', entry)?).into())
-        } else if self.0.trim_start().starts_with(['"', '\'']) {
-            let mut text = String::new();
-            while self.0.trim_start().starts_with(['"', '\'']) {
-                self.string(&mut text)?;
-            }
-            Some(text.into())
+        } else if STRING.is_match(self.0) {
+            std::iter::from_fn(|| self.eat(&STRING)).map(string).collect::<Option<String>>().map(Value::from)
+        } else if let Some(word) = self.eat(&WORD) {
+            Some(word.get(1).or(word.get(2)).map(|_| word.get(1).is_some()).into())
         } else {
-            match self.word(&['_', '.', '-', '+'])? {
-                "True" | "true" => Some(true.into()),
-                "False" | "false" => Some(false.into()),
-                "None" | "null" => Some(Value::Null),
-                number => (number.parse::<i64>().ok().map(Value::from))
-                    .or_else(|| number.parse::<f64>().ok().filter(|real| real.is_finite()).map(Value::from)),
-            }
+            self.number()
         }
     }
 
-    fn string(&mut self, text: &mut String) -> Option<()> {
-        let rest = self.0.trim_start();
-        let quote = ["'''", r#"""""#, "'", "\""].into_iter().find(|quote| rest.starts_with(quote))?;
-        let mut letters = rest[quote.len()..].chars();
-        while !letters.as_str().starts_with(quote) {
-            match letters.next()? {
-                '\\' => text.push_str(&unescape(&mut letters)?),
-                letter => text.push(letter),
-            }
+    fn number(&mut self) -> Option<Value> {
+        if let Some(real) = self.eat(&FLOAT) {
+            return serde_json::Number::from_f64(real[0].trim().replace('_', "").parse().ok()?)
+                .map(Value::from);
         }
-        self.0 = &letters.as_str()[quote.len()..];
-        Some(())
+        let found = self.eat(&INTEGER)?;
+        let (digits, radix) =
+            (2..).zip([16, 8, 2, 10]).find_map(|(at, radix)| Some((found.get(at)?, radix)))?;
+        let whole = i128::from_str_radix(&(found[1].to_owned() + &digits.as_str().replace('_', "")), radix);
+        serde_json::Number::from_i128(whole.ok()?).map(Value::from)
     }
 }
 
-/// What the letters after a backslash stand for.
-fn unescape(letters: &mut std::str::Chars) -> Option<String> {
-    let letter = letters.next()?;
-    let digits = match letter {
-        'x' => 2,
-        'u' => 4,
-        'U' => 8,
-        '\n' => return Some(String::new()),
-        _ => {
-            let known =
-                "\\'\"abfnrtv0".find(letter).map(|at| char::from(b"\\'\"\x07\x08\x0c\n\r\t\x0b\0"[at]));
-            return Some(known.map_or_else(|| format!("\\{letter}"), String::from));
+fn string(found: Captures) -> Option<String> {
+    let text = found.iter().flatten().last()?.as_str();
+    if found[1].eq_ignore_ascii_case("r") {
+        return Some(text.into());
+    }
+    let (mut plain, mut done) = (String::new(), 0);
+    for escape in ESCAPE.captures_iter(text) {
+        plain = plain + &text[done..escape.get_match().start()] + &unescaped(&escape)?;
+        done = escape.get_match().end();
+    }
+    Some(plain + &text[done..])
+}
+
+/// A backslash that begins no escape stays, as in C:\users.
+fn unescaped(found: &Captures) -> Option<String> {
+    let number = |at, skipped, radix| u32::from_str_radix(&found.get(at)?.as_str()[skipped..], radix).ok();
+    if let Some((high, low)) = number(1, 0, 16).zip(number(2, 0, 16)) {
+        return String::from_utf16(&[high as u16, low as u16]).ok();
+    }
+    if let Some(code) = number(3, 1, 16).or(number(4, 0, 8)) {
+        return char::from_u32(code).map(String::from);
+    }
+    match &found[0][1..] {
+        "N{" => None,
+        "\n" => Some(String::new()),
+        letter => {
+            let known = "\\'\"abfnrtv".find(letter).map(|at| &"\\'\"\x07\x08\x0c\n\r\t\x0b"[at..=at]);
+            Some(known.unwrap_or(&found[0]).into())
         }
-    };
-    char::from_u32(u32::from_str_radix(&String::from_iter(letters.take(digits)), 16).ok()?).map(String::from)
+    }
 }

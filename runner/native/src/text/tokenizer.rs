@@ -154,7 +154,11 @@ impl Tokenizer {
     fn with_tools(&self, messages: &[Message], tools: &[Value]) -> Result<Vec<Message>> {
         let (tools_in, mut placed) = (self.chat.conventions.tools_in, messages.to_vec());
         let can_place = tools.is_empty() || tools_in.is_some();
-        ensure!(can_place, Usage, "This model's chat template has no tools. Leave them out.");
+        ensure!(
+            can_place,
+            Usage,
+            "This model's chat template has no tools, or writes calls in a format that can't be read back. Leave the tools out."
+        );
         if !tools.is_empty() && tools_in == Some(ToolsIn::System) {
             if !placed.first().is_some_and(|first| has_role(first, "system")) {
                 placed.insert(0, message("system", ""));

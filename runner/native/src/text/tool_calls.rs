@@ -1,49 +1,64 @@
 //! Finds tool calls in a reply, and writes them for a template that doesn't.
 //!
 //! qnn_llama/text/tool_calls.py shows each syntax. JSON is understood from any model, bare or wrapped, since a
-//! schema can force it. Only a given tool is ever called.
+//! schema can force it. Only a given tool is ever called, and only with arguments that fit its schema.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
-use regex::{Regex, escape};
+use regex::{Captures, Regex, escape};
 use serde_json::{Map, Value, json};
 
 use super::chat::{CallFormat, CallSyntax};
 use super::messages::function;
 use super::python_json::dump;
+use super::schemas::{Schema, listed};
 use super::{lstrip, pattern, python_calls, rstrip};
 use crate::{Result, error};
 
 const WRAPPER: &str = r"(?:(?:<[\w|]+>|\[TOOL_CALLS\]|functools|```\w*)\s*)?";
 static AFTER_CALL: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\s*(?:<\|?/[\w|]+>|```|;)"));
 static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(r"^([\w.-]+)(?:\[CALL_ID\]\w+)?"));
-static FUNCTION: LazyLock<Regex> = LazyLock::new(|| pattern(r"^<function=([^>\n]+)>"));
-static PARAMETER: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"(?s)^\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"));
+static ENTITY: LazyLock<Regex> = LazyLock::new(|| pattern("&(?:amp|lt|gt|quot|apos);"));
 static BARE_KEY: LazyLock<Regex> = LazyLock::new(|| pattern(r"^([^\s,:{}\[\]]+):"));
 
 /// Each call's name and arguments, and the text after them.
 type Found<'a> = Option<(Vec<(String, Value)>, &'a str)>;
 
+/// Each tool's schema, by its name.
+pub fn parameters_of(tools: &[Value]) -> Map<String, Value> {
+    let named = |each: &Value| Some((each["name"].as_str()?.to_owned(), each["parameters"].clone()));
+    tools.iter().map(function).filter_map(named).collect()
+}
+
 /// The text around the calls, and the calls in OpenAI's shape.
-pub fn split_calls(text: &str, tools: &[Value], form: &CallFormat) -> Result<(String, Vec<Value>)> {
+pub fn split_calls(
+    text: &str,
+    schemas: &Map<String, Value>,
+    form: &CallFormat,
+) -> Result<(String, Vec<Value>)> {
+    let xml = (form.syntax == CallSyntax::Xml).then(|| Xml::new(form)).transpose()?;
     let own_start = match form.syntax {
         CallSyntax::Json | CallSyntax::JsonList => String::new(),
+        CallSyntax::Xml if form.opening.is_empty() => format!("(?P<own>){}|", tag(&form.tags[0])),
+        // A model may forget the opening.
+        CallSyntax::Xml => format!(r"(?:{}\s*)?(?P<own>){}|", escape(&form.opening), tag(&form.tags[0])),
         _ if form.opening.is_empty() => format!(r"{WRAPPER}(?P<own>)\[[\w.-]+\(|"),
         _ => format!(r"{}\s*(?P<own>)|", escape(&form.opening)),
     };
-    let starts = Regex::new(&format!(r"{own_start}{WRAPPER}(?P<json>)[{{\[]"))
-        .map_err(|cause| error!(Pack, "The pack's format of tool calls can't be used: {cause}."))?;
+    let starts = of_pack(&format!(r"{own_start}{WRAPPER}(?P<json>)[{{\[]"))?;
+    let fits = |(name, given): &(String, Value)| {
+        given.is_object() && schemas.get(name).is_some_and(|schema| Schema::new(schema).fits(given, schema))
+    };
     let (mut calls, mut content, mut done, mut position) = (Vec::new(), String::new(), 0, 0);
     while let Some(found) = text.get(position..).and_then(|_| starts.captures_at(text, position)) {
         let (start, own) = (found.get_match().start(), found.name("own"));
         let rest = &text[own.or(found.name("json")).expect("one of the two").end()..];
-        let are_calls = |(found, _): &(Vec<(String, Value)>, &str)| {
-            !found.is_empty()
-                && found.iter().all(|(name, given)| given.is_object() && tool(tools, name).is_some())
-        };
-        let own = own.and_then(|_| read_own(rest, tools, form)).filter(are_calls);
+        let are_calls =
+            |(found, _): &(Vec<(String, Value)>, &str)| !found.is_empty() && found.iter().all(fits);
+        let own = own
+            .and_then(|_| xml.as_ref().map_or_else(|| read_own(rest, form), |xml| xml.read(rest, schemas)));
+        let own = own.filter(are_calls);
         let Some((found, rest)) = own.or_else(|| read_json(rest).filter(are_calls)) else {
             position = start + text[start..].chars().next().map_or(1, char::len_utf8);
             continue;
@@ -80,8 +95,9 @@ pub fn write_calls(calls: &[Value], form: &CallFormat) -> String {
     parts.iter().map(|part| format!("{}{part}{}", form.opening, form.closing)).collect::<Vec<_>>().join("\n")
 }
 
-fn tool<'a>(tools: &'a [Value], name: &str) -> Option<&'a Value> {
-    tools.iter().map(function).rfind(|tool| tool["name"] == name)
+fn of_pack(pattern: &str) -> Result<Regex> {
+    Regex::new(pattern)
+        .map_err(|cause| error!(Pack, "The pack's format of tool calls can't be used: {cause}."))
 }
 
 /// The closing may itself begin with white space.
@@ -90,7 +106,7 @@ fn after_closing<'a>(text: &'a str, closing: &str) -> Option<&'a str> {
     (0..=spaces).rev().find_map(|at| text.get(at..)?.strip_prefix(closing)).filter(|_| !closing.is_empty())
 }
 
-fn read_own<'a>(text: &'a str, tools: &[Value], form: &CallFormat) -> Found<'a> {
+fn read_own<'a>(text: &'a str, form: &CallFormat) -> Found<'a> {
     match form.syntax {
         CallSyntax::Named => {
             let head = NAME.captures(text)?;
@@ -98,7 +114,6 @@ fn read_own<'a>(text: &'a str, tools: &[Value], form: &CallFormat) -> Found<'a> 
             Some((vec![(head[1].into(), arguments)], rest))
         }
         CallSyntax::Python => python_calls::read(text),
-        CallSyntax::Xml => read_xml(text, tools),
         _ => read_braces(text, &form.quote),
     }
 }
@@ -121,35 +136,96 @@ fn read_json(text: &str) -> Found<'_> {
     Some((items.iter().map(call).collect::<Option<_>>()?, rest))
 }
 
-fn read_xml<'a>(text: &'a str, tools: &[Value]) -> Found<'a> {
-    let head = FUNCTION.captures(text)?;
-    let properties = &tool(tools, &head[1])?["parameters"]["properties"];
-    let (mut rest, mut arguments) = (&text[head[0].len()..], Map::new());
-    while let Some(parameter) = PARAMETER.captures(rest) {
-        arguments.insert(parameter[1].into(), typed(&parameter[2], &properties[&parameter[1]]));
-        rest = &rest[parameter[0].len()..];
+/// As a pattern that takes either kind of quotation mark, and doesn't need the line breaks.
+fn tag(text: &str) -> String {
+    escape(text).replace('"', "[\"']").replace('\n', r"\n?")
+}
+
+struct Xml {
+    head: Regex,
+    key: Regex,
+    /// Only if the format has it.
+    cdata: Option<Regex>,
+    value: Regex,
+    unended_value: Regex,
+    end: Regex,
+}
+
+impl Xml {
+    fn new(form: &CallFormat) -> Result<Self> {
+        const IN_TAG: &str = r#"([^<>"'\n]+)"#;
+        let tags = Vec::from_iter(form.tags.iter().map(|each| tag(each)));
+        let [function, after_name, parameter, after_key, value_end, end] = &tags[..] else {
+            return Err(error!(Pack, "The pack's format of tool calls lacks its tags."));
+        };
+        let cdata = format!(r"(?s)^\s*<!\[CDATA\[(.*?)\]\]>\s*{value_end}");
+        Ok(Self {
+            head: of_pack(&format!("^{function}{IN_TAG}{after_name}"))?,
+            key: of_pack(&format!(r"\s*{parameter}{IN_TAG}{after_key}"))?,
+            cdata: (!form.quote.is_empty()).then(|| of_pack(&cdata)).transpose()?,
+            value: of_pack(&format!("(?s)^(.*?){value_end}"))?,
+            unended_value: of_pack(&format!(r"(?s)^(.*?)\n?(?:{parameter}|{end})"))?,
+            end: of_pack(&format!(r"^\s*{end}"))?,
+        })
     }
-    Some((vec![(head[1].into(), arguments.into())], lstrip(rest).strip_prefix("</function>")?))
+
+    fn read<'a>(&self, text: &'a str, schemas: &Map<String, Value>) -> Found<'a> {
+        let head = self.head.captures(text)?;
+        let (name, mut rest, mut arguments) = (head[1].trim(), &text[head[0].len()..], Map::new());
+        let tool = Schema::new(schemas.get(name)?);
+        while let Some(key) = self.key.captures(rest).filter(|key| key.get_match().start() == 0) {
+            rest = &rest[key[0].len()..];
+            let quoted = self.cdata.as_ref().and_then(|cdata| cdata.captures(rest));
+            let has_entities = self.cdata.is_some() && quoted.is_none();
+            let is_ended =
+                |value: &Captures| !self.key.captures_iter(&value[1]).any(|next| tool.names(&next[1]));
+            let (value, length) = match quoted.or_else(|| self.value.captures(rest).filter(is_ended)) {
+                Some(value) => (value.get(1)?.as_str(), value[0].len()),
+                // The model forgot to end the value.
+                None => {
+                    self.unended_value.captures(rest)?.get(1).map(|value| (value.as_str(), value.len()))?
+                }
+            };
+            let value = if has_entities { ENTITY.replace_all(value, entity) } else { value.into() };
+            arguments.insert(key[1].trim().into(), typed(&value, key[1].trim(), &tool));
+            rest = &rest[length..];
+        }
+        Some((vec![(name.into(), arguments.into())], &rest[self.end.find(rest)?.end()..]))
+    }
+}
+
+fn entity(found: &Captures) -> &'static str {
+    match &found[0] {
+        "&amp;" => "&",
+        "&lt;" => "<",
+        "&gt;" => ">",
+        "&quot;" => "\"",
+        _ => "'",
+    }
 }
 
 /// XML has no quotes, so only the tool's schema tells the text 12 from the number.
-fn typed(text: &str, schema: &Value) -> Value {
-    let lists =
-        |list: &Value, item: &str| list.as_array().is_some_and(|list| list.iter().any(|each| each == item));
-    let is_text = |each: &Value| {
-        each["type"] == "string" || lists(&each["type"], "string") || lists(&each["enum"], text)
-    };
-    if is_text(schema) || schema["anyOf"].as_array().into_iter().flatten().any(is_text) {
-        return text.into();
-    }
-    match text {
-        "True" | "False" => (text == "True").into(),
-        "None" => Value::Null,
-        _ => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
-    }
+fn typed(text: &str, key: &str, tool: &Schema) -> Value {
+    let (schema, written) = (tool.argument(key), text.trim());
+    let json = |text: &str| serde_json::from_str(text).ok();
+    let readings = [json(text), python_calls::literal(text), json(&text.to_lowercase())];
+    let mut readings = Vec::from_iter(readings.into_iter().flatten());
+    // Where both fit, the text stays if the other would lose something, as 1.10 and 007 would, or if an enum has it.
+    let is_exact = readings.first().is_some_and(|first| match first {
+        Value::String(_) => false,
+        Value::Number(_) => written == dump(first),
+        Value::Null | Value::Bool(_) => {
+            written == dump(first) || ["None", "True", "False"].contains(&written)
+        }
+        _ => true,
+    });
+    let is_listed = tool.variants(&schema).iter().any(|each| listed(each, "enum").contains(&text.into()));
+    readings.insert(usize::from(is_exact && !is_listed), text.into());
+    readings.push(written.into());
+    readings.into_iter().find(|each| tool.fits(each, &schema)).unwrap_or_else(|| text.into())
 }
 
-/// Becomes JSON once its strings and keys have JSON's quotes.
+/// Becomes a literal once its strings and keys have JSON's quotes.
 fn read_braces<'a>(text: &'a str, quote: &str) -> Found<'a> {
     let text = text.strip_prefix("call:")?;
     let name = NAME.captures(text)?.get(1)?.as_str();
@@ -167,7 +243,7 @@ fn read_braces<'a>(text: &'a str, quote: &str) -> Found<'a> {
         rest = &rest[letter.len_utf8()..];
         depth += i32::from(letter == '{') - i32::from(letter == '}');
         if depth == 0 {
-            return Some((vec![(name.into(), serde_json::from_str(&converted).ok()?)], rest));
+            return Some((vec![(name.into(), python_calls::literal(&converted)?)], rest));
         }
     }
 }

@@ -86,6 +86,11 @@ class AbilitiesTest {
         assertEquals(messages, session.messages().dropLast(1))
     }
 
+    @Test fun `a chosen tool is called`() = test {
+        val reply = seeing.session().chat("Hi", Options(tools = tools, toolChoice = "add"))
+        assertEquals(listOf("add" to "{}"), reply.toolCalls.map { it.name to it.arguments })
+    }
+
     @Test fun `the docs' tool loop runs each call`() = test {
         val (session, ran) = seeing.session() to mutableListOf<Int>()
         answerWithTools(session, "Hi", calling) { call -> "2".also { ran += JSONObject(call.arguments).getInt("a") } }

@@ -22,6 +22,7 @@ PACK is a folder that `qnn-llama pack --for app` made.
   --image FILE              A JPEG, PNG or WebP image for the first message. May be repeated
   --template-arg KEY=JSON   A variable for the chat template. May be repeated
   --tools FILE              A JSON file of tools, in OpenAI's form
+  --tool-choice CHOICE      auto, none, required, or the name of the tool to call
   --session FILE            Resume from this file, and save to it
   --overflow error|slide    When the context is full. A chat slides; one answer is an error
   --json                    Print each reply as a JSON object
@@ -114,7 +115,7 @@ pub fn parse() -> Result<Command> {
                 let list = reply.entry(name).or_insert(Value::Array(Vec::new()));
                 list.as_array_mut().expect("a list").push(text()?.into());
             }
-            "regex" => reply.extend([(name, text()?.into())]),
+            "regex" | "tool-choice" => reply.extend([(name, text()?.into())]),
             "schema" => reply.extend([("json_schema".into(), read_schema(&text()?)?)]),
             "tools" => reply.extend([(name, read_tools(&text()?)?)]),
             "image" => arguments.images.push(user_path(&text()?)),
