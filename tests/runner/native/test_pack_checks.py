@@ -81,7 +81,8 @@ def pack_with(folder, **changes):
     ("expression", "agrees"),
     [
         ("message['content'].title()", True),
-        ("message['content'] | e", True),
+        ("'' ~ message['content'] | e", True),
+        ("message['content'] | e", False),  # Python also escapes what + joins to it
         ("message['content'] | center(30)", True),
         ("message['content'].zfill(30)", True),
         ("message['content'].swapcase()", False),
