@@ -100,7 +100,7 @@ def test_a_template_that_renders_differently_here_is_refused(native, tmp_path, e
 
 
 def test_a_template_that_differs_only_with_tools_refuses_only_requests_with_tools(native, tmp_path):
-    template = "{% for tool in tools or [] %}{{ tool.function.name | center(30) }}{% endfor %}" + CHATML
+    template = "{% for tool in tools or [] %}{{ tool.function.name ~ 'a'.swapcase() }}{% endfor %}" + CHATML
     ask = chat(native, pack_with(tmp_path, chat_template=template))
     tools = [{"type": "function", "function": {"name": "time"}}]
     refused = native.send("generate", session=0, prompt="Hi", options={"tools": tools})
