@@ -65,7 +65,8 @@ def split_calls(text: str, schemas: Json, form: CallFormat) -> tuple[str, list[J
 
 def parameters_of(tools: Sequence[Mapping[str, Any]]) -> Json:
     """Each tool's schema, by its name."""
-    return {each["name"]: each.get("parameters") for each in (tool.get("function", tool) for tool in tools)}
+    functions = (tool.get("function", tool) for tool in tools)
+    return {each["name"]: each.get("parameters", each.get("input_schema")) for each in functions}
 
 
 def read_calls(text: str, schemas: Json, form: CallFormat) -> Iterator[Call]:

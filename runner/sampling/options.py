@@ -95,6 +95,8 @@ class Options(BaseModel):
             raise UsageError(
                 "No tool in tools matches tool_choice. Give tools, and auto, none, required or one's name."
             )
+        if self.must_call and (self.regex is not None or self.choice is not None):
+            raise UsageError("A reply that must be a call can't follow a regex or choice. Leave one out.")
         return schemas
 
     def sampling(self) -> Sampling:

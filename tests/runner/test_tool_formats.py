@@ -232,3 +232,12 @@ def test_a_message_as_openais_client_returns_it(checkpoint):
             [question, plain, question], TOOLS, add_generation_prompt=True
         )
         assert session.tokens == expected["input_ids"]
+
+
+def test_anthropics_form_keeps_its_schema_and_a_required_call_takes_no_regex(checkpoint):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    tools = [{"name": "f", "input_schema": schema | {"additionalProperties": False}}]
+    chat = model_with(checkpoint, "{{ tools | tojson if tools }}" + tiny.CHATML).session()
+    assert arguments_of(chat.chat("Hi", tools=tools, tool_choice="f")) == [{"a": 1}]
+    with pytest.raises(UsageError, match="Leave one out"):
+        chat.chat("Hi", tools=tools, tool_choice="f", regex="a")

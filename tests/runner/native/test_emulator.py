@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import qnn_llama
+from qnn_llama.cli import main
 from support import tiny
 from support.adapters import save_lora
 from support.families import FAMILIES
@@ -228,3 +229,23 @@ def test_qnn_chat_sets_and_clears_a_template_argument(qnn_chat, tmp_path):
     printed = qnn_chat(pack_for_emulator(bundle, tmp_path / "pack"), *options, stdin=typed)
     counts = [json.loads(line)["stats"]["prompt_tokens"] for line in printed.split("\n")[:-1]]
     assert [count - counts[0] for count in counts] == [0, 10, 0]
+
+
+def test_both_runners_read_a_tools_file_alike_and_take_a_tool_choice(qnn_chat, tmp_path, capsys):
+    source = tiny.save_checkpoint(tmp_path / "model", tiny.tiny_model(seed=1))
+    (source / "chat_template.jinja").write_text("{{ tools | tojson if tools }}" + tiny.CHATML)
+    bundle = qnn_llama.export(source, soc="SM8650", context=384, prefill=16, output=tmp_path / "bundle")
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    schema |= {"additionalProperties": False}
+    (tmp_path / "tools.json").write_text(json.dumps([{"name": "f", "input_schema": schema}]))
+    options = ["Hi", "--json", "--tools", str(tmp_path / "tools.json"), "--tool-choice", "f"]
+    pack = pack_for_emulator(bundle, tmp_path / "pack")
+    capsys.readouterr()
+    with pytest.raises(SystemExit):
+        main(["run", str(bundle), *options])
+    replies = [json.loads(text) for text in (capsys.readouterr().out, qnn_chat(pack, *options))]
+    assert len({reply["stats"]["prompt_tokens"] for reply in replies}) == 1
+    assert [json.loads(reply["tool_calls"][0]["function"]["arguments"]) for reply in replies] == [
+        {"a": 1}
+    ] * 2
+    assert "Leave one out" in qnn_chat(pack, *options, "--regex", "a", status=1)

@@ -106,6 +106,12 @@ impl Options {
             Usage,
             "No tool in tools matches tool_choice. Give tools, and auto, none, required or one's name."
         );
+        let conflicts = self.must_call() && (self.regex.is_some() || self.choice.is_some());
+        ensure!(
+            !conflicts,
+            Usage,
+            "A reply that must be a call can't follow a regex or choice. Leave one out."
+        );
         Ok(schemas)
     }
 

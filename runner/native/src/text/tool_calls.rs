@@ -27,7 +27,8 @@ type Found<'a> = Option<(Vec<(String, Value)>, &'a str)>;
 
 /// Each tool's schema, by its name.
 pub fn parameters_of(tools: &[Value]) -> Map<String, Value> {
-    let named = |each: &Value| Some((each["name"].as_str()?.to_owned(), each["parameters"].clone()));
+    let schema = |each: &Value| each.get("parameters").unwrap_or(&each["input_schema"]).clone();
+    let named = |each: &Value| Some((each["name"].as_str()?.to_owned(), schema(each)));
     tools.iter().map(function).filter_map(named).collect()
 }
 

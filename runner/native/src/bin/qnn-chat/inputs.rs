@@ -1,10 +1,11 @@
 //! Reads what a user gives a chat: a piped prompt, JSON files, and KEY=VALUE pairs. Mirrors qnn_llama/cli/inputs.py.
 
 use std::io::{self, BufRead, IsTerminal, Read};
+use std::iter;
 use std::path::PathBuf;
 
 use qnn_llama::{Result, ensure, error};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 const MAX_INPUT_BYTES: u64 = 4 << 20;
 
@@ -30,9 +31,19 @@ pub fn read_schema(path: &str) -> Result<Value> {
     Ok(schema)
 }
 
+/// OpenAI's form, also from Anthropic's, Gemini's or bare functions, as in qnn_llama/data/row_tools.py.
 pub fn read_tools(path: &str) -> Result<Value> {
     let tools = read_json(path)?;
-    Ok(if tools.is_object() { tools.get("tools").cloned().unwrap_or(json!([tools])) } else { tools })
+    let tools = if tools.is_object() { tools.get("tools").cloned().unwrap_or(json!([tools])) } else { tools };
+    let declared =
+        |each: &Value| each["functionDeclarations"].as_array().cloned().unwrap_or(vec![each.clone()]);
+    let wrapped = |tool: Value| {
+        let fields = tool.get("function").unwrap_or(&tool).as_object()?.clone().into_iter();
+        let renamed = |(key, value)| (if key == "input_schema" { "parameters".into() } else { key }, value);
+        let function = Map::from_iter(fields.filter(|(key, _)| key != "type").map(renamed));
+        Some(json!({"type": "function", "function": function}))
+    };
+    Ok(tools.as_array().and_then(|all| all.iter().flat_map(declared).map(wrapped).collect()).unwrap_or(tools))
 }
 
 pub fn read_pair(option: &str, text: &str) -> Result<(String, Value)> {
@@ -62,8 +73,16 @@ fn read_json(path: &str) -> Result<Value> {
 
 pub type Lines = Box<dyn Iterator<Item = Result<String>>>;
 
-/// Those of stdin, as they come. UTF-16 is a file's, so it is read whole.
-pub fn lines() -> Result<Lines> {
+/// Those of stdin, as they come. Nothing is read before the first is asked for.
+pub fn lines() -> Lines {
+    Box::new(
+        iter::once_with(open_lines)
+            .flat_map(|lines| lines.unwrap_or_else(|cause| Box::new(iter::once(Err(cause))))),
+    )
+}
+
+/// UTF-16 is a file's, so it is read whole.
+fn open_lines() -> Result<Lines> {
     let (mut input, name) = (io::stdin().lock(), "The input");
     if !input.is_terminal() && matches!(input.fill_buf(), Ok([0xFF, 0xFE, ..] | [0xFE, 0xFF, ..])) {
         return Ok(Box::new(

@@ -65,7 +65,7 @@ fn run(mut arguments: Arguments) -> Result<ExitCode> {
     match prompt {
         Some(prompt) if chat.ask(&prompt)? == FinishReason::Cancelled => return Ok(130.into()),
         Some(_) => {}
-        None => chat.interact(inputs::lines()?),
+        None => chat.interact(inputs::lines()),
     }
     Ok(ExitCode::SUCCESS)
 }
