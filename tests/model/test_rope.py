@@ -36,7 +36,9 @@ FACTORS = {"short_factor": np.linspace(1, 3, 32).tolist(), "long_factor": np.lin
 def test_equals_transformers_at_late_positions(parameters, length):
     config = LlamaConfig(head_dim=64, max_position_embeddings=8192, rope_parameters=dict(parameters))
     expected = LlamaRotaryEmbedding(config)(torch.zeros(1), torch.arange(length)[None])
-    rope = read_rope(config.rope_parameters, 64, 8192)
+    rope = read_rope(
+        config.rope_parameters, 64, {"max_position_embeddings": 8192, "config_class": LlamaConfig}, ()
+    )
     # A frequency may differ in its last bit, and a channel's angle grows with its speed and the position.
     speeds = rope.theta ** -(np.arange(32) / 32)
     tolerance = 1e-6 + 4e-7 * np.arange(length)[:, None] * speeds

@@ -36,9 +36,9 @@ def test_a_session_equals_a_fresh_prefill_throughout(bundle, emulated, updater, 
     session.chat("abcd", max_new_tokens=40)
     assert {step.shape.context for step in model.engine.steps} == {64, 256}
     assert any(step.moves for step in model.engine.steps)
+    model.engine.say([])
     check()
 
-    model.engine.say([])
     for piece in session.stream("Go on"):
         session.cancel()
         reply = piece.reply

@@ -24,8 +24,11 @@ def pack(tmp_path_factory):
 
 
 def draws(runner, seeds, **options):
-    session = runner.model.session()
-    return [session.complete(PROMPT, max_new_tokens=1, seed=seed, **options).tokens[0] for seed in seeds]
+    """Each in a new session, as the hash gives other logits when a part of the prompt is cached."""
+    return [
+        runner.model.session().complete(PROMPT, max_new_tokens=1, seed=seed, **options).tokens[0]
+        for seed in seeds
+    ]
 
 
 def test_drawn_tokens_follow_the_softmax_over_the_whole_vocabulary(both, pack):
