@@ -178,7 +178,8 @@ a choice of tool:
         tools: &f_and_g [{function: {name: f, parameters: {properties: {a: {enum: [low]}}, required: [a]}}}, {function: {name: g}}]
         tool_choice: {type: function, function: {name: f}}
       expect: {calls: 1, content: "", finish_reason: stop}
-    - {chat: Hi, options: {tools: *f_and_g, tool_choice: g, regex: a}, expect: {calls: 1}}
+    - {chat: Hi, options: {tools: *f_and_g, tool_choice: g, regex: a}, error: Usage}
+    - {chat: Hi, options: {tools: *f_and_g, tool_choice: g}, expect: {calls: 1}}
     - {reset: null}
     - {chat: Hi, options: {tools: *f_and_g, tool_choice: none, choice: ['{"name": "g", "arguments": {}}']}, expect: {calls: 0}}
     - {chat: Hi, options: {tools: *f_and_g, choice: ['{"name": "f", "arguments": {"a": "high"}}']}, expect: {calls: 0}}
