@@ -69,7 +69,7 @@ def run(
     top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None,
     top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this probability.")] = None,
     min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")] = None,
-    repetition_penalty: Annotated[float | None, _sampling("Above 1, discourages the last 64 tokens.")] = None,
+    repetition_penalty: Annotated[float | None, _sampling("Above 1, discourages tokens seen so far.")] = None,
     frequency_penalty: Annotated[
         float | None, _sampling("Lowers a token's logit each time it is said.")
     ] = None,
