@@ -124,7 +124,7 @@ def adapt(
 
     base = source_checkpoint(opened, checkpoint)
     lora = Lora.open(str(adapter), base, "checkpoint" if checkpoint else None)
-    lora.check_fits(base, opened.layout.adapter_rank, shlex.quote(str(bundle)))
+    lora.check_fits(base, opened.layout, shlex.quote(str(bundle)))
     return refuse_ruined(add_adapter(opened, name, lora, base, _paths(calib), progress or Progress()))
 
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.htp
 def everything(tmp_path_factory):
     folder = tmp_path_factory.mktemp("together")
     model, _ = save_seeing_model(folder / "model", "smolvlm")
-    save_lora(folder / "lora", model, folder / "model", strength=0.1, target_modules=r".*text_model.*_proj")
+    save_lora(folder / "lora", model, folder / "model", strength=0.1)
     photo(40, 30).save(folder / "photo.jpg")
     options = {"context": 96, "prefill": 16, "image_size": 32, "adapter": {"mine": folder / "lora"}}
     return qnn_llama.export(folder / "model", soc="SM8650,SM8750", output=folder / "bundle", **options)

@@ -10,6 +10,7 @@ import torch
 from qnn_llama.checkpoint import mlx
 from qnn_llama.checkpoint.config.image_settings import NoEncoder, read_encoder
 from qnn_llama.checkpoint.config.wrappers import is_wrapper
+from qnn_llama.checkpoint.derived import token_projection
 from qnn_llama.checkpoint.encoder import EncoderWeights
 from qnn_llama.checkpoint.folding import Folded, lay_out
 from qnn_llama.checkpoint.formats import RawCheckpoint, is_adapter, read_raw
@@ -43,6 +44,11 @@ class Checkpoint:
         weight = self._weights[name]
         start, stop, step = (rows or slice(None)).indices(weight.shape[0])
         return weight.read(start, max(start, stop))[::step]
+
+    def token_projection(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The matrix and the gain that were folded into a layer's columns of the embedding."""
+        size = self.config.per_layer_size
+        return token_projection(self._raw.weights, range(layer * size, (layer + 1) * size))
 
     @property
     def multipliers(self) -> tuple[float, ...]:

@@ -12,6 +12,7 @@ from qnn_llama.errors import CheckpointError
 from qnn_llama.model.config import EMBEDDING
 
 STORED_EMBEDDING = "embed_tokens.weight"
+TOKEN_PROJECTION, _PROJECTION_NORM = "per_layer_model_projection.weight", "per_layer_projection_norm.weight"
 Shape = tuple[int, ...]
 
 
@@ -101,8 +102,8 @@ class Derivation:
         size, columns = config.per_layer_size, config.embedding_size - config.hidden_size
         embedding = self._take(STORED_EMBEDDING, (config.vocab_size, config.hidden_size))
         per_layer = self._take("embed_tokens_per_layer.weight", (config.vocab_size, columns))
-        projection = self._take("per_layer_model_projection.weight", (columns, config.hidden_size))
-        norm = self._take("per_layer_projection_norm.weight", (size,))
+        projection = self._take(TOKEN_PROJECTION, (columns, config.hidden_size))
+        norm = self._take(_PROJECTION_NORM, (size,))
         small_ones = cache(lambda: (_whole(projection) * scale * config.hidden_size**-0.5, _whole(norm)))
 
         def rows(start: int, stop: int) -> torch.Tensor:
@@ -114,6 +115,12 @@ class Derivation:
             return torch.cat([own, mixed], 1)
 
         self.derived[EMBEDDING] = Computed(per_layer.label, (config.vocab_size, config.embedding_size), rows)
+
+
+def token_projection(weights: Mapping[str, LazyTensor], columns: range) -> tuple[torch.Tensor, torch.Tensor]:
+    """W [len(columns), E] and the gain, by which a layer's embedding holds gain * rms_norm(token @ W.T)."""
+    matrix = weights[TOKEN_PROJECTION].read(columns.start, columns.stop)
+    return matrix * matrix.shape[1] ** -0.5, _whole(weights[_PROJECTION_NORM]) * 0.5**0.5
 
 
 def _whole(tensor: LazyTensor) -> torch.Tensor:

@@ -161,7 +161,8 @@ class Lowering:
                 name = f"{attributes['vector']}.weight"
                 return [_constant(name, self._vector(name)[None, None, None], dtype)]
             case "rms_norm":
-                gain = self._vector(name := f"{attributes['norm']}.weight")
+                name, ones = f"{attributes['norm']}.weight", np.ones(node.inputs[0].shape[-1], np.float32)
+                gain = self._vector(name) if attributes["norm"] else ones
                 # Rotation leaves most norms at one. As one constant, they are read from memory once.
                 shared = f"{'half_' * (dtype == 'float16')}ones_{len(gain)}"
                 return [_constant(shared if (gain == 1).all() else name, gain, dtype)]

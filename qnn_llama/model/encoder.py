@@ -4,6 +4,7 @@ Its norms have neither weight nor bias, because checkpoint/encoder.py folds thos
 """
 
 from qnn_llama.model.blocks import RESIDUAL
+from qnn_llama.model.blocks.lora import with_lora
 from qnn_llama.model.graph import Graph, GraphBuilder, Tensor
 from qnn_llama.model.images import EncoderConfig
 from qnn_llama.model.ports import HIDDEN_IN, HIDDEN_OUT, PIXELS
@@ -11,7 +12,8 @@ from qnn_llama.model.ports import HIDDEN_IN, HIDDEN_OUT, PIXELS
 _QUICK_GELU = 1.702
 
 
-def encoder_graph(name: str, config: EncoderConfig, blocks: range) -> Graph:
+def encoder_graph(name: str, config: EncoderConfig, blocks: range, adapter_rank: int = 0) -> Graph:
+    """With a rank, every matrix after the stem takes a LoRA as inputs."""
     graph, format = GraphBuilder(), config.format
     if blocks.start:
         shape = (1, 1, format.rows, config.hidden_size)
@@ -19,15 +21,15 @@ def encoder_graph(name: str, config: EncoderConfig, blocks: range) -> Graph:
     else:
         x = graph.input(PIXELS, (1, 1, format.rows, 3 * format.patch**2), "encoder.pixels", RESIDUAL)
     for index in blocks:
-        block = _Block(graph, config, f"encoder.{index}")
+        block = _Block(graph, config, f"encoder.{index}", adapter_rank if index else 0)
         x = (block.stem if index == 0 else block.layer if index <= config.num_layers else block.connector)(x)
     graph.output(HIDDEN_OUT, x)
     return graph.finish(name)
 
 
 class _Block:
-    def __init__(self, graph: GraphBuilder, config: EncoderConfig, at: str) -> None:
-        self._graph, self._config, self._at = graph, config, at
+    def __init__(self, graph: GraphBuilder, config: EncoderConfig, at: str, adapter_rank: int) -> None:
+        self._graph, self._config, self._at, self._rank = graph, config, at, adapter_rank
 
     def stem(self, pixels: Tensor) -> Tensor:
         """The patch matrix's bias has a row for each position, with its position embedding."""
@@ -76,8 +78,16 @@ class _Block:
 
     def _project(self, x: Tensor, matrix: str, size: int, quantity: str) -> Tensor:
         name = f"{self._at}.{matrix}"
+        x = self._graph.convert(
+            x, RESIDUAL
+        )  # costs nothing, and lets an observer see what was only rearranged
         product = self._graph.linear(x, name, range(size), f"{name}.unbiased")
-        return self._graph.unary("bias", product, f"{self._at}.{quantity}", matrix=name)
+        biased = self._graph.unary("bias", product, f"{self._at}.{quantity}", matrix=name)
+        return (
+            with_lora(self._graph, x, biased, name, self._rank, RESIDUAL, shifted=True)
+            if self._rank
+            else biased
+        )
 
     def _norm(self, x: Tensor, quantity: str) -> Tensor:
         return self._graph.unary("layer_norm", x, f"{self._at}.{quantity}", epsilon=self._config.norm_eps)

@@ -118,7 +118,8 @@ class GraphBuilder:
         self._nodes.append(Node("gather", (ids,), (rows,), {"table": table}))
         return rows
 
-    def rms_norm(self, x: Tensor, norm: str, epsilon: float, quantity: str) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: str | None, epsilon: float, quantity: str) -> Tensor:
+        """Times `norm`.weight, if it has one."""
         return self._append("rms_norm", [x], x.shape, quantity, norm=norm, epsilon=epsilon)
 
     def matmul(self, left: Tensor, right: Tensor, quantity: str) -> Tensor:

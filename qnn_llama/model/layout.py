@@ -51,6 +51,8 @@ class Layout:
     adapter_rank: int = 0
     encoders: tuple[Stage, ...] = ()
     damped_from: int | None = None  # see quantizers/transforms/damping.py
+    # Adapters also reach what makes the layers' inputs: the image encoder, and per-layer embeddings.
+    adapts_embeddings: bool = False
 
     @classmethod
     def whole(cls, config: ModelConfig, shapes: Shapes) -> "Layout":
@@ -61,6 +63,10 @@ class Layout:
     @property
     def stages(self) -> tuple[Stage, ...]:
         return self.shards + self.heads + self.encoders
+
+    @property
+    def encoder_rank(self) -> int:
+        return self.adapter_rank if self.adapts_embeddings else 0
 
     @property
     def head_widths(self) -> tuple[int, ...]:
@@ -93,14 +99,21 @@ class Layout:
     def graphs(self, config: ModelConfig, stage: Stage, *, heads_apart: bool = False) -> list[Graph]:
         plan = self.plan(config)
         if config.encoder and stage.kind == "encoder":
-            return [encoder_graph(plan.encoder[self.encoders.index(stage)].graph, config.encoder, stage.span)]
+            name = plan.encoder[self.encoders.index(stage)].graph
+            return [encoder_graph(name, config.encoder, stage.span, self.encoder_rank)]
         routes = {c.graph: r for r in plan.steps + plan.heads for c in r.calls if c.stage == stage.name}
         if stage.kind == "head":
             return [head_graph(name, config, stage.span, route.width) for name, route in routes.items()]
         rings, graphs = any(cache.slots for cache in plan.caches), []
         build = partial(Scope, config, adapter_rank=self.adapter_rank, damped_from=self.damped_from)
         for name, route in routes.items():
-            scope = build(route.width, route.context, heads_apart=heads_apart, rings=rings)
+            scope = build(
+                route.width,
+                route.context,
+                heads_apart=heads_apart,
+                rings=rings,
+                adapts_embeddings=self.adapts_embeddings,
+            )
             graphs.append(layers_graph(name, scope, stage.span))
         return graphs
 

@@ -49,6 +49,11 @@ def embedding_port(layer: int, columns: tuple[int, int]) -> Port:
     return Port(f"embedding_{layer}", "embedding", layer=layer, columns=columns)
 
 
+def token_port(hidden_size: int) -> Port:
+    """The columns of the embedding that enter the first layer."""
+    return Port("embedding", "embedding", columns=(0, hidden_size))
+
+
 def query_gain_port(rope: int) -> Port:
     return Port(f"query_gain_{rope}", "position", f"query_gain_{rope}")
 
@@ -58,10 +63,10 @@ def rope_ports(rope: int) -> list[Port]:
     return [Port(name, "position", name) for name in (f"cos_{rope}", f"sin_{rope}")]
 
 
-def adapter_ports(layer: int, matrix: str) -> list[Port]:
-    """A [1, 1, in, rank] and B [1, 1, rank, out] of a LoRA on a matrix such as layers.3.q_proj."""
-    sources = (f"{matrix}.lora_a", f"{matrix}.lora_b")
-    return [Port(source.replace(".", "_"), "adapter", source, layer) for source in sources]
+def adapter_port(source: str) -> Port:
+    """For a tensor of an adapter file, such as layers.3.q_proj.lora_a."""
+    part, index, _ = source.split(".", 2)
+    return Port(source.replace(".", "_"), "adapter", source, int(index) if part == "layers" else None)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +18,7 @@ from qnn_llama.bundle.manifest import Quality
 from qnn_llama.checkpoint import Checkpoint, open_checkpoint
 from qnn_llama.checkpoint.config.settings import listing
 from qnn_llama.checkpoint.config.wrappers import ENCODERS
+from qnn_llama.checkpoint.derived import TOKEN_PROJECTION
 from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, weight_files
 from qnn_llama.checkpoint.formats import BaseUnavailable
 from qnn_llama.checkpoint.hub import locate
@@ -28,16 +30,20 @@ from qnn_llama.errors import BundleError, CheckpointError, RuinedError, UsageErr
 from qnn_llama.evaluation.quality.streaming import Simulation, held_out_samples, measure
 from qnn_llama.evaluation.quality.verdict import ruin, ruin_sentence
 from qnn_llama.model.config import EMBEDDING, HEAD
+from qnn_llama.model.layout import Layout
 from qnn_llama.model.pytorch.samples import Sample, vocabulary_blocks
 from qnn_llama.progress import Progress
+from qnn_llama.quantizers.calibration.image_samples import built_in_image_samples
 from qnn_llama.quantizers.calibration.mixing import OwnData
 from qnn_llama.quantizers.rounding.adapting import AdapterQuantizer
 from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
+from qnn_llama.runner.images.tiles import patch_rows
 from qnn_llama.text.tokenizer import Tokenizer
 
 _CALIBRATION_TOKENS, _MEASURED_SAMPLES = 1024, 2
+_TOKEN_PROJECTION = TOKEN_PROJECTION.removesuffix("weight")
 ADAPTER_REMEDY = "Export it as a model of its own, or give the bundle a wider --ptq."
-_SWAPPABLE = re.compile(r"layers\.\d+\..*\.lora_[AB]\.weight")
+_FACTOR = re.compile(r"(.*)\.lora_[AB]\.weight")
 # How the user named the base: with --checkpoint, as the model to export, or not at all.
 Told = Literal["checkpoint", "model", None]
 
@@ -55,10 +61,12 @@ class Adaptation:
 
 @dataclass(frozen=True)
 class Lora:
-    """A PEFT adapter that changes only the layers' matrices, and by plain LoRA."""
+    """A PEFT adapter that changes only matrices, and by plain LoRA."""
 
     merged: Checkpoint
     rank: int
+    changes_encoder: bool
+    changes_token_projection: bool
 
     @classmethod
     def open(cls, source: str, base: Checkpoint, told: Told) -> "Lora":
@@ -70,23 +78,31 @@ class Lora:
             )
         named = str(read_adapter_settings(file.with_name(ADAPTER_CONFIG)).get("base_model_name_or_path"))
         tensors = list_weights([file])
-        _check_swappable(source, tensors, sees=base.encoder is not None)
+        used = _swapped_tensors(source, tensors, sees=base.encoder is not None)
+        in_encoder = any(name.startswith(ENCODERS) for name in used)
+        opened = partial(open_checkpoint, source, image_size=None if in_encoder else 0)
         stands_in = told == "checkpoint" and not os.path.lexists(named)  # so nothing is downloaded
         try:
-            merged = open_checkpoint(source, image_size=0, base=base if stands_in else None)
+            merged = opened(base=base if stands_in else None)
         except BaseUnavailable:
             if not told:
                 raise
-            merged = open_checkpoint(source, image_size=0, base=base)
-        ranks = (min(tensor.shape) for name, tensor in tensors.items() if _SWAPPABLE.fullmatch(name))
-        return cls(merged, max(ranks))
+            merged = opened(base=base)
+        rank = max(min(tensors[name].shape) for name in used)
+        return cls(merged, rank, in_encoder, any(name.startswith(_TOKEN_PROJECTION) for name in used))
 
-    def check_fits(self, base: Checkpoint, rank: int, exported_from: str) -> None:
-        name, ours = self.merged.name, self.merged
+    def check_fits(self, base: Checkpoint, layout: Layout, exported_from: str) -> None:
+        name, ours, rank = self.merged.name, self.merged, layout.adapter_rank
         if self.rank > rank:
             raise UsageError(
                 f"{name} has rank {self.rank}, and the graphs take {rank or 'no adapters'}. Compile them for it: "
                 f"`qnn-llama export {exported_from} --adapter-rank {self.rank}`, with --soc and -o."
+            )
+        if (self.changes_encoder or self.changes_token_projection) and not layout.adapts_embeddings:
+            raise UsageError(
+                f"{name} changes how images or tokens are embedded, and the graphs take adapters only in their "
+                f"layers. Compile them again: `qnn-llama export {exported_from} --adapter-rank {rank}`, with "
+                "--soc and -o."
             )
         same_settings = len({(replace(c.config, encoder=None), c.multipliers) for c in (ours, base)}) == 1
         if not (same_settings and _same_outside_matrices(base, ours)):
@@ -100,25 +116,31 @@ class Lora:
             )
 
 
-def _check_swappable(source: str, tensors: Mapping[str, Stored], sees: bool) -> None:
-    """An encoder that was left out needs no adapter. Nor does one that training on text never moved from zero."""
-    others = [name for name in tensors if not _SWAPPABLE.fullmatch(name)]
-    changing = [
-        name for name in others if (sees or not name.startswith(ENCODERS)) and not _is_idle(name, tensors)
+def _swapped_tensors(source: str, tensors: Mapping[str, Stored], sees: bool) -> list[str]:
+    """An encoder that was left out needs no adapter. Nor does a part that training never moved from zero."""
+    in_layers = [name for name in tensors if name.startswith("layers.") and _FACTOR.fullmatch(name)]
+    others = [
+        name
+        for name in sorted(tensors.keys() - in_layers)
+        if (sees or not name.startswith(ENCODERS)) and not _is_idle(name, tensors)
     ]
-    if len(others) == len(tensors):
-        raise CheckpointError(
-            f"{source} has no LoRA on the layers' matrices, only {listing(others, 3)}. "
-            f"Export it as a model of its own: `qnn-llama export {source}`."
-        )
-    if changing:
+    swapped = [
+        name for name in others if name.startswith((*ENCODERS, _TOKEN_PROJECTION)) and _FACTOR.fullmatch(name)
+    ]
+    if changing := [name for name in others if name not in swapped]:
         only_images = all(name.startswith(ENCODERS) for name in changing)
         raise CheckpointError(
-            f"{source} can't be swapped at run time, which takes plain LoRA on the layers' matrices. It also "
-            f"has {listing(changing, 3)}. Export it as a model of its own: `qnn-llama export {source}`."
+            f"{source} can't be swapped at run time, which takes plain LoRA on matrices. It has "
+            f"{listing(changing, 3)}. Export it as a model of its own: `qnn-llama export {source}`."
             + only_images
             * " To swap it for text alone, export its base with --image-size 0."
         )
+    if not in_layers + swapped:
+        raise CheckpointError(
+            f"{source} changes nothing that the bundle has, only {listing(tensors, 3)}. "
+            f"Export it as a model of its own: `qnn-llama export {source}`."
+        )
+    return in_layers + swapped
 
 
 def _is_idle(name: str, tensors: Mapping[str, Stored]) -> bool:
@@ -142,7 +164,17 @@ def add_adapter(
     advance = progress.stage(f"Quantizing the adapter {name}", len(config.layers))
     for index in range(len(config.layers)):
         quantizer.add_layer(index)
+        if lora.changes_token_projection:
+            quantizer.add_token_projection(index)
         advance()
+    if config.encoder and lora.changes_encoder:
+        format = config.encoder.format
+        with_images = built_in_image_samples(tokenizer, format) + own_data.image_samples(config, tokenizer)[0]
+        tiles = [torch.from_numpy(patch_rows(tile, format)) for each in with_images for tile in each.tiles]
+        advance = progress.stage("Quantizing its part of the image encoder", config.encoder.blocks)
+        for index in range(config.encoder.blocks):
+            quantizer.add_encoder_block(index, tiles)
+            advance()
     simulation = Simulation(config, bundle.weights, bundle.encodings, quantizer.codes)
 
     def measured(title: str, texts: Sequence[Sample]) -> Quality:
@@ -191,8 +223,12 @@ def keep_adapters(earlier: Path, bundle: Bundle) -> list[str]:
 
 def _same_outside_matrices(base: Checkpoint, other: Checkpoint) -> bool:
     vectors = [(name, None) for name, shape in base.config.weight_shapes().items() if len(shape) == 1]
+    # Per-layer embeddings, after the token's own columns, may hold a LoRA.
     blocks = [(name, rows) for name in (EMBEDDING, HEAD) for rows in vocabulary_blocks(base.config)]
-    return all(torch.equal(base.tensor(*part), other.tensor(*part)) for part in [*vectors, *blocks])
+    own = (..., slice(base.config.hidden_size))
+    return all(torch.equal(base.tensor(*part), other.tensor(*part)) for part in vectors) and all(
+        torch.equal(base.tensor(*part)[own], other.tensor(*part)[own]) for part in blocks
+    )
 
 
 def _warnings(name: str, excesses: dict[str, float]) -> tuple[str, ...]:

@@ -74,7 +74,10 @@ class Export:
         if contexts is None and not earlier:
             contexts = default_contexts(origin.config)
         shapes, rank = default_shapes(contexts, request.prefill, earlier), self._adapter_rank()
-        self._layout = sizing.plan_layout(origin.config, self._recipe, shapes, request.shards, rank)
+        layout = sizing.plan_layout(origin.config, self._recipe, shapes, request.shards, rank)
+        self._layout = replace(layout, adapts_embeddings=self._adapts_embeddings(rank))
+        for lora in self._loras.values():
+            lora.check_fits(self._base, self._layout, shlex.quote(request.model))
         self._draft = self._draft_export()
 
     def _draft_export(self) -> "Export | None":
@@ -93,9 +96,14 @@ class Export:
             rank = max([earlier, *(lora.rank for lora in self._loras.values())])
         if rank:
             check_adapters_fit(self._oldest, self._recipe)
-        for lora in self._loras.values():
-            lora.check_fits(self._base, rank, shlex.quote(self._request.model))
         return rank
+
+    def _adapts_embeddings(self, rank: int) -> bool:
+        """An earlier bundle's graphs keep their inputs unless a rank is asked for, so that its adapters still fit."""
+        config, earlier = self._origin.config, self._origin.earlier
+        if earlier and earlier.layout.adapter_rank == rank and self._request.adapter_rank is None:
+            return earlier.layout.adapts_embeddings
+        return bool(rank and (config.encoder or config.per_layer_size))
 
     @cached_property
     def _base(self) -> Checkpoint:
@@ -164,7 +172,9 @@ class Export:
         activations = quantization.activations | {CACHE: self._recipe.activations[CACHE]}
         damped_from = None if self._recipe.half else choose_damping(config, ranges)
         layout = replace(self._layout, damped_from=damped_from)
-        encodings = choose_encodings(config, ranges, activations, layout.adapter_rank, damped_from)
+        encodings = choose_encodings(
+            config, ranges, activations, layout.adapter_rank, damped_from, layout.adapts_embeddings
+        )
         if origin.earlier and origin.earlier.encodings.items() >= encodings.items():
             encodings = origin.earlier.encodings  # the fingerprint covers those that no graph reads too
         write_text(folder / files.RANGES_FILE, files.RANGES.dump_json(ranges, indent=1).decode())

@@ -12,6 +12,7 @@ from qnn_llama.model.graph import Graph
 from qnn_llama.model.layout import MAX_CONTEXT
 from qnn_llama.model.quantized import HALF_MAX, DataType, Encoding, Range
 from qnn_llama.model.rope import query_gains
+from qnn_llama.quantizers.calibration.adapter_encodings import adapter_encodings, is_for_adapters
 from qnn_llama.quantizers.recipes.recipe import Recipe
 from qnn_llama.quantizers.transforms.damping import damped_ranges
 
@@ -27,7 +28,6 @@ _ADAPTER_HEADROOM = 1.5  # on top of those, for the activations of adapters that
 # Most heads attend mainly to a few tokens whose values are small, and the rounding of those reaches every later token.
 # So 8-bit values give up their rare peaks for a finer step: beyond this many spreads, and down to half of the range.
 _VALUE_SPREADS = 5.0
-_LORA = frozenset({"lora_a", "lora_hidden", "lora_b", "lora_update"})
 # A masked score is clipped to this far below the lowest real one. Its weight, e**-20, is nothing at any context.
 _MASK_GAP = 20.0
 
@@ -46,35 +46,17 @@ def choose_encodings(
     activations: Mapping[str, DataType],
     adapter_rank: int = 0,
     damped_from: int | None = None,
+    adapts_embeddings: bool = False,
 ) -> dict[str, Encoding]:
     ranges = damped_ranges(config, ranges, damped_from)
     roomy = {name: _stretched(seen) for name, seen in ranges.items()} if adapter_rank else ranges
-    graphs, encodings = _graphs(config, adapter_rank, damped_from), {}
+    graphs, encodings = _graphs(config, adapter_rank, damped_from, adapts_embeddings), {}
     for tensor in (tensor for graph in graphs for tensor in graph.tensors()):
-        if kind_of(tensor.quantity) not in _LORA:
+        if not is_for_adapters(tensor.quantity):
             dtype = activations[tensor.region]
             seen = ranges if dtype == "uint8" or kind_of(tensor.quantity) == "embedding" else roomy
             encodings[tensor.encoding_name] = choose_encoding(config, seen, tensor.quantity, dtype)
-    return encodings | _lora_encodings(graphs[0], encodings)
-
-
-def _lora_encodings(graph: Graph, known: Mapping[str, Encoding]) -> dict[str, Encoding]:
-    """Fixed before any adapter is known, from the ranges of its matrix's input and output. `adapt` scales to fit.
-
-    The HTP floors sums of 16-bit products, and wider ranges than these would make that step show in the output.
-    """
-    encodings, made_by = {}, {node.outputs[0].name: node for node in graph.nodes}
-    for node in (node for node in graph.nodes if kind_of(node.inputs[-1].quantity) == "lora_update"):
-        product, update = node.inputs
-        hidden, b = made_by[update.name].inputs
-        x, a = made_by[hidden.name].inputs
-        dtype = known[product.encoding_name].dtype
-        source, result = (
-            1.0 if dtype == "float16" else max(map(abs, known[t.encoding_name].bounds)) for t in (x, product)
-        )
-        for tensor, largest in ((a, 1.0), (hidden, 2 * source), (b, result / source), (update, result)):
-            encodings[tensor.encoding_name] = Encoding.covering(-largest, largest, dtype, symmetric=True)
-    return encodings
+    return encodings | adapter_encodings(graphs, encodings)
 
 
 def _stretched(seen: Range) -> Range:
@@ -96,16 +78,27 @@ def widen_noisy_regions(config: ModelConfig, ranges: Mapping[str, Range], recipe
     return recipe.with_activations({r: "uint16" for r, cost in costs.items() if cost > recipe.widen_above_kl})
 
 
-def _graphs(config: ModelConfig, rank: int = 0, damped_from: int | None = None) -> list[Graph]:
+def _graphs(
+    config: ModelConfig, rank: int = 0, damped_from: int | None = None, adapts_embeddings: bool = False
+) -> list[Graph]:
     """The layers, the head and any image encoder, as narrow as they can be and still have every quantity."""
     width = 4 if config.delta else 1  # a chunk of linear attention has quantities that one token lacks
-    scope = Scope(config, width, slots=0, adapter_rank=rank, damped_from=damped_from)
+    scope = Scope(
+        config,
+        width,
+        slots=0,
+        adapter_rank=rank,
+        damped_from=damped_from,
+        adapts_embeddings=adapts_embeddings,
+    )
     graphs = [
         layers_graph("layers", scope, range(len(config.layers))),
         head_graph("head", config, range(1), width=1),
     ]
     if config.encoder:
-        graphs.append(encoder_graph("encoder", config.encoder, range(config.encoder.blocks)))
+        graphs.append(
+            encoder_graph("encoder", config.encoder, range(config.encoder.blocks), rank * adapts_embeddings)
+        )
     return graphs
 
 

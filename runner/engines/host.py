@@ -73,11 +73,15 @@ class Engine:
         with self.lock:
             self.backend.close()
 
-    def encode_tile(self, patches: Floats) -> Floats:
+    def encode_tile(self, patches: Floats, adapter: AdapterCodes | None = None) -> Floats:
         """A tile's patch_rows to its embeddings [tile_tokens, hidden]."""
+
+        def feed(port: Port) -> NDArray[Any]:
+            return _adapter_input(adapter or {}, port) if port.role == "adapter" else patches
+
         with self.lock:
             for call in self.plan.encoder:
-                (patches,) = self.backend.run(call, partial(_only_input, patches)).values()
+                (patches,) = self.backend.run(call, feed).values()
         return patches[0, 0]
 
     def run_head(self, hidden: Floats) -> Floats:
@@ -110,7 +114,7 @@ class Cache:
     """One conversation's keys, values and states."""
 
     def __init__(self, engine: Engine, adapter: AdapterCodes) -> None:
-        self._engine, self._adapter = engine, adapter
+        self._engine, self.adapter = engine, adapter
         self._states = States(engine.plan.states, engine.backend.cache_encodings)
         self._lock, self._closed = threading.RLock(), False  # any thread may close it
         self.write(CacheView(0, 0, 0, 0), {})
@@ -205,8 +209,8 @@ class Cache:
                 case "position":
                     name = f"{port.source}{LONG}" if step.long_rope else str(port.source)
                     return engine.tables[name][positions][None, None]
-                case "adapter":  # an empty array stands for zeros
-                    return self._adapter.get(str(port.source), np.zeros(0))
+                case "adapter":
+                    return _adapter_input(self.adapter, port)
                 case "mask":
                     return mask(port)
             return hidden
@@ -220,8 +224,9 @@ class Cache:
         return hidden.reshape(step.shape.width, -1), outputs
 
 
-def _only_input(values: Floats, _: Port) -> Floats:
-    return values
+def _adapter_input(adapter: AdapterCodes, port: Port) -> NDArray[Any]:
+    """An empty array stands for zeros."""
+    return adapter.get(str(port.source), np.zeros(0))
 
 
 def _padded(rows: Floats, width: int, _: Port | None = None) -> Floats:

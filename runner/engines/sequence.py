@@ -75,10 +75,14 @@ class CachedSequence:
                 self._truncate(positions[rows])
             self._images = images
 
+    @property
+    def adapts_images(self) -> bool:
+        return any(source.startswith("encoder.") for source in self._cache.adapter)
+
     def encode_tile(self, tile: Tile) -> Floats:
         engine, started = self.engine, perf_counter()
         assert engine.plan.images
-        rows = engine.encode_tile(patch_rows(tile, engine.plan.images))
+        rows = engine.encode_tile(patch_rows(tile, engine.plan.images), self._cache.adapter)
         self.stats.encoded_tiles += 1
         self.stats.image_seconds += perf_counter() - started
         self.stats.ddr_bytes += calls_bytes(engine.binaries, engine.plan.encoder)

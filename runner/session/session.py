@@ -106,7 +106,13 @@ class HostSession(Session):
         if other.adapter == self.adapter:
             self._become(other._snapshot())
         else:
-            self._images.add(other._images.of(other._state.messages))
+            images = other._images.of(other._state.messages)
+            if images and (self._sequence.adapts_images or other._sequence.adapts_images):
+                raise UsageError(
+                    "The two adapters see images differently, and a session keeps only what it saw. "
+                    "Give the new session the messages, with their images."
+                )
+            self._images.add(images)
             self._state, self._system = replace(other._state, tokens=[]), other._state.system
 
     def _set_messages(self, messages: Sequence[Message]) -> None:

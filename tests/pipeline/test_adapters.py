@@ -12,17 +12,14 @@ import pytest
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
-from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.cli import main
 from qnn_llama.model.steps import CacheView, Step
 from qnn_llama.pipeline import exporter
-from qnn_llama.pipeline.adapters import Lora
 from support import tiny
 from support.adapters import save_lora
 from support.checkpoints import edit_json
 from support.logits import kl, some_ids
 from support.serving import serving
-from support.vision import save_seeing_model
 from support.wrapped import WRAPPED, save_as_published, wrapped
 
 IDS = some_ids(16)
@@ -111,34 +108,18 @@ def test_an_adapter_costs_no_quality_in_any_family_or_scheme(family, ptq, no_com
 
 
 # ALL_FAMILIES=1 takes all.
-@pytest.mark.filterwarnings("ignore:You have passed exclude_modules")
-@pytest.mark.parametrize("model_type", WRAPPED if os.getenv("ALL_FAMILIES") else ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("model_type", WRAPPED if os.getenv("ALL_FAMILIES") else ["gemma4", "qwen3_5"])
 def test_an_adapter_of_a_multimodal_model_is_swapped_into_its_text_model(model_type, no_compiler, tmp_path):
     whole = wrapped(model_type)
     base = save_as_published(tmp_path / "base", whole)
     some = r".*language_model.*[qv]_proj" if model_type == "gemma4" else ["q_proj", "v_proj"]
-    # That matrix is folded into Gemma 4's embedding.
-    targets = {"all": {"exclude_modules": ["per_layer_model_projection"]}, "some": {"target_modules": some}}
+    targets = {"all": {}, "some": {"target_modules": some}}
     made = {name: save_lora(tmp_path / name, whole, base, strength=0.1, **targets[name]) for name in targets}
     options = {"ptq": "16a16w", "adapter": {name: tmp_path / name for name in made}, **SIZES}
     with qnn_llama.load(qnn_llama.export(base, soc="SM8650", output=tmp_path / "b", **options)) as model:
         for name, peft_model in made.items():
             expected = tiny.reference_logits(peft_model, IDS)
             assert kl(expected, logits(model, name)) < kl(expected, logits(model, None)) / 100
-
-
-def test_a_bundle_that_sees_takes_only_adapters_that_leave_its_encoder_as_it_is(tmp_path):
-    model, _ = save_seeing_model(tmp_path / "base", "smolvlm")
-    seeing, blind = (open_checkpoint(tmp_path / "base", image_size=size) for size in (None, 0))
-    adapted = save_lora(lora := tmp_path / "lora", model, tmp_path / "base")
-    assert Lora.open(str(lora), blind, None).rank == 4
-    with pytest.raises(qnn_llama.CheckpointError, match="--image-size 0"):
-        Lora.open(str(lora), seeing, None)
-    for name, parameter in adapted.named_parameters():  # as after training on text alone
-        if "lora_B" in name and "text_model" not in name:
-            parameter.data.zero_()
-    adapted.save_pretrained(lora)
-    assert Lora.open(str(lora), seeing, None).rank == 4
 
 
 @pytest.mark.parametrize("quantized_copy", [False, True])

@@ -1,7 +1,7 @@
 """The float and the simulated model run side by side, a layer at a time, in memory that doesn't grow with depth."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -34,6 +34,8 @@ class Simulation:
     read: Callable[[str], dict[str, Weight]]
     encodings: Mapping[str, Encoding]
     adapter: AdapterCodes | None = None
+    # The embedded samples' own columns, if the adapter changes per-layer embeddings.
+    _tokens: dict[Sample, torch.Tensor] = field(default_factory=dict)
 
     @property
     def damped_from(self) -> int | None:
@@ -52,13 +54,28 @@ class Simulation:
     ) -> torch.Tensor:
         config, encodings, damped_from = self.config, self.encodings, self.damped_from
         return run_layer(
-            config, index, weights, sample, hidden, encodings, observer, self.adapter, damped_from
+            config,
+            index,
+            weights,
+            sample,
+            hidden,
+            encodings,
+            observer,
+            self.adapter,
+            damped_from,
+            self._tokens.get(sample),
         )
 
     def embed(self, samples: Sequence[Sample]) -> list[torch.Tensor]:
         embedding = self.read(EMBEDDING_FILE)[EMBEDDING]
         assert isinstance(embedding, Matrix)
-        return embed_samples(self.config, samples, lambda rows: torch.from_numpy(embedding.rows(rows).real()))
+        streams = embed_samples(
+            self.config, samples, lambda rows: torch.from_numpy(embedding.rows(rows).real())
+        )
+        if any(source.endswith(".lora_base") for source in self.adapter or ()):
+            own = (stream[..., : self.config.hidden_size] for stream in streams)
+            self._tokens.update(zip(samples, own, strict=True))
+        return streams
 
     def logits(self, head: QuantizedWeights, hidden: torch.Tensor) -> torch.Tensor:
         def part(ids: slice) -> Interpreter:

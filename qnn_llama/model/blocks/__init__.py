@@ -6,9 +6,10 @@ Shapes: T new tokens, S cache slots, E hidden size, D head size, KV key heads.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from qnn_llama.model.blocks.lora import with_lora
 from qnn_llama.model.config import Activation, ModelConfig
 from qnn_llama.model.graph import GraphBuilder, Tensor
-from qnn_llama.model.ports import FIRST_TOKEN, adapter_ports
+from qnn_llama.model.ports import FIRST_TOKEN
 
 # Regions that all layers share. The tensors of a region have one bit width.
 RESIDUAL, ATTENTION, CACHE = "residual", "attention", "cache"
@@ -27,6 +28,7 @@ class Scope:
     # Both forms give the same numbers, because all heads share their quantization scales.
     heads_apart: bool = False
     adapter_rank: int = 0  # if not 0, every matrix of a layer takes a LoRA of this rank as two inputs
+    adapts_embeddings: bool = False  # so does the projection that per-layer embeddings were made with
     rings: bool = False  # the caches of sliding-window layers have only the slots that their window needs
     isolated: bool = False  # every token is the first of a sequence of its own
     damped_from: int | None = None  # from this layer's MLP on, a sequence's first token is scaled down
@@ -43,21 +45,11 @@ class Scope:
         biased = projection in self.config.biased
         product = graph.linear(x, matrix, rows, f"{at}.unbiased_{quantity}" if biased else f"{at}.{quantity}")
         if self.adapter_rank:
-            product = self._with_lora(x, product, index, matrix)
+            product = with_lora(graph, x, product, matrix, self.adapter_rank, RESIDUAL)
         if not biased:
             return product
         # An op of its own: a convolution's bias is scaled by its input and weights, and can overflow 32 bits.
         return graph.unary("bias", graph.convert(product, RESIDUAL), f"{at}.{quantity}", matrix=matrix)
-
-    def _with_lora(self, x: Tensor, product: Tensor, index: int, matrix: str) -> Tensor:
-        """product + x @ A @ B, in 16 bits whatever the matrix's own width."""
-        graph, rank = self.graph, self.adapter_rank
-        shapes = ((1, 1, x.shape[3], rank), (1, 1, rank, product.shape[3]))
-        ports = zip(adapter_ports(index, matrix), shapes, strict=True)
-        a, b = (graph.input(port, shape, str(port.source), RESIDUAL) for port, shape in ports)
-        hidden = graph.matmul(graph.convert(x, RESIDUAL), a, f"{matrix}.lora_hidden")
-        update = graph.matmul(hidden, b, f"{matrix}.lora_update")
-        return graph.binary("add", graph.convert(product, RESIDUAL), update, product.quantity)
 
     def damps(self, index: int) -> bool:
         return self.damped_from is not None and index >= self.damped_from

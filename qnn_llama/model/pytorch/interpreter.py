@@ -143,6 +143,8 @@ def _kernel(node: Node, vector: Callable[[str], torch.Tensor]) -> Kernel:
     match node.op:
         case "bias":
             return lambda x: x + vector(f"{attributes['matrix']}.bias")
+        case "rms_norm" if attributes["norm"] is None:
+            return partial(torch.rms_norm, normalized_shape=shape[-1:], eps=attributes["epsilon"])
         case "rms_norm":
             weight = f"{attributes['norm']}.weight"
             return lambda x: torch.rms_norm(x, shape[-1:], vector(weight).to(x.dtype), attributes["epsilon"])

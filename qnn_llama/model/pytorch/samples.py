@@ -5,7 +5,7 @@ whatever else later layers will read: shared keys and values, and per-layer embe
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,9 @@ from qnn_llama.model.ports import (
     HIDDEN_OUT,
     VALID,
     KvCache,
-    adapter_ports,
     embedding_port,
     mask_port,
+    token_port,
 )
 from qnn_llama.model.positions import FIRST_TOKEN_GAIN, attention_mask, position_rows
 from qnn_llama.model.pytorch.fixed_point import QuantizedWeights
@@ -122,11 +122,9 @@ def _embedding_names(config: ModelConfig, layer: int) -> list[str]:
     return [embedding_port(index, config.per_layer_columns(index)).name for index in layers]
 
 
-def sample_graph(
-    config: ModelConfig, layer: int, sample: Sample, adapter_rank: int = 0, damped_from: int | None = None
-) -> Graph:
-    scope = Scope(config, len(sample.ids), slots=0, isolated=sample.isolated)
-    scope = replace(scope, adapter_rank=adapter_rank, damped_from=damped_from)
+def sample_graph(config: ModelConfig, layer: int, sample: Sample, **features: Any) -> Graph:
+    """`features` are fields of Scope."""
+    scope = Scope(config, len(sample.ids), slots=0, isolated=sample.isolated, **features)
     return layers_graph("layer", scope, range(layer, layer + 1))
 
 
@@ -140,14 +138,21 @@ def run_layer(
     observer: Observer | None = None,
     adapter: Mapping[str, NDArray[Any]] | None = None,
     damped_from: int | None = None,
+    tokens: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`adapter` has the codes of an adapter file. The stream comes and goes undamped, whatever the graph carries."""
-    rank = adapter[str(adapter_ports(0, "layers.0.up_proj")[0].source)].shape[3] if adapter else 0
-    graph, gains = sample_graph(config, layer, sample, rank, damped_from), sample.first_token_gains()
+    """The stream comes and goes undamped, whatever the graph carries.
+
+    `adapter` has the codes of an adapter file. One that changes per-layer embeddings needs the `tokens`' own rows.
+    """
+    rank = adapter["layers.0.up_proj.lora_a"].shape[3] if adapter else 0
+    features = {"adapter_rank": rank, "damped_from": damped_from, "adapts_embeddings": tokens is not None}
+    graph, gains = sample_graph(config, layer, sample, **features), sample.first_token_gains()
     before, after = (damped_from is not None and index >= damped_from for index in (layer - 1, layer))
     inputs = stream_inputs(config, layer, stream * gains if before else stream)
     inputs |= {name: value.to(stream.device) for name, value in sample.position_inputs(config).items()}
     inputs[FIRST_TOKEN.name] = gains
+    if tokens is not None:
+        inputs[token_port(config.hidden_size).name] = tokens
     for tensor in graph.inputs:
         if adapter and encodings and (port := graph.ports[tensor.name]).role == "adapter":
             real = encodings[tensor.encoding_name].decode(adapter[str(port.source)])

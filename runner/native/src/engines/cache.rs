@@ -14,6 +14,7 @@ pub struct Cache {
     pub(super) layout: Option<(usize, usize)>,
     pub(super) states: States,
     pub(super) adapter: Arc<Vec<Buffer>>,
+    pub(super) adapts_images: bool,
 }
 
 impl Cache {

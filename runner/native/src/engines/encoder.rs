@@ -1,9 +1,11 @@
 //! The image encoder: graphs that turn one tile's pixels into rows that take the place of tokens' embeddings.
 
 use super::backend::Buffer;
+use super::cache::Cache;
 use super::host::Engine;
 use super::wiring::Place;
 use crate::Result;
+use crate::files::adapter::Adapter;
 
 /// `rows` is [tile_tokens, hidden].
 pub struct EncodedTile {
@@ -20,13 +22,21 @@ impl Engine {
         Ok(rows)
     }
 
-    /// `patches` is what `ImageFormat::patch_rows` gives.
-    pub fn encode_tile(&mut self, patches: Vec<f32>) -> Result<EncodedTile> {
+    pub(super) fn adapts_images(&self, adapter: &Adapter) -> bool {
+        let chains = self.wiring.encoder.iter().flat_map(|route| &route.chains);
+        let mut inputs = chains.flat_map(|&chain| &self.wiring.chains[chain][0].inputs);
+        inputs
+            .any(|place| matches!(*place, Place::Adapter(at) if adapter.has(&self.wiring.adapter_ports[at])))
+    }
+
+    /// `patches` is what `ImageFormat::patch_rows` gives. The encoder takes the cache's adapter.
+    pub fn encode_tile(&mut self, patches: Vec<f32>, cache: &Cache) -> Result<EncodedTile> {
         let wiring = self.wiring.clone();
         let route = wiring.encoder.as_ref().expect("a model that sees");
-        let port = |places: &[Place]| match places {
-            [Place::Scratch(index)] => &wiring.scratch[*index],
-            _ => unreachable!("a graph of the encoder has one input and one output"),
+        let port = |places: &[Place]| {
+            let own =
+                places.iter().find_map(|place| if let Place::Scratch(at) = place { Some(*at) } else { None });
+            &wiring.scratch[own.expect("a graph of the encoder has one input and one output")]
         };
         let mut values = patches;
         for &chain in &route.chains {
@@ -35,7 +45,11 @@ impl Engine {
             // Images are rare, so these buffers aren't kept, and don't take the NPU's scarce shared memory.
             let (mut given, made) = (Buffer::new(input.bytes(), None)?, Buffer::new(output.bytes(), None)?);
             input.encoding.encode(&values, &mut given);
-            self.run_chain(chain, &[given.whole(), made.whole()])?;
+            let inputs = call.inputs.iter().map(|place| match *place {
+                Place::Adapter(index) => cache.adapter[index].whole(),
+                _ => given.whole(),
+            });
+            self.run_chain(chain, &inputs.chain([made.whole()]).collect::<Vec<_>>())?;
             values.resize(output.count(), 0.0);
             output.encoding.decode(&made, &mut values);
         }

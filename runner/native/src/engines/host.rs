@@ -88,11 +88,12 @@ impl Engine {
             Usage,
             "This model's graphs take no adapter. Export it with --adapter-rank."
         );
+        let adapts_images = adapter.is_some_and(|adapter| self.adapts_images(adapter));
         let (adapter, plan) = (self.adapter_buffers(adapter)?, self.plan());
         let states = plan.states.iter().zip(&self.wiring.kept_encodings[plan.caches.len()..]);
         let states = states.map(|(shape, &encoding)| State::new(shape, encoding, self.shared.as_ref()));
         let states = States::new(states.collect::<Result<_>>()?);
-        Ok(Cache { lanes: Vec::new(), layout: None, states, adapter })
+        Ok(Cache { lanes: Vec::new(), layout: None, states, adapter, adapts_images })
     }
 
     fn adapter_buffers(&mut self, adapter: Option<&Adapter>) -> Result<Arc<Vec<Buffer>>> {
@@ -103,8 +104,8 @@ impl Engine {
         let mut buffers = Vec::new();
         for port in &self.wiring.adapter_ports {
             let mut buffer = Buffer::new(port.bytes(), self.shared.as_ref())?;
-            match adapter {
-                Some(adapter) => buffer.copy_from_slice(&adapter.codes(port)?),
+            match adapter.map(|adapter| adapter.codes(port)).transpose()?.flatten() {
+                Some(codes) => buffer.copy_from_slice(&codes),
                 None => port.encoding.fill(0.0, &mut buffer),
             }
             buffers.push(buffer);

@@ -27,15 +27,6 @@ pub fn common_prefix<T: PartialEq>(first: &[T], second: &[T]) -> usize {
     first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }
 
-pub fn encode_tile(engine: &SharedEngine, tile: &[u8], stats: &mut Stats) -> Result<Vec<f32>> {
-    let (started, format) = (Instant::now(), engine.plan.images.as_ref().expect("a model that sees"));
-    let encoded = engine.lock().encode_tile(format.patch_rows(tile))?;
-    stats.encoded_tiles += 1;
-    stats.image_seconds += started.elapsed().as_secs_f64();
-    stats.ddr_bytes = stats.ddr_bytes.saturating_add(encoded.ddr_bytes);
-    Ok(encoded.rows)
-}
-
 /// Whatever fails, `ids` never lists an entry that the cache doesn't hold.
 pub struct CachedSequence {
     pub ids: Vec<u32>,
@@ -123,13 +114,27 @@ impl CachedSequence {
         self.images = images.to_vec();
     }
 
+    pub fn adapts_images(&self) -> bool {
+        self.cache.adapts_images
+    }
+
+    pub fn encode_tile(&self, tile: &[u8], stats: &mut Stats) -> Result<Vec<f32>> {
+        let (started, format) =
+            (Instant::now(), self.engine.plan.images.as_ref().expect("a model that sees"));
+        let encoded = self.engine.lock().encode_tile(format.patch_rows(tile), &self.cache)?;
+        stats.encoded_tiles += 1;
+        stats.image_seconds += started.elapsed().as_secs_f64();
+        stats.ddr_bytes = stats.ddr_bytes.saturating_add(encoded.ddr_bytes);
+        Ok(encoded.rows)
+    }
+
     /// Encodes the tiles that the cache lacks, ahead of the steps that read them. False if `cancelled` ended it.
     pub fn encode_images(&self, cancelled: &dyn Fn() -> bool, stats: &mut Stats) -> Result<bool> {
         let Some(format) = &self.engine.plan.images else { return Ok(true) };
         let (fed, mut rows) = (self.ids.iter().filter(|&&id| id == format.token).count(), 0);
         for image in &self.images {
             rows += format.image_rows(&image.grid);
-            while rows > fed && image.encode_next(|tile| encode_tile(&self.engine, tile, stats))? {
+            while rows > fed && image.encode_next(|tile| self.encode_tile(tile, stats))? {
                 if cancelled() {
                     return Ok(false);
                 }
@@ -156,7 +161,7 @@ impl CachedSequence {
                     let unfed = rows.chunks(size).skip(fed);
                     unfed.zip(&mut marked).for_each(|(row, (target, _))| target.copy_from_slice(row))
                 };
-                image.with_embeddings(|tile| encode_tile(engine, tile, stats), copy)?;
+                image.with_embeddings(|tile| self.encode_tile(tile, stats), copy)?;
             }
             fed = fed.saturating_sub(count);
         }

@@ -174,23 +174,29 @@ impl<'a> Builder<'a> {
         Ok(route)
     }
 
-    /// Each graph of the image encoder has one output, which is the next one's only input.
+    /// Each graph of the image encoder has one output, which is the next one's only input but an adapter.
     fn encoder(&mut self, format: &ImageFormat) -> Result<Route> {
         format.check()?;
         let (plan, mut count) = (&self.description.plan, format.input_size());
         let mut route = Route { width: format.tile_tokens, ..Route::default() };
         for name in &plan.encoder {
             let (binary, index, graph) = self.find(name)?;
-            let ([input], [output]) = (&graph.inputs[..], &graph.outputs[..]) else {
+            let own: Vec<_> = graph.inputs.iter().filter(|port| port.role != Role::Adapter).collect();
+            let (&[input], [output]) = (&own[..], &graph.outputs[..]) else {
                 return Err(error!(Pack, "a graph of the image encoder hasn't one input and one output"));
             };
             check_port(input).and(check_port(output))?;
             ensure!(input.count() == count, Pack, "the shape of {} doesn't suit its role", input.name);
             count = output.count();
-            let [inputs, outputs] = [input, output].map(|port| {
+            let [given, made] = [input, output].map(|port| {
                 self.wiring.scratch.push(port.clone());
-                vec![Place::Scratch(self.wiring.scratch.len() - 1)]
+                Place::Scratch(self.wiring.scratch.len() - 1)
             });
+            let inputs = graph.inputs.iter().map(|port| match port.role {
+                Role::Adapter => self.place(port, &route, None),
+                _ => Ok(given),
+            });
+            let (inputs, outputs) = (inputs.collect::<Result<_>>()?, vec![made]);
             route.chains.push(self.wiring.chains.len());
             self.wiring.chains.push(vec![Call { binary, graph: index, inputs, outputs }]);
             route.ddr_bytes = route.ddr_bytes.saturating_add(graph.traffic.bytes());

@@ -34,17 +34,22 @@ impl Adapter {
         self.file.metadata("sha256")
     }
 
-    pub fn codes(&self, port: &Port) -> Result<Vec<u8>> {
+    /// None for a part of the model that it leaves as it is.
+    pub fn codes(&self, port: &Port) -> Result<Option<Vec<u8>>> {
         let dtype = match port.encoding.dtype {
             DataType::Uint8 => Dtype::U8,
             DataType::Uint16 => Dtype::U16,
             DataType::Float16 => Dtype::F16,
         };
         let (source, shape) = (port.source.as_deref().unwrap_or_default(), &port.shape);
-        let tensor = self.file.tensor(source).filter(|tensor| {
-            tensor.dtype == dtype && tensor.shape.iter().copied().eq(shape.iter().map(|&size| size as usize))
-        });
-        let lacking = || error!(Usage, "{} has no {source} of shape {shape:?}. {REMEDY}", self.shown_path);
-        tensor.ok_or_else(lacking)?.read()
+        let Some(tensor) = self.file.tensor(source) else { return Ok(None) };
+        let fits =
+            tensor.dtype == dtype && tensor.shape.iter().copied().eq(shape.iter().map(|&size| size as usize));
+        ensure!(fits, Usage, "{} has no {source} of shape {shape:?}. {REMEDY}", self.shown_path);
+        tensor.read().map(Some)
+    }
+
+    pub fn has(&self, port: &Port) -> bool {
+        port.source.as_deref().is_some_and(|source| self.file.tensor(source).is_some())
     }
 }

@@ -17,7 +17,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use turn::{Context, Speculation, Turn, overflow};
 
-use crate::engines::sequence::{CachedSequence, common_prefix, encode_tile};
+use crate::engines::sequence::{CachedSequence, common_prefix};
 use crate::engines::stats::Stats;
 use crate::files::saved::{self, LazyTensor, Owner, SavedImage, SavedSession};
 pub use crate::files::state::State;
@@ -291,7 +291,18 @@ impl Session {
     /// Takes another session's conversation and, if it has the same adapter, its cache.
     pub fn copy_from(&mut self, other: &mut Self) -> Result<()> {
         ensure!(Arc::ptr_eq(&self.model, &other.model), Usage, "The sessions are of two models. Use one.");
-        self.images.add_from(&other.images);
+        let adapted = self.sequence.adapts_images() || other.sequence.adapts_images();
+        ensure!(
+            !adapted
+                || self.owner.model == other.owner.model
+                || other.images.of(&other.state.messages)?.is_empty(),
+            Usage,
+            "The two adapters see images differently, and a session keeps only what it saw. Give the new session \
+             the messages, with their images."
+        );
+        if !adapted || self.owner.model == other.owner.model {
+            self.images.add_from(&other.images);
+        }
         if self.owner.model != other.owner.model {
             return self.set_state(State { tokens: Vec::new(), ..other.state.clone() });
         }
@@ -309,15 +320,15 @@ impl Session {
         saved::check_writable(path)?;
         let (engine, mut images) = (&self.model.engine, Vec::<SavedImage>::new());
         self.sequence.set_images(&self.images.of(&self.state.window())?);
-        let mut tensors = self.sequence.read(&self.state.tokens)?;
         for image in self.images.of(&self.state.messages)? {
             if images.iter().all(|saved| saved.key != image.key) {
-                let encode = |tile: &_| encode_tile(engine, tile, &mut Stats::default());
+                let encode = |tile: &_| self.sequence.encode_tile(tile, &mut Stats::default());
                 let rows = image.with_embeddings(encode, <[_]>::to_vec)?;
                 images.push(SavedImage { key: image.key.clone(), grid: image.grid.clone(), rows });
             }
         }
         let columns = engine.plan.hidden_size as usize;
+        let mut tensors = self.sequence.read(&self.state.tokens)?;
         tensors.extend(images.into_iter().map(|image| LazyTensor::of_image(image, columns)));
         saved::save(path, &self.owner, &self.state, tensors)
     }
