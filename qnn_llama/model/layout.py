@@ -122,9 +122,9 @@ class Layout:
 
 
 def default_contexts(config: ModelConfig) -> tuple[int, ...]:
-    """With room for the largest image, and half of the usual context beside it."""
+    """With room for the largest image, and half of the usual context beside it, as far as training went."""
     needed = DEFAULT_CONTEXT // 2 + (config.encoder.format.most_tokens if config.encoder else 0)
-    return (-(-needed // DEFAULT_CONTEXT) * DEFAULT_CONTEXT,)
+    return (min(-(-needed // DEFAULT_CONTEXT) * DEFAULT_CONTEXT, config.max_positions),)
 
 
 def default_shapes(contexts: tuple[int, ...] | None, prefill: int | None, earlier: Shapes = ()) -> Shapes:

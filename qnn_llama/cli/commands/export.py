@@ -25,7 +25,8 @@ def export(
         typer.Option("--output", "-o", help="The bundle's folder.", show_default="bundles/MODEL-SOC-PTQ"),
     ] = None,
     context: Annotated[
-        list[str] | None, typer.Option(help="Context lengths, such as 256,1024.", show_default="1024")
+        list[str] | None,
+        typer.Option(help="Context lengths, such as 256,1024.", show_default="1024, or as trained"),
     ] = None,
     prefill: Annotated[int | None, typer.Option(help="Tokens in a prefill call.", show_default="128")] = None,
     shards: Annotated[
