@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from qnn_llama.errors import ContextOverflow, UsageError
+from qnn_llama.text.schema_keywords import malformed_keyword
 
 Message = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -63,7 +64,11 @@ def checked_tools(tools: Any) -> list[dict[str, Any]] | None:
         tools = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
     if tools and not (isinstance(tools, Sequence) and all(map(_function, tools))):
         raise UsageError('Give tools as a list of {"type": "function", "function": {"name": text, ...}}.')
-    return _copy(tools, "The tools") if tools else None
+    copied: list[dict[str, Any]] = _copy(tools or [], "The tools", allow_nan=False)
+    for function in (tool.get("function", tool) for tool in copied):
+        if problem := malformed_keyword(function):
+            raise UsageError(f"In the schema of the tool {function['name']}, {problem}. Correct it.")
+    return copied or None
 
 
 def _message(message: Any) -> dict[str, Any]:
@@ -114,8 +119,8 @@ def _call(call: Any) -> dict[str, Any]:
     return {**call, "function": parsed} if "function" in call else parsed
 
 
-def _copy(value: Any, name: str) -> Any:
+def _copy(value: Any, name: str, allow_nan: bool = True) -> Any:
     try:
-        return json.loads(json.dumps(value, default=dict))
+        return json.loads(json.dumps(value, default=dict, allow_nan=allow_nan))
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"{name} hold more than JSON can ({error}). Give only plain values.") from None

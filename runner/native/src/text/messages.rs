@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::{Map, Value, json};
 
+use super::schema_keywords::malformed_keyword;
 pub use crate::files::state::{Message, has_role, image_keys};
 use crate::{Result, ensure, error};
 
@@ -63,6 +64,12 @@ pub fn check_tools(tools: &[Value]) -> Result<()> {
         Usage,
         r#"Give tools as a list of {{"type": "function", "function": {{"name": text, ...}}}}."#
     );
+    for function in tools.iter().map(function) {
+        if let Some(problem) = malformed_keyword(function) {
+            let name = function["name"].as_str().unwrap_or_default();
+            return Err(error!(Usage, "In the schema of the tool {name}, {problem}. Correct it."));
+        }
+    }
     Ok(())
 }
 
