@@ -143,6 +143,7 @@ class Cache:
             self._lay_out(view, {name: buffer.read(view.length) for name, buffer in self._buffers.items()})
         with engine.lock:
             hidden, outputs = self._run_layers(step)
+            self._states.check_finite(outputs)
             logits = engine.run_head(hidden[list(step.rows)])
         for name, buffer in self._buffers.items():
             buffer.store(view.length, outputs[name], count)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qnn_llama.errors import EngineError
 from qnn_llama.model.ports import State
 from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.steps import CacheEntries, Floats
@@ -31,6 +32,15 @@ class States:
 
     def at(self, length: int) -> Held:
         return self._current if length == self._length else self._snapshots.get(length, self._zeros)
+
+    def check_finite(self, outputs: Held) -> None:
+        """Quantized logits can't show that a state went wrong, and it would spoil every later token."""
+        for state in self._states:
+            if state.update == "replace" and not _is_finite(outputs[state.name]):
+                raise EngineError(
+                    f"The model's state {state.name} has numbers that aren't finite. "
+                    "Check its bundle with `qnn-llama verify`."
+                )
 
     def advance(self, length: int, count: int, outputs: Held) -> None:
         """After a step of `count` tokens from `length`."""
@@ -60,6 +70,12 @@ class States:
 
     def _encoded(self, state: State, real: Floats) -> NDArray[Any]:
         return self._encodings[state.name].encode(real) if state.name in self._encodings else real.copy()
+
+
+def _is_finite(values: NDArray[Any]) -> bool:
+    if values.dtype == np.float16:  # numpy's isfinite isn't vectorized for these
+        return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+    return values.dtype.kind != "f" or bool(np.isfinite(values).all())
 
 
 def _least_missed(lengths: list[int]) -> int:

@@ -61,3 +61,26 @@ def test_snapshots_are_few_and_denser_towards_the_end():
     assert kept[-2:] == [3800, 3900]
     assert all(states.at(length)["s"].item() == length for length in kept)
     assert all(4000 - states.resumable(length) <= 3 * (4000 - length) + 100 for length in range(4000))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_a_state_that_isnt_finite_is_an_error(dtype, value, tmp_path, monkeypatch):
+    """Quantized logits are always finite, so they wouldn't show it."""
+    model, reference = opened("qwen3.5", tmp_path)
+    session, backend = model.session(), model.engine.backend
+    session.feed(random_ids(5))
+    run = backend.run
+
+    def spoiled(call, feed):
+        outputs = dict(run(call, feed))
+        for port in (port for port in outputs if str(port.source).startswith("memory")):
+            outputs[port] = outputs[port].astype(dtype)
+            outputs[port].flat[-1] = value
+        return outputs
+
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "run", spoiled)
+        with pytest.raises(EngineError, match=r"memory_0 .*finite.*qnn-llama verify"):
+            session.feed(random_ids(3))
+    assert_exact(session, reference)
