@@ -6,6 +6,7 @@ import transformers
 import qnn_llama
 from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.checkpoint.config import families
+from qnn_llama.checkpoint.config.architecture import read_architecture
 from qnn_llama.checkpoint.config.reads import model_reads
 from qnn_llama.checkpoint.config.wrappers import WRAPPERS
 from qnn_llama.errors import CheckpointError
@@ -161,3 +162,12 @@ def test_a_setting_that_is_not_understood_is_refused_by_name(folder, settings, n
     edit_json(folder / "config.json", **settings)
     with pytest.raises(CheckpointError, match=named):
         open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "key"), [("gemma4_text", "attention_k_eq_v"), ("gemma3_text", "use_bidirectional_attention")]
+)
+def test_nobody_is_told_to_remove_a_setting_that_defines_the_model(family, key):
+    with pytest.raises(CheckpointError, match=f"{key}.*another model") as refusal:
+        read_architecture({"model_type": family, key: True}, "config.json")
+    assert "remove" not in str(refusal.value)

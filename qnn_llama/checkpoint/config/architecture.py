@@ -29,6 +29,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 # What is honoured here even where the family's config class lacks it.
 _HONOURED = {"head_dim", "tie_word_embeddings", "partial_rotary_factor", "original_max_position_embeddings"}
 _OTHER_FILES = ("transformers_weights", "configuration_files")  # with these, transformers loads other files
+_ANOTHER_MODEL = "They change what the model computes, so use another model of the family."
 _SIZES = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",
@@ -87,7 +88,8 @@ def _with_defaults(settings: Settings, where: str) -> Settings:
     config_class = CONFIG_MAPPING[settings["model_type"]]
     family = FAMILIES[settings["model_type"]]
     fields = {field.name for field in dataclasses.fields(config_class)}
-    refuse_settings(settings, filter(settings.get, (*family.refused, *_OTHER_FILES)), where)
+    refuse_settings(settings, filter(settings.get, family.refused), where, _ANOTHER_MODEL)
+    refuse_settings(settings, filter(settings.get, _OTHER_FILES), where)
     if int(settings.get("num_hidden_layers", 1)) > MAX_LAYERS:
         raise ValueError(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
     with _quietly():
