@@ -84,6 +84,16 @@ class Bundle(CheckedFolder):
         return tuple(binary for binary in self.manifest.binaries if binary.soc == self.chip.name)
 
     @property
+    def binaries_fault(self) -> str | None:
+        """Why its binaries mustn't reach a device, and the remedy. sim and the emulator don't run them."""
+        if not self.manifest.faulty_binaries:
+            return None
+        return (
+            "An earlier release compiled this bundle's binaries, whose float16 ops can give NaN. "
+            f"Compile them again with `qnn-llama upgrade {shlex.quote(str(self.path))}`."
+        )
+
+    @property
     def compile_command(self) -> str:
         name = self.path.name
         return shlex.join(["qnn-llama", "export", name, "--soc", ",".join(self.socs), "-o", name])

@@ -182,6 +182,7 @@ class Manifest:
     other_socs: tuple[str, ...] = ()
     own_quality: Quality | None = None  # of sim, on the held-out share of --calib
     draft: Draft | None = None
+    faulty_binaries: bool = False  # an earlier release compiled them, with float16 ops that can give NaN
 
 
 _ADAPTER = TypeAdapter(Manifest)

@@ -1,7 +1,8 @@
 """Turns the manifests of older formats into today's. No other module knows how they differ.
 
 A bundle of format 1 has no plan and no roles. One of format 2, and a pack of format 1, may have a rough head: a
-smaller matrix that found the likely ids, for the CPU to score from the whole head's rows.
+smaller matrix that found the likely ids, for the CPU to score from the whole head's rows. The binaries of
+all these lack the limits that htp/lowering.py puts on the inputs of float16 ops.
 """
 
 import re
@@ -57,7 +58,29 @@ def converted_bundle(content: Content) -> Content:
             for port in (port for graph in binary["graphs"] for port in graph["inputs"] + graph["outputs"]):
                 port |= asdict(ports[port["name"]])
         content |= {"layout": layout, "plan": layout.plan(config)}
-    return _converted(content, OBSOLETE_IN_BUNDLE)
+    is_half = set(content["quantization"]["activations"].values()) == {"float16"}
+    has_half_gelu = is_half and content["config"].get("activation", "").startswith("gelu")
+    faulty = bool(content["binaries"]) and (has_half_gelu or _has_half_decays(content))
+    return _converted(content, OBSOLETE_IN_BUNDLE) | {"faulty_binaries": faulty}
+
+
+def check_convertible(folder: Path, content: Content) -> None:
+    """Of an older pack, which has no weights to compile its layers from."""
+    if _has_half_decays(content):
+        raise BundleError(
+            f"{folder} has an earlier release's binaries of linear attention, which can give NaN, and a pack can't "
+            "be compiled again. Run `qnn-llama upgrade BUNDLE` on its bundle, or export the model anew, and pack that."
+        )
+
+
+def _has_half_decays(content: Content) -> bool:
+    """Only linear attention has a state that each step replaces."""
+    states = TypeAdapter(Plan).validate_python(content["plan"]).states
+    replaced = {state.name for state in states if state.update == "replace"}
+    ports = (
+        port for binary in content["binaries"] for graph in binary["graphs"] for port in graph["outputs"]
+    )
+    return any(port.get("source") in replaced and port["encoding"]["dtype"] == "float16" for port in ports)
 
 
 def converted_pack(content: Content) -> Content:

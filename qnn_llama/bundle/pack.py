@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.folder import CheckedFolder, starts_with_mark
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, MAX_MANIFEST_BYTES, Binary, Draft, FileRecord
+from qnn_llama.bundle.older import check_convertible
 from qnn_llama.errors import BundleError
 from qnn_llama.files import user_path, write_text
 from qnn_llama.model.plan import Plan
@@ -109,6 +110,7 @@ class Pack(CheckedFolder):
         path = user_path(path).absolute()
         content = read_pack_content(path)
         if (version := content["format_version"]) < FORMAT_VERSION:
+            check_convertible(path, content)
             raise BundleError(
                 f"{path} has the older pack format {version}. "
                 f"Convert it with `qnn-llama upgrade {shlex.quote(str(path))}`."

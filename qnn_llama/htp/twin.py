@@ -25,6 +25,8 @@ def programs_for(bundle: Bundle, emulator: bool, progress: Progress) -> Programs
     """The twin's binaries, or the bundle's own once they are found to be sound."""
     if emulator:
         return emulator_twin(bundle, progress)
+    if fault := bundle.binaries_fault:
+        raise BundleError(fault)
     for binary in bundle.binaries:
         if binary.shared_weights and not shares_weights(bundle.chip):
             raise BundleError(

@@ -86,14 +86,16 @@ def _upgrade_bundle(source: Path, folder: Path, progress: Progress) -> list[str]
     new = replace(bundle.manifest, layout=Layout(**vars(bundle.layout)))
     for name in new.files:
         bundle.file(name)
-    if (plan := new.layout.plan(bundle.config)) != bundle.plan:
+    if (plan := new.layout.plan(bundle.config)) != bundle.plan or new.faulty_binaries:
         chips = tuple(map(find_chip, bundle.socs))
         build = Build(bundle.config, new.layout, bundle.encodings, bundle.file, chips, for_device=True)
         version, advance = qairt_version(), progress.stage("Compiling", len(build.targets))
         with TemporaryDirectory() as records, compiling(build, folder, Path(records), advance) as wait:
             binaries = wait()
         files = new.files | file_records(folder, (binary.file for binary in binaries))
-        new = replace(new, plan=plan, binaries=binaries, files=files, qairt_version=version)
+        new = replace(
+            new, plan=plan, binaries=binaries, files=files, qairt_version=version, faulty_binaries=False
+        )
     if new.draft:
         names = _upgrade_bundle(source / DRAFT_FOLDER, folder / DRAFT_FOLDER, progress)
         new = replace(new, files=_with_draft(new.files, folder, names))
@@ -104,6 +106,7 @@ def _upgrade_bundle(source: Path, folder: Path, progress: Progress) -> list[str]
 def _upgrade_pack(source: Path, folder: Path, progress: Progress) -> list[str]:
     """Reads `source` and writes to its copy. Returns the names of the pack's files."""
     content = pack.read_pack_content(source)
+    older.check_convertible(source, content)
     converted = pack.parse_pack_manifest(source, older.converted_pack(content))
     new = _without_absent_chips(converted, source, progress)
     records = {name: FileRecord(**record) for name, record in content["files"].items()}

@@ -28,6 +28,7 @@ from support.adapters import save_lora
 from support.checkpoints import edit_json
 from support.families import FAMILIES
 from support.native import pack_for_emulator
+from support.releases import checked_out
 from support.spy import assert_exact
 from support.wordy import save_wordy, wordy_model
 
@@ -37,10 +38,7 @@ compiles = pytest.mark.htp
 
 def run_release(commit, folder, code):
     """Fills `folder` with what that commit stores and computes, by its own code from git's history."""
-    archive = subprocess.run(["git", "-C", Path(__file__).parents[2], "archive", commit], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this clone has no history")
-    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
+    checked_out(commit, code)
     command = [sys.executable, Path(__file__).with_name("stored_by_release.py"), code]
     subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(code)}, check=True)
     return folder

@@ -103,6 +103,7 @@ def _overview(facts: dict[str, Any]) -> dict[str, str]:
         "Algorithms": f"{', '.join(facts['algorithms'])}; {facts['calibration_tokens']} calibration tokens",
         **quality_lines(facts),
         "Binaries": facts["compiled"] * f"{megabytes(facts['context_binary_bytes'])}: {binaries}",
+        "Faulty": facts["binaries_fault"] or "",
         "Export": export_time_line(facts),
         "Notes": " ".join(facts["notes"]),
     }

@@ -49,6 +49,7 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "quality": manifest.quality and {"engine": "sim", **asdict(manifest.quality)},
         "own_quality": manifest.own_quality and {"engine": "sim", **asdict(manifest.own_quality)},
         "ruined": ruins(ruin(manifest.quality, manifest.own_quality), bundle.adapters),
+        "binaries_fault": bundle.binaries_fault,
         "export_seconds": manifest.export_seconds,
         "compiler_seconds": sum(binary.compiler_seconds for binary in manifest.binaries),
         "shards": len(bundle.layout.shards),

@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Check:
-    stage: str  # files, float, sim, causality, or the engine of the binaries
+    stage: str  # files, binaries, float, sim, causality, or the engine of the binaries
     status: Literal["passed", "failed", "skipped"]
     detail: str
     location: str | None = None  # of a failure: "layer 3", "head", "embedding" or "mask"

@@ -53,6 +53,8 @@ def verify_bundle(
         checks = [Check("files", "failed", "; ".join(problems))]
     else:
         checks = [Check("files", "passed", f"{len(bundle.manifest.files) + len(adapters)} checksums match")]
+    if engine not in ("float", "sim") and (fault := bundle.binaries_fault):
+        return Verification(engine, (*checks, Check("binaries", "failed", fault)))
     adapter = next((name for name in adapters if adapter in (None, name) and not adapters[name]), None)
     with ExitStack() as stack:
         compiled = cache(lambda: stack.enter_context(closing(open_engine())))
