@@ -1,4 +1,4 @@
-"""Release 977b15c compiled linear attention into binaries that can give NaN."""
+"""Release 977b15c compiled linear attention, and GELU in float16, into binaries that can give NaN."""
 
 import os
 import shutil
@@ -23,6 +23,7 @@ from qnn_llama.quantizers import job
 
 job.count_replies = lambda *_: None
 qnn_llama.export("model", soc="SM8650", context=64, prefill=16, output="bundle")
+qnn_llama.export("gemma", soc="SM8650", ptq="fp16", context=16, prefill=1, output="half")
 main(["pack", "bundle", "--for", "app", "-o", "pack"])
 """
 
@@ -41,6 +42,7 @@ def model():
 def stored(model, tmp_path_factory):
     folder, code = tmp_path_factory.mktemp("stored"), checked_out("977b15c", tmp_path_factory.mktemp("code"))
     tiny.save_checkpoint(folder / "model", model)
+    tiny.save_checkpoint(folder / "gemma", tiny.tiny_model("gemma", num_hidden_layers=1))
     environment = os.environ | {"PYTHONPATH": str(code)}
     subprocess.run([sys.executable, "-c", EXPORT], cwd=folder, env=environment, check=True)
     return folder
@@ -70,6 +72,10 @@ def test_every_command_that_rests_on_the_binaries_names_the_remedy(stored, comma
         assert "NaN" in said
         assert f"qnn-llama upgrade {bundle}" in said
     assert not list(tmp_path.iterdir())
+
+
+def test_a_gelu_in_float16_counts_too(stored, command):
+    assert "NaN" in command("show", stored / "half")[1]
 
 
 def test_the_bundle_still_runs_on_this_machine(stored, model):

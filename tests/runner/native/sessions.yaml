@@ -169,14 +169,14 @@ tool calls:
       options: {tools: *tools, max_new_tokens: 2}
     - {chat: [{role: assistant, tool_calls: [{function: {name: f, arguments: "[1]"}}]}], error: Usage}
     - {chat: Hi, options: {tools: [{}]}, error: Usage}
-    - {chat: Hi, options: {tools: [{name: f, parameters: {properties: {a: {maximum: "5"}}}}]}, error: Usage}
-    - {chat: Hi, options: {tools: [{name: f, input_schema: {anyOf: [{items: {enum: low}}]}}]}, error: Usage}
-    - {chat: Hi, options: {tools: [{name: f, parameters: {$defs: {a: {maxLength: -1}}}}]}, error: Usage}
-    - {chat: Hi, options: {tools: [{name: f, parameters: {required: a}}]}, error: Usage}
-    - {chat: Hi, options: {tools: [{name: f, parameters: "{}"}]}, error: Usage}
+    - {chat: Hi, options: {tools: [{function: {name: f, parameters: {properties: {a: {maximum: "5"}}}}}]}, error: Usage}
+    - {chat: Hi, options: {tools: [{function: {name: f, input_schema: {anyOf: [{items: {enum: low}}]}}}]}, error: Usage}
+    - {chat: Hi, options: {tools: [{function: {name: f, parameters: {$defs: {a: {maxLength: -1}}}}}]}, error: Usage}
+    - {chat: Hi, options: {tools: [{function: {name: f, parameters: {required: a}}}]}, error: Usage}
+    - {chat: Hi, options: {tools: [{function: {name: f, parameters: "{}"}}]}, error: Usage}
     - chat: Hi
       options:
-        tools: [{name: f, parameters: {enum: {}, properties: {maximum: {default: {minimum: a}, required: true}}}}]
+        tools: [{function: {name: f, parameters: {enum: {}, properties: {maximum: {default: {minimum: a}, required: true}}}}}]
         max_new_tokens: 1
 
 a choice of tool:
