@@ -6,7 +6,13 @@ from setuptools import find_packages, setup
 NESTED = ("quantizers", "runner")
 
 # The crate's sources, for build-runtime and build-agent. Its build folder and lock file stay out.
-NATIVE = ("native/Cargo.toml", "native/include/*.h", "native/src/**/*.rs", "native/examples/**/*.rs")
+NATIVE = (
+    "native/Cargo.toml",
+    "native/include/*.h",
+    "native/src/**/*.rs",
+    "native/src/**/*.json",
+    "native/examples/**/*.rs",
+)
 ANDROID = ("android/library/*.*", "android/library/src/*.kt")
 
 packages = find_packages(

@@ -23,6 +23,7 @@ from qnn_llama.runner.session.interface import Model
 from qnn_llama.runner.session.model import Drafting, HostModel
 from qnn_llama.runner.speculation.continuations import Continuations
 from qnn_llama.targets.adb.deploy import adb_engine, adb_model
+from qnn_llama.targets.app.options import NpuOptions
 from qnn_llama.targets.engines import check_engine_name, check_torch, open_engine
 
 if TYPE_CHECKING:
@@ -139,15 +140,20 @@ def load(
     checkpoint: File | None = None,
     params: File | None = None,
     tokenizer: File | None = None,
+    power: str | None = None,
+    provider_options: Mapping[str, str] | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Load a bundle (on sim, unless told), a pack (on npu, or adb), or a checkpoint on the float engine.
 
     `context`, `prefill`, `params` and `tokenizer` are for a checkpoint. `checkpoint` says where a bundle's has moved.
+    `power` and `provider_options` are for a real NPU: see docs/device.md.
     """
     packed, started = is_pack(user_path(path)), time.perf_counter()
     check_engine_name(engine := engine or ("npu" if packed else "sim"))
-    progress = progress or Progress()
+    progress, options = progress or Progress(), NpuOptions.checked(power, provider_options)
+    if (power or provider_options) and engine not in ("npu", "adb"):
+        raise UsageError("A power mode and provider options are for the npu and adb engines. Leave them out.")
     if packed:
         from qnn_llama.targets.app.npu import npu_engine
 
@@ -158,13 +164,13 @@ def load(
             )
         pack = Pack(path)
         if engine == "adb":
-            return adb_model(pack, kv_updater, serial, progress)
+            return adb_model(pack, kv_updater, options, serial, progress)
         if serial:
             raise UsageError(
                 "A serial names a device for the adb engine. Choose that engine, or leave it out."
             )
         spec = pack.tokenizer
-        opened, drafting = _open_engines(pack, pack.draft, npu_engine)
+        opened, drafting = _open_engines(pack, pack.draft, partial(npu_engine, options=options))
         return HostModel(
             opened, spec, kv_updater, time.perf_counter() - started, pack.system_session, drafting
         )
@@ -185,7 +191,7 @@ def load(
             f"sizes with `qnn-llama export {path} --soc {bundle.chip.name} --context N`."
         )
     if engine == "adb":
-        return adb_model(bundle, kv_updater, serial, progress)
+        return adb_model(bundle, kv_updater, options, serial, progress)
     spec = bundle.tokenizer
     opener = partial(open_engine, name=engine, checkpoint=checkpoint, progress=progress)
     opened, drafting = _open_engines(bundle, None if engine == "float" else bundle.draft, opener)
@@ -282,7 +288,7 @@ def _subject(
 
     def open_compiled() -> Model:
         if engine == "adb":
-            return adb_model(opened, "smart_mask", serial, progress)
+            return adb_model(opened, "smart_mask", NpuOptions(), serial, progress)
         return HostModel(open_engine(opened, engine, progress=progress), opened.tokenizer)
 
     return Subject(opened, engine, open_compiled, checkpoint, adapter)

@@ -40,6 +40,14 @@ class PackedChip:
     estimated_seconds: dict[str, float]  # of each step, for `show`
 
 
+@dataclass(frozen=True)
+class Expectation:
+    """For the self-test."""
+
+    ids: tuple[int, ...]
+    next: tuple[tuple[int, ...], ...]  # for each position, the tokens that may be likeliest after it
+
+
 @dataclass(frozen=True, kw_only=True)
 class PackManifest:
     name: str
@@ -56,6 +64,7 @@ class PackManifest:
     draft: Draft | None = None
     checks: tuple[TextCheck, ...] = ()
     ruin: str | None = None  # the finding, if quantizing ruined the model
+    expectation: Expectation | None = None
 
 
 _ADAPTER = TypeAdapter(PackManifest)

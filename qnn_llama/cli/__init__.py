@@ -15,6 +15,7 @@ from qnn_llama.cli.commands.export import export
 from qnn_llama.cli.commands.pack import pack
 from qnn_llama.cli.commands.run import run
 from qnn_llama.cli.commands.runtime import build_agent, build_runtime
+from qnn_llama.cli.commands.self_test import self_test
 from qnn_llama.cli.commands.serve import serve
 from qnn_llama.cli.commands.show import show
 from qnn_llama.cli.commands.upgrade import upgrade
@@ -39,6 +40,7 @@ app.command()(pack)
 app.command()(upgrade)
 app.command()(serve)
 app.command()(doctor)
+app.command()(self_test)
 app.command()(build_runtime)
 app.command()(build_agent)
 

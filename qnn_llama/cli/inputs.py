@@ -82,3 +82,10 @@ def _read_json(path: str | Path) -> Any:
     except (ValueError, RecursionError) as error:
         found = f", at {error.doc[error.pos :][:20]!r}" if isinstance(error, json.JSONDecodeError) else ""
         raise UsageError(f"{path} isn't valid JSON: {error}{found}. Correct it.") from None
+
+
+def read_provider_options(pairs: list[str] | None) -> dict[str, str]:
+    """The values stay text, as the plugin takes them."""
+    if wrong := next((pair for pair in pairs or () if "=" not in pair), None):
+        raise UsageError(f"--provider-option can't be {wrong!r}. Give KEY=VALUE, such as vtcm_mb=8.")
+    return {key.strip(): value for key, _, value in (pair.partition("=") for pair in pairs or ())}

@@ -1,13 +1,16 @@
 """The memory behind a KV cache, and the view of it that a graph gets."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from qnn_llama.model.ports import KvCache
 from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.steps import CacheView, Floats
+
+Allocate = Callable[[int, DTypeLike], NDArray[Any]]
 
 
 class CacheBuffer:
@@ -21,7 +24,9 @@ class CacheBuffer:
     each new entry overwrites the oldest.
     """
 
-    def __init__(self, cache: KvCache, view: CacheView, encoding: Encoding | None) -> None:
+    def __init__(
+        self, cache: KvCache, view: CacheView, encoding: Encoding | None, allocate: Allocate = np.empty
+    ) -> None:
         self._ring = cache.ring(view.slots)
         slots, origin = (self._ring, 0) if self._ring else (view.slots, view.origin)
         self._cache, self._encoding, self._shape = cache, encoding, cache.shape(slots)
@@ -29,7 +34,10 @@ class CacheBuffer:
         self._oldest = 0  # the first position that it still holds
         self._slot_stride = 1 if cache.axis == 3 else cache.size
         zero = self._encoded(np.zeros(1, np.float32))
-        self._flat = np.full(self._size + origin * self._slot_stride, zero[0], zero.dtype)
+        # The NPU registers each shared address that it is given, so a view that moves must not be shared.
+        memory = allocate if slots and not origin else np.empty
+        self._flat = memory(self._size + origin * self._slot_stride, zero.dtype)
+        self._flat.fill(zero[0])
         self._slots = self._tokens_first(self.graph_input(origin))
 
     def graph_input(self, start: int) -> NDArray[Any]:

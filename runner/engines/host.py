@@ -21,7 +21,7 @@ from qnn_llama.model.ports import Port
 from qnn_llama.model.positions import LONG, ancestry, attention_mask
 from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.steps import CacheEntries, CacheView, Floats, Step
-from qnn_llama.runner.engines.buffers import CacheBuffer
+from qnn_llama.runner.engines.buffers import Allocate, CacheBuffer
 from qnn_llama.runner.engines.states import Held, States
 
 Feed = Callable[[Port], NDArray[Any]]
@@ -50,6 +50,7 @@ class Engine:
     adapter_files: Adapters | None = None
     settings: str = ""  # a hash of whatever else shapes the cache, and may be edited: a float engine's config
     timed_on_device: bool = False
+    allocate: Allocate = np.empty  # for caches: memory that the backend reads in place
 
     def __post_init__(self) -> None:
         self.lock = threading.Lock()  # a backend has one set of scratch buffers, or one worker process
@@ -179,8 +180,10 @@ class Cache:
             raise EngineError(f"The cache can't go back to {length} tokens. Prefill again from {held}.")
 
     def _lay_out(self, view: CacheView, entries: CacheEntries) -> None:
-        encodings = self._engine.backend.cache_encodings
-        buffers = {c.name: CacheBuffer(c, view, encodings.get(c.name)) for c in self._engine.plan.caches}
+        engine, encodings = self._engine, self._engine.backend.cache_encodings
+        buffers = {
+            c.name: CacheBuffer(c, view, encodings.get(c.name), engine.allocate) for c in engine.plan.caches
+        }
         for name in buffers.keys() & entries.keys():
             buffers[name].write(view.length, entries[name])
         self._buffers, self._view = buffers, view

@@ -150,7 +150,9 @@ class Agent:
     def _with_log(self, problem: str, *remedy: str) -> str:
         log = self._log_end()
         lines = [line for line in log.splitlines() if line.strip() and not line.startswith("[INFO]")]
-        advice = explain_log(f"{problem}\n{log}", self._hexagon) or remedy
+        advice = [
+            text for text in explain_log(f"{problem}\n{log}", self._hexagon) or remedy if text not in problem
+        ]
         ending = ["The agent's log ends:", *lines[-_LOG_LINES:]] if lines else []
         return "\n".join([problem, *advice, *ending])
 

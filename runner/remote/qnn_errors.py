@@ -1,33 +1,15 @@
-"""What QNN's error numbers have meant when a model didn't load or run, and what to do."""
+"""What QNN's errors have meant when a model didn't load or run, and what to do. The native runtime has the table."""
 
+import json
 import re
+from pathlib import Path
 
-ERRORS = {
-    1002: (
-        "The NPU couldn't map the weights or a buffer: a graph may have 2 GB, and a process about 3.5 GB. "
-        "Export with more --shards; if the whole model is too large, with --ptq 16a4w_block or a smaller "
-        "--context."
-    ),
-    1007: "The NPU restarted, and dropped the model. Try again: it will be loaded anew.",
-    1008: (
-        "The stub and the skel couldn't connect, most often because they are of different QAIRT releases. "
-        "Run `qnn-llama build-agent` again, with one whole SDK or with none."
-    ),
-    5000: (
-        "The phone's QNN libraries are older than the compiler that made the bundle. "
-        "Run `qnn-llama build-agent` with a newer SDK."
-    ),
-    5005: (
-        "The binary was compiled for another chip. `adb shell getprop ro.soc.model` names the phone's; "
-        "recompile with `qnn-llama export BUNDLE --soc CHIP`."
-    ),
-    14001: (
-        "QNN couldn't open the NPU, most often because it didn't find or couldn't load {skel}. That file "
-        "must be in a folder on ADSP_LIBRARY_PATH, whose entries are joined with semicolons."
-    ),
-}
-_NUMBER = re.compile(
-    r"\b(?:err(?:or)?(?: code)?|symbols|instance)\W{1,3}(0x[0-9a-f]{1,8}|\d{1,9})\b", re.IGNORECASE
+_TABLE = json.loads((Path(__file__).parents[1] / "native/src/npu/errors.json").read_bytes())
+ERRORS: dict[int, str] = {known["number"]: known["advice"] for known in _TABLE}
+NAMES: dict[str, int] = {known["name"]: known["number"] for known in _TABLE}
+# QNN's own lines give a number, and the plugin's a name.
+_MENTION = re.compile(
+    r"\b(?i:err(?:or)?(?: code)?|symbols|instance)\W{1,3}((?i:0x[0-9a-f]{1,8})|\d{1,9})\b|\b(QNN_\w+)"
 )
 
 
@@ -37,5 +19,8 @@ def explain(number: int, hexagon: int | None = None) -> str:
 
 def explain_log(log: str, hexagon: int | None = None) -> list[str]:
     """The known errors in a log, earliest first: later ones tend to follow from it."""
-    numbers = (int(text, 16 if "x" in text.lower() else 10) for text in _NUMBER.findall(log))
+    mentions = _MENTION.findall(log)
+    numbers = (
+        NAMES.get(name) or int(text or "0", 16 if "x" in text.lower() else 10) for text, name in mentions
+    )
     return [explain(number, hexagon) for number in dict.fromkeys(numbers) if number in ERRORS]

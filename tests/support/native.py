@@ -42,6 +42,8 @@ def runtime(tmp_path_factory):
     """The folder that build-runtime writes for this host. Don't change it."""
     need_cargo()
     build_runtime(folder := tmp_path_factory.mktemp("runtime") / "my runtime", None, Progress())
+    if other := os.environ.get("QNN_LLAMA_TEST_ONNXRUNTIME"):  # another release's library, such as Android's
+        shutil.copyfile(other, folder / "lib/libonnxruntime.so")
     return folder
 
 

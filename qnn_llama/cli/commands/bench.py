@@ -7,7 +7,8 @@ import typer
 
 import qnn_llama
 from qnn_llama.cli.commands.aihub import AiHub, bench_on_hub, check_alone
-from qnn_llama.cli.commands.run import Engine, KvUpdater, Serial, Speculate
+from qnn_llama.cli.commands.run import Engine, KvUpdater, Power, ProviderOption, Serial, Speculate
+from qnn_llama.cli.inputs import read_provider_options
 from qnn_llama.cli.output import AsJson, BundleFolder, megabytes, print_facts, print_json, showing_progress
 
 if TYPE_CHECKING:
@@ -22,21 +23,31 @@ def bench(
     speculate: Speculate = True,
     bandwidth: Annotated[float | None, typer.Option(min=0, help="The NPU's GB/s, for the bound.")] = None,
     serial: Serial = None,
+    power: Power = None,
+    provider_option: ProviderOption = None,
     aihub: AiHub = False,
     as_json: AsJson = False,
 ) -> None:
     """Time a device or, without one, count the bytes that each generated token moves."""
     if aihub:
-        check_alone(engine != "sim" or serial is not None)
+        check_alone(engine != "sim" or any((serial, power, provider_option)))
         return bench_on_hub(bundle, as_json)
 
     from qnn_llama.bundle import Bundle
     from qnn_llama.evaluation.report.benchmark import benchmark
 
-    opened = Bundle(bundle)
+    opened, options = Bundle(bundle), read_provider_options(provider_option)
     with (
         showing_progress() as progress,
-        qnn_llama.load(bundle, engine, kv_updater, serial=serial, progress=progress) as model,
+        qnn_llama.load(
+            bundle,
+            engine,
+            kv_updater,
+            serial=serial,
+            power=power,
+            provider_options=options,
+            progress=progress,
+        ) as model,
     ):
         result = benchmark(opened, model, max_new_tokens, speculate, bandwidth, progress)
     if as_json:

@@ -11,6 +11,7 @@ from qnn_llama.cli.inputs import (
     existing_file,
     read_pairs,
     read_piped,
+    read_provider_options,
     read_schema,
     read_template_args,
     read_tools,
@@ -26,6 +27,14 @@ AnyEngine = Annotated[
 ]
 KvUpdater = Annotated[Literal["smart_mask", "shift_pointer"], typer.Option(help="How the cache is updated.")]
 Serial = Annotated[str | None, typer.Option(help="The device for --engine adb, if there are several.")]
+Power = Annotated[
+    str | None,
+    typer.Option(help="The NPU's performance mode during a reply, such as balanced.", show_default="burst"),
+]
+ProviderOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=VALUE", help="For ONNX Runtime's QNN plugin. May be repeated."),
+]
 Context = Annotated[int | None, typer.Option(help="The context length, when running a checkpoint.")]
 Speculate = Annotated[bool, typer.Option(help="Verify several drafted tokens a call. The text is the same.")]
 
@@ -92,6 +101,8 @@ def run(
     ] = None,
     session: Annotated[Path | None, typer.Option(help="Resume from this file, and save to it.")] = None,
     serial: Serial = None,
+    power: Power = None,
+    provider_option: ProviderOption = None,
     context: Context = None,
     checkpoint: MovedCheckpoint = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each reply as a JSON object.")] = False,
@@ -144,7 +155,8 @@ def run(
     if prompt is not None and not (prompt if raw else prompt.strip()):
         raise UsageError("The prompt is empty. Give one as an argument, or pipe one in.")
 
-    with loaded(bundle, engine, kv_updater, serial=serial, context=context, checkpoint=checkpoint) as model:
+    for_npu = {"serial": serial, "power": power, "provider_options": read_provider_options(provider_option)}
+    with loaded(bundle, engine, kv_updater, context=context, checkpoint=checkpoint, **for_npu) as model:
         overflow = overflow or ("slide" if prompt is None else "error")
         open_session = partial(model.session, system, overflow, template_args=template_args)
         conversation = open_session(adapter=adapter)

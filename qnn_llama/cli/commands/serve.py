@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from qnn_llama.cli.commands.run import AnyEngine, Bundle, Context, KvUpdater, Serial, Speculate
+from qnn_llama.cli.commands.run import (
+    AnyEngine,
+    Bundle,
+    Context,
+    KvUpdater,
+    Power,
+    ProviderOption,
+    Serial,
+    Speculate,
+)
+from qnn_llama.cli.inputs import read_provider_options
 from qnn_llama.cli.output import MovedCheckpoint, loaded
 
 
@@ -31,6 +41,8 @@ def serve(
     kv_updater: KvUpdater = "smart_mask",
     speculate: Speculate = True,
     serial: Serial = None,
+    power: Power = None,
+    provider_option: ProviderOption = None,
     context: Context = None,
     checkpoint: MovedCheckpoint = None,
 ) -> None:
@@ -40,9 +52,10 @@ def serve(
 
     check_address(host, api_key)
     settings = Settings(Path(bundle).resolve().name, api_key, queue, speculate, caches, ignore_tools)
+    for_npu = {"serial": serial, "power": power, "provider_options": read_provider_options(provider_option)}
     with (
         bind(host, port) as listener,
-        loaded(bundle, engine, kv_updater, serial=serial, context=context, checkpoint=checkpoint) as model,
+        loaded(bundle, engine, kv_updater, context=context, checkpoint=checkpoint, **for_npu) as model,
     ):
         server = create_server(model, settings)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"

@@ -1,8 +1,10 @@
 """Puts a pack and the agent on a phone, and loads the pack there."""
 
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
+from dataclasses import asdict
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.adapters import FOLDER as ADAPTERS
@@ -23,6 +25,7 @@ from qnn_llama.targets.adb.device import HOME, Device, DeviceError, find_device,
 from qnn_llama.targets.adb.packs import cached_pack
 from qnn_llama.targets.adb.push import Upload, folder_name, push
 from qnn_llama.targets.adb.sdk import agent_libraries, library_paths
+from qnn_llama.targets.app.options import NpuOptions
 from qnn_llama.targets.native.libraries import host_libraries
 
 # One answer may take a prefill of the whole context, a token at a time. The emulator is far slower than a phone.
@@ -30,17 +33,22 @@ _BASE_SECONDS, _SECONDS_PER_TOKEN, _EMULATOR_SLOWDOWN = 180, 0.25, 80
 RUNTIME = HOME / "runtime"
 
 
-def adb_model(source: Bundle | Pack, kv_updater: str, serial: str | None, progress: Progress) -> RemoteModel:
+def adb_model(
+    source: Bundle | Pack, kv_updater: str, options: NpuOptions, serial: str | None, progress: Progress
+) -> RemoteModel:
     find_policy(kv_updater)
     deployment = Deployment(source, serial, progress)
-    connection = deployment.connect(kv_updater)
+    connection = deployment.connect(kv_updater, options)
     return RemoteModel(deployment.pack, source.adapters.checksums(), connection)
 
 
 def adb_engine(bundle: Bundle, serial: str | None, progress: Progress) -> Engine:
     """For verify: the caches lie on this machine, and the device runs one graph at a time."""
     deployment = Deployment(bundle, serial, progress)
-    connection, binaries = deployment.connect("smart_mask"), deployment.pack.binaries(deployment.chip.name)
+    connection, binaries = (
+        deployment.connect("smart_mask", NpuOptions()),
+        deployment.pack.binaries(deployment.chip.name),
+    )
     return bundle_engine("adb", bundle, CompiledBackend(binaries, connection.execute, connection.close))
 
 
@@ -72,10 +80,19 @@ class Deployment:
             agent = host_agent(progress)
         self._runtime = [Upload.of(agent / AGENT), *libraries]
 
-    def connect(self, kv_updater: str) -> Connection:
+    def connect(self, kv_updater: str, options: NpuOptions) -> Connection:
+        return Connection(self._start, ".", self._load_options(kv_updater, options))
+
+    def self_test(self, kv_updater: str, options: NpuOptions) -> dict[str, Any]:
+        """`passed`, and the `page`."""
+        with closing(self._start()) as agent:
+            # The runtime keeps the names of the folders that it is given out of the page.
+            arguments = {"folders": [str(self._folder)], "options": self._load_options(kv_updater, options)}
+            return dict(agent.start("self_test", arguments).answer())
+
+    def _load_options(self, kv_updater: str, options: NpuOptions) -> dict[str, Any]:
         # The phone has computed every file's checksum as it arrived.
-        options = {"kv_updater": kv_updater, "soc": self.chip.parts[0], "verify": False}
-        return Connection(self._start, ".", options)
+        return {"kv_updater": kv_updater, "soc": self.chip.parts[0], "verify": False, **asdict(options)}
 
     def _start(self) -> Agent:
         """Also after a lost connection, when the device may have lost or changed its files."""

@@ -24,6 +24,7 @@ from qnn_llama.htp.twin import programs_for
 from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.sequence import common_prefix
 from qnn_llama.runner.session.model import HostModel
+from qnn_llama.targets.app.expectations import expectation
 from qnn_llama.targets.engines import open_engine
 from qnn_llama.text.checks import text_checks
 from qnn_llama.text.template import as_datetime, wall_clock
@@ -80,6 +81,7 @@ def write_pack(
             files=file_records(folder),
             draft=bundle.manifest.draft,
             ruin=ruin(bundle.manifest.quality, bundle.manifest.own_quality),
+            expectation=expectation(bundle, progress),
         )
         finish_pack(folder, manifest)
         for name in names:
@@ -94,7 +96,8 @@ def finish_pack(folder: Path, manifest: PackManifest) -> PackManifest:
 
     binaries: list[Binary] = []
     for soc in manifest.chips:
-        binaries += write_wrappers(folder, manifest.plan, [b for b in manifest.binaries if b.soc == soc])
+        own = [binary for binary in manifest.binaries if binary.soc == soc]
+        binaries += write_wrappers(folder, manifest.plan, own, manifest.emulator)
     wrappers = file_records(folder, (wrapper.file for binary in binaries for wrapper in binary.wrappers))
     checks = text_checks(Tokenizer(pack.read_tokenizer(folder / pack.TOKENIZER_FILE, manifest.chat)))
     if (draft := manifest.draft) and Path(draft.name).is_absolute():

@@ -19,16 +19,16 @@ Calls = Sequence[tuple[Binary, CompiledGraph]]
 _FOLDER_ROOM = "." + "/" * 511
 
 
-def write_wrappers(folder: Path, plan: Plan, binaries: Sequence[Binary]) -> list[Binary]:
+def write_wrappers(folder: Path, plan: Plan, binaries: Sequence[Binary], emulator: bool) -> list[Binary]:
     """For one chip: a wrapper for each graph alone, and one for each step that has several shards.
 
-    Shards share a spill buffer only if one model loads them together.
+    Shards share a spill buffer only if one model loads them together. The emulator has none, and refuses a size.
     """
 
     def write(name: str, calls: Calls) -> Wrapper:
         file = PurePosixPath(calls[0][0].file).with_name(f"{name}.onnx")
         with replacing(folder / file) as scratch:
-            scratch.write_bytes(_model(calls).SerializeToString())
+            scratch.write_bytes(_model(calls, shares_spills=not emulator).SerializeToString())
         return Wrapper(str(file), tuple(graph.name for _, graph in calls))
 
     wrappers: dict[str, list[Wrapper]] = {binary.stage.name: [] for binary in binaries}
@@ -54,7 +54,7 @@ def _can_chain(calls: Calls) -> bool:
     return passes_on and len({graph.name for graph in graphs}) == len(graphs) > 1
 
 
-def _model(calls: Calls) -> onnx.ModelProto:
+def _model(calls: Calls, shares_spills: bool) -> onnx.ModelProto:
     """Shards repeat their ports' names, which one model may not. So those of call N > 0 start with call_N_."""
     nodes, inputs, outputs = [], [], []
     written: dict[str | None, str] = {}  # the latest outputs by their source, which the hidden state lacks
@@ -79,7 +79,7 @@ def _model(calls: Calls) -> onnx.ModelProto:
             embed_mode=0,
             ep_cache_context=(_FOLDER_ROOM if len(calls) > 1 else "") + PurePosixPath(binary.file).name,
             io_name_overrides="".join(f"{ours}={own};" for own, ours in names.items() if ours != own),
-            max_size=binary.spill_buffer_bytes,  # the one spill buffer gets the largest of these sizes
+            max_size=binary.spill_buffer_bytes if shares_spills else 0,  # the one buffer gets the largest
         )
         nodes.append(node)
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]

@@ -18,7 +18,7 @@ from qnn_llama.progress import Progress
 
 SOURCES = (Path(__file__).parents[2] / "runner" / "native").resolve()
 ANDROID_TARGET, ANDROID_API = "aarch64-linux-android", 30
-_PATTERNS = ("Cargo.toml", "include/*.h", "src/**/*.rs", "examples/**/*.rs")
+_PATTERNS = ("Cargo.toml", "include/*.h", "src/**/*.rs", "src/**/*.json", "examples/**/*.rs")
 
 
 def source_files() -> dict[Path, bytes]:

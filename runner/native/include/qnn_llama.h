@@ -26,8 +26,9 @@
  *           takes one call at a time, from any thread: a second one gets QNN_LLAMA_BUSY. qnn_llama_cancel is
  *           the exception, and may come at any time. Don't close a handle while a call is using it. Calls block,
  *           so keep them off a UI thread, and give the thread 1 MB of stack.
- *           The first load sets the environment variables ORT_DISABLE_TELEMETRY and, if it is unset,
- *           ADSP_LIBRARY_PATH. No other thread may use the environment during it.
+ *           A load sets the environment variable ORT_DISABLE_TELEMETRY, and puts the skels' folder first in
+ *           ADSP_LIBRARY_PATH and in any DSP_LIBRARY_PATH, unless they are so already. No other thread may use
+ *           the environment meanwhile.
  */
 #ifndef QNN_LLAMA_H
 #define QNN_LLAMA_H
@@ -66,16 +67,26 @@ void qnn_llama_free(char *text);
 /* Checks the folder that `qnn-llama pack --for app` made, and loads it onto the NPU. There is no CPU fallback.
  * On x86 it runs Qualcomm's emulator, and needs a pack made with --emulator.
  *
- *     kv_updater      "smart_mask" (the default, and the one that shares its cache with the NPU) or "shift_pointer"
- *     library_folder  Where ONNX Runtime and QNN are. By default beside this library. The first load decides.
- *     more_folders    Folders with the pack's other files, if a store delivers it in parts
- *     soc             The chip, such as "SM8650", for a device that doesn't name it
- *     verify          false skips the checksums, which read every file once. Sizes are checked either way.
+ *     kv_updater        "smart_mask" (the default, and the one that shares its cache with the NPU) or "shift_pointer"
+ *     library_folder    Where ONNX Runtime and QNN are. By default beside this library. ONNX Runtime and its plugin
+ *                       stay those of the first load that finds them.
+ *     skel_folder       Where QNN's libraries for the DSP are. By default in library_folder.
+ *     more_folders      Folders with the pack's other files, if a store delivers it in parts
+ *     soc               The chip, such as "SM8650", for a device that doesn't name it
+ *     verify            false skips the checksums, which read every file once. Sizes are checked either way.
+ *     power             QNN's performance mode during a reply: "burst" (the default), "sustained_high_performance",
+ *                       "high_performance", "balanced", "low_balanced", "high_power_saver", "power_saver",
+ *                       "low_power_saver" or "extreme_power_saver". It is lowered a second after the last call.
+ *     provider_options  Strings for ONNX Runtime's QNN plugin, such as {"rpc_control_latency": "0"}
  */
 qnn_llama_status qnn_llama_model_load(const char *pack, const char *options, qnn_llama_model **model);
 
+/* Loads a pack with those options, runs a stored text, and gives one page for a bug report, with none of your text.
+ * If the test fails the status is QNN_LLAMA_ENGINE, and `page` is given all the same. Close other models first. */
+qnn_llama_status qnn_llama_self_test(const char *pack, const char *options, char **page);
+
 /* A JSON object: name, soc, context, vocabulary, adapters, system, has_template, reads_images,
- * emulated, load_seconds. */
+ * emulated, shared_memory (false if every call copies the cache), load_seconds. */
 qnn_llama_status qnn_llama_model_info(const qnn_llama_model *model, char **info);
 
 /* The ids of plain text, as a JSON array. */

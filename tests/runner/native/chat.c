@@ -1,4 +1,5 @@
 /* Uses the C API as an app would: chat PACK SESSION_FILE. It prints a line of JSON for each result. */
+#define _POSIX_C_SOURCE 200112L
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -45,6 +46,12 @@ int main(int count, char **arguments) {
     EXPECT(qnn_llama_model_load("no such pack", NULL, &model) == QNN_LLAMA_PACK && !model);
     EXPECT(strstr(qnn_llama_last_error(), "no such pack"));
     EXPECT(qnn_llama_session_open(NULL, NULL, &session) == QNN_LLAMA_USAGE && !session);
+    EXPECT(qnn_llama_self_test("no such pack", NULL, &result) == QNN_LLAMA_ENGINE && strstr(result, "FAILED"));
+    qnn_llama_free(result);
+    EXPECT(!setenv("ADSP_LIBRARY_PATH", "/theirs", 1) && !setenv("DSP_LIBRARY_PATH", "/other", 1));
+    EXPECT(!qnn_llama_self_test(arguments[1], "{\"skel_folder\": \"/ours\"}", &result) && strstr(result, "PASSED"));
+    qnn_llama_free(result);
+    EXPECT(!strcmp(getenv("ADSP_LIBRARY_PATH"), "/ours;/theirs") && !strcmp(getenv("DSP_LIBRARY_PATH"), "/ours;/other"));
     EXPECT(!qnn_llama_model_load(arguments[1], NULL, &model));
     EXPECT(!qnn_llama_model_info(model, &result));
     print_and_free(result);

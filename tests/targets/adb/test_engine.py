@@ -277,3 +277,11 @@ def test_the_server_answers_through_it(phone, bundle):
         ) as client:
             assert client.post("/v1/completions", json=request).json()["choices"][0]["text"] == expected
             assert client.post("/v1/completions", json=request | {"prompt": "a" * 300}).status_code == 400
+
+
+def test_the_self_test_runs_over_adb(phone, bundle, capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["self-test", str(bundle), "--power", "balanced", "--provider-option", "rpc_control_latency=0"])
+    page = capsys.readouterr().out
+    assert ended.value.code == 0, page
+    assert 'power balanced, provider options ["rpc_control_latency"]' in page and page.count("4 of 4") == 2

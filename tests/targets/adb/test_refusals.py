@@ -129,7 +129,8 @@ def test_a_phone_gets_the_shared_binaries_and_one_releases_libraries(phone, bund
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("<E> Failed to map weights buffer to device! err: 1002", "--shards"),
+        ("<E> Failed to map weights buffer to device! err: 1002", "--cache-bits 8"),
+        ("Failed to create device. Error: QNN_DEVICE_ERROR_INVALID_CONFIG: x", "libQnnHtpV75Skel.so"),
         ("Failed to create device_handle for Backend ID 6, error=14001", "libQnnHtpV75Skel.so"),
         ("<E> Unable to load Remote symbols 1008", "different QAIRT releases"),
         ("Can't create context from binary. Error 5000.", "older than the compiler"),

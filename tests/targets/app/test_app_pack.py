@@ -16,7 +16,7 @@ from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.embedding import StoredEmbedding
 from qnn_llama.bundle.pack import Pack
 from qnn_llama.cli import main
-from qnn_llama.targets.app import npu, packing
+from qnn_llama.targets.app import backend, npu, packing
 from support import tiny
 from support.logits import some_ids
 
@@ -44,7 +44,7 @@ def copy(packed, tmp_path):
 
 @pytest.fixture
 def no_runtime(monkeypatch):
-    monkeypatch.setattr(npu, "_runtime", lambda: pytest.fail("it loaded ONNX Runtime"))
+    monkeypatch.setattr(backend, "load_plugin", lambda: pytest.fail("it loaded ONNX Runtime"))
 
 
 @pytest.mark.parametrize("updater", ["smart_mask", "shift_pointer"])

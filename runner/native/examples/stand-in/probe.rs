@@ -13,7 +13,7 @@ use qnn_llama::images::Pixels;
 use qnn_llama::text::chat::Chat;
 use qnn_llama::text::tokenizer::{Extras, Tokenizer};
 use qnn_llama::text::tool_calls::{parameters_of, split_calls};
-use qnn_llama::{LoadOptions, Result, error, npu};
+use qnn_llama::{Result, error, npu};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -48,11 +48,11 @@ struct Probed {
 
 static PROBED: LazyLock<Mutex<Probed>> = LazyLock::new(Mutex::default);
 
-pub fn loader(options: &LoadOptions) -> Loader {
+pub fn loader(options: npu::Options) -> Loader {
     let probed = PROBED.lock().unwrap();
     match probed.script.clone() {
         Some(script) => hash::loader(script, probed.counts.clone()),
-        None => npu::loader(options.library_folder.clone()),
+        None => npu::loader(options),
     }
 }
 

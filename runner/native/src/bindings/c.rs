@@ -163,6 +163,28 @@ pub unsafe extern "C" fn qnn_llama_free(text: *mut c_char) {
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_self_test(
+    pack: *const c_char,
+    options: *const c_char,
+    page: *mut *mut c_char,
+) -> c_int {
+    let mut passed = false;
+    let given = unsafe {
+        give(page, || {
+            let answer =
+                ask(Request::SelfTest { folders: vec![path(pack)?], options: options_json(options)? })?;
+            passed = answer["passed"] == true;
+            Ok(answer["page"].clone())
+        })
+    };
+    if passed || given != 0 {
+        given
+    } else {
+        status(|| Err(error!(Engine, "The self-test failed. Its page says why.")))
+    }
+}
+
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_model_load(
     pack: *const c_char,
     options: *const c_char,

@@ -16,4 +16,6 @@ mod packs;
 #[cfg(feature = "sessions")]
 pub mod requests;
 #[cfg(feature = "sessions")]
+mod self_test;
+#[cfg(feature = "sessions")]
 mod transfer;

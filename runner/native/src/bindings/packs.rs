@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use crate::files::pack::{Machine, Pack};
-use crate::{Result, ensure, error};
+use crate::{Error, Result, ensure, error};
 
 pub struct Found {
     pub folder: PathBuf,
@@ -44,17 +44,30 @@ pub fn find(folders: &[PathBuf], machine: Machine) -> Result<Found> {
         let opened = Pack::open(&folder, &more_folders, false);
         match opened.and_then(|pack| Ok((pack.chip_for(&machine)?.to_owned(), pack))) {
             Ok((soc, pack)) => fitting.push(Found { folder, more_folders: more_folders.clone(), soc, pack }),
-            Err(refusal) => refusals.push(refusal.message),
+            Err(refusal) => refusals.push(refusal),
         }
     }
     if let [first, second, ..] = &fitting[..] {
         let (first, second) = (first.folder.display(), second.folder.display());
         return Err(error!(Usage, "Both {first} and {second} suit this device. Give only one of them."));
     }
-    fitting.pop().ok_or_else(|| error!(Pack, "{}", refusals.join("\n")))
+    fitting.pop().ok_or_else(|| {
+        let message = Vec::from_iter(refusals.iter().map(|refusal| &*refusal.message)).join("\n");
+        Error { message, kind: refusals[0].kind }
+    })
 }
 
 impl Found {
+    /// With no name that its maker chose.
+    pub fn summary(&self) -> String {
+        let (manifest, soc) = (&self.pack.manifest, &self.soc);
+        let binaries = Vec::from_iter(manifest.binaries.iter().filter(|binary| binary.soc == *soc));
+        let graphs: usize = binaries.iter().map(|binary| binary.graphs.len()).sum();
+        let (hexagon, compiler, count) =
+            (manifest.chips[soc].hexagon, &manifest.qairt_version, binaries.len());
+        format!("for {soc} (Hexagon v{hexagon}) by QAIRT {compiler}: {graphs} graphs in {count} binaries")
+    }
+
     pub fn describe(&self) -> Result<Value> {
         let missing = self.pack.missing(&self.soc)?;
         let missing = Vec::from_iter(missing.iter().map(|(path, size)| json!({"path": path, "size": size})));

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::handles::{Handle, Handles};
-use super::{packs, transfer};
+use super::{packs, self_test, transfer};
 use crate::engines::backend::Loader;
 use crate::files::pack::Machine;
 use crate::files::state::{Message, State};
@@ -25,6 +25,7 @@ use crate::{Canceller, LoadOptions, Model, Options, Piece, Prompt, Result, error
 pub enum Request {
     FindPack { folders: Vec<PathBuf>, soc: Option<String> },
     Load { folders: Vec<PathBuf>, options: OptionsJson },
+    SelfTest { folders: Vec<PathBuf>, options: OptionsJson },
     Info(Handle),
     Tokenize { model: Handle, text: String },
     Logits { model: Handle, ids: Vec<u32>, adapter: Option<String> },
@@ -109,17 +110,16 @@ pub enum Event<'a> {
 pub type Listener<'a> = &'a dyn Fn(Event) -> Result<Vec<u8>>;
 
 /// The runtime of this process, on its real NPU.
-pub static RUNTIME: LazyLock<Runtime> =
-    LazyLock::new(|| Runtime::new(npu::this_machine, |options| npu::loader(options.library_folder.clone())));
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new(npu::this_machine, npu::loader));
 
 pub struct Runtime {
     handles: Handles,
     machine: fn() -> Machine,
-    loader: fn(&LoadOptions) -> Loader,
+    loader: fn(npu::Options) -> Loader,
 }
 
 impl Runtime {
-    pub fn new(machine: fn() -> Machine, loader: fn(&LoadOptions) -> Loader) -> Self {
+    pub fn new(machine: fn() -> Machine, loader: fn(npu::Options) -> Loader) -> Self {
         Self { handles: Handles::default(), machine, loader }
     }
 
@@ -143,6 +143,7 @@ impl Runtime {
                 return packs::find(&folders, self.machine(soc))?.describe();
             }
             Request::Load { folders, options } => return self.load(&folders, options.parse()?),
+            Request::SelfTest { folders, options } => return Ok(self.self_test(&folders, options.parse()?)),
             Request::Info(model) => return Ok(json!(handles.model(model)?.info())),
             Request::Tokenize { model, text } => {
                 check_length(text.len())?;
@@ -200,6 +201,11 @@ impl Runtime {
         Ok(json!({}))
     }
 
+    /// `passed`, and the `page`.
+    pub fn self_test(&self, folders: &[PathBuf], options: LoadOptions) -> Value {
+        self_test::run(folders, options, (self.machine)(), self.loader)
+    }
+
     fn machine(&self, soc: Option<String>) -> Machine {
         let machine = (self.machine)();
         Machine { soc: soc.or(machine.soc), ..machine }
@@ -208,7 +214,7 @@ impl Runtime {
     fn load(&self, folders: &[PathBuf], mut options: LoadOptions) -> Result<Value> {
         let found = packs::find(folders, self.machine(options.soc.clone()))?;
         options.more_folders.extend(found.more_folders);
-        let model = Model::load_on(&found.folder, &options, (self.machine)(), (self.loader)(&options))?;
+        let model = Model::load_on(&found.folder, &options, (self.machine)(), (self.loader)(options.npu()))?;
         Ok(json!({"info": model.info(), "handle": self.handles.add_model(model)}))
     }
 

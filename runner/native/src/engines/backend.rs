@@ -32,6 +32,21 @@ pub trait Backend: Send {
 
     /// None where the NPU can't read this process's memory in place.
     fn shared_memory(&self) -> Option<Arc<dyn SharedMemory>>;
+
+    fn facts(&self) -> Facts {
+        Facts::default()
+    }
+}
+
+/// What a back end can tell of itself, for the self-test.
+#[derive(Clone, Default)]
+pub struct Facts {
+    pub runtime_version: String,
+    pub qnn_version: Option<String>,
+    /// The NPU's memory that QNN expects the binaries to take.
+    pub counted_bytes: Option<u64>,
+    /// Why no memory is shared.
+    pub copies_because: Option<String>,
 }
 
 /// Called once at first, and again after a failure.

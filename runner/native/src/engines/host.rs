@@ -3,9 +3,10 @@
 //! It does on integer codes what runner/engines/host.py does on real numbers.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use super::backend::{Backend, Buffer, Failure, Loader, Region, SharedMemory};
+use super::backend::{Backend, Buffer, Facts, Failure, Loader, Region, SharedMemory};
 use super::cache::Cache;
 use super::lane::Lane;
 use super::logits::{Logits, OnRow};
@@ -13,7 +14,7 @@ use super::states::{State, States};
 use super::step::{CacheView, Step};
 use super::wiring::{Place, Route, Wiring};
 use crate::files::adapter::Adapter;
-use crate::files::description::{Binary, Description, Plan, Port, Role};
+use crate::files::description::{Binary, Description, Plan, Port, Role, Update};
 use crate::files::embedding::Embedding;
 use crate::files::encoding::Encoding;
 use crate::files::tensors::{Stamp, TensorFile, changed, stamp};
@@ -31,6 +32,8 @@ pub struct Engine {
     /// By checksum, so that sessions with one adapter share its memory.
     adapters: HashMap<String, Weak<Vec<Buffer>>>,
     shared: Option<Arc<dyn SharedMemory>>,
+    /// Whether that is some, for a thread that doesn't wait for the engine.
+    pub(super) shares_memory: Arc<AtomicBool>,
     /// None after a failure or a restart of the NPU, until the next call loads it again.
     pub(super) backend: Option<Box<dyn Backend>>,
     pub(super) loader: Loader,
@@ -53,6 +56,7 @@ impl Engine {
             tables,
             adapters: HashMap::new(),
             shared: None,
+            shares_memory: Arc::default(),
             backend: None,
             loader,
         })
@@ -66,10 +70,20 @@ impl Engine {
             if let Some((binary, _)) = binaries.find(|(binary, checked)| stamp_of(binary) != **checked) {
                 return Err(changed(&binary.file));
             }
-            self.shared = backend.shared_memory();
             self.backend = Some(backend);
         }
+        self.note_shared_memory();
         Ok(())
+    }
+
+    /// A call may have found that the NPU can't map it.
+    fn note_shared_memory(&mut self) {
+        self.shared = self.backend.as_ref().and_then(|backend| backend.shared_memory());
+        self.shares_memory.store(self.shared.is_some(), Relaxed);
+    }
+
+    pub fn facts(&self) -> Facts {
+        self.backend.as_ref().map(|backend| backend.facts()).unwrap_or_default()
     }
 
     pub fn plan(&self) -> &Plan {
@@ -151,6 +165,7 @@ impl Engine {
         }
         cache.states.rewind(view.length);
         let hidden = self.run_layers(route, cache, step)?;
+        self.check_states(route)?;
 
         let mut ddr_bytes = route.ddr_bytes;
         let widest = wiring.heads.last().expect("a head");
@@ -192,6 +207,24 @@ impl Engine {
             }
         }
         Ok(hidden)
+    }
+
+    /// Quantized logits can't show that a state went wrong, and it would spoil every later token.
+    fn check_states(&self, route: &Route) -> Result<()> {
+        let outputs = route.kept.iter().flatten().skip(self.plan().caches.len());
+        for (state, &index) in
+            self.plan().states.iter().zip(outputs).filter(|(state, _)| state.update == Update::Replace)
+        {
+            ensure!(
+                self.wiring.scratch[index]
+                    .encoding
+                    .is_finite(self.scratch[index].as_deref().expect("an output")),
+                Engine,
+                "The model's state {} has numbers that aren't finite. Check its bundle with `qnn-llama verify`.",
+                state.name
+            );
+        }
+        Ok(())
     }
 
     /// Only when the whole step has run: a later graph may read the same cache, and a state can't be undone.
@@ -261,7 +294,10 @@ impl Engine {
             self.load()?;
             // SAFETY: the wiring checked each region's size against its port, and no buffer is borrowed.
             match unsafe { self.backend.as_mut().expect("a loaded back end").run(chain, regions) } {
-                Ok(()) => return Ok(()),
+                Ok(()) => {
+                    self.note_shared_memory();
+                    return Ok(());
+                }
                 Err(failure) => {
                     self.backend = None;
                     match failure {

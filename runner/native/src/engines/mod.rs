@@ -12,6 +12,7 @@ pub mod shared;
 mod states;
 pub mod stats;
 pub mod step;
+pub mod trial;
 pub mod wiring;
 
 pub use host::Engine;

@@ -1,5 +1,6 @@
 //! An engine that several sessions take turns on: the model's own, or its draft model's.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::backend::Loader;
@@ -12,6 +13,7 @@ use crate::files::pack::{Machine, Pack};
 pub struct SharedEngine {
     pub plan: Plan,
     pub kv_updater: KvUpdater,
+    pub shares_memory: Arc<AtomicBool>,
     engine: Mutex<Engine>,
 }
 
@@ -20,7 +22,8 @@ impl SharedEngine {
     pub fn open(pack: &Pack, machine: &Machine, kv_updater: KvUpdater, loader: Loader) -> Result<Arc<Self>> {
         let engine = Engine::new(pack.description(machine)?, loader);
         let engine = engine.map_err(|cause| pack.contradiction(&cause.message))?;
-        Ok(Arc::new(Self { plan: engine.plan().clone(), kv_updater, engine: Mutex::new(engine) }))
+        let (plan, shares_memory) = (engine.plan().clone(), engine.shares_memory.clone());
+        Ok(Arc::new(Self { plan, kv_updater, shares_memory, engine: Mutex::new(engine) }))
     }
 
     /// A panic leaves only scratch buffers half written, which each call fills anew.

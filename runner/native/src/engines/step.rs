@@ -30,7 +30,7 @@ impl CacheView {
 }
 
 /// Mirrors runner/engines/policies.py.
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum KvUpdater {
     /// The view of the cache stays in place, and the mask opens over new entries.

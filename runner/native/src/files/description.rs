@@ -132,6 +132,9 @@ impl Stage {
 #[derive(Clone, Deserialize)]
 pub struct Binary {
     pub soc: String,
+    /// Of that chip: 75 for Hexagon v75.
+    #[serde(skip)]
+    pub hexagon: u32,
     pub stage: Stage,
     pub file: PathBuf,
     pub shared_weights: bool,

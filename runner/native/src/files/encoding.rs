@@ -73,6 +73,11 @@ impl Encoding {
         }
     }
 
+    pub fn is_finite(&self, codes: &[u8]) -> bool {
+        let sizes = codes.as_chunks().0.iter().map(|&pair| i16::from_le_bytes(pair) & 0x7FFF);
+        self.dtype != DataType::Float16 || sizes.fold(0, i16::max) < 0x7C00
+    }
+
     /// The largest value, or NaN if there is one. Integer codes aren't decoded for it.
     pub fn largest(&self, codes: &[u8]) -> f32 {
         let pairs = codes.as_chunks().0.iter().copied();

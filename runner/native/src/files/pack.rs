@@ -20,6 +20,7 @@ const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 const REMEDY: &str = "Copy the pack again, or make it again with `qnn-llama pack --for app`.";
 
 /// What the runtime runs on.
+#[derive(Clone)]
 pub struct Machine {
     /// An x86 machine has only Qualcomm's emulator.
     pub emulated: bool,
@@ -31,6 +32,10 @@ pub struct Machine {
 pub struct Manifest {
     pub name: String,
     pub fingerprint: String,
+    pub qairt_version: String,
+    /// For the self-test, which gives it its type. Null if the pack was made without one.
+    #[serde(default)]
+    pub expectation: Value,
     /// `Pack::parse` gives these two their types, which are the text module's.
     pub chat: Value,
     pub checks: Value,
@@ -38,7 +43,7 @@ pub struct Manifest {
     pub chips: BTreeMap<String, Chip>,
     pub draft: Option<Draft>,
     plan: Plan,
-    binaries: Vec<Binary>,
+    pub binaries: Vec<Binary>,
     embedding: Vec<PathBuf>,
     files: BTreeMap<PathBuf, FileRecord>,
 }
@@ -51,6 +56,7 @@ pub struct Draft {
 
 #[derive(Deserialize)]
 pub struct Chip {
+    pub hexagon: u32,
     /// A device has this chip if its part number starts with one of these.
     parts: Vec<String>,
 }
@@ -96,6 +102,11 @@ impl Pack {
             None => chips.iter().next().filter(|_| machine.emulated || chips.len() == 1),
         };
         found.map(|(name, _)| name.as_str()).ok_or_else(|| match &machine.soc {
+            Some(soc) if !is_qualcomms(soc) => error!(
+                Engine,
+                "This device has {soc}, which is no Snapdragon, and there is no CPU fallback. Offer the model only \
+                 on the chips of {pack}: {names}."
+            ),
             Some(soc) => error!(
                 Pack,
                 "{pack} is compiled for {names}, and this device has {soc}. Export with `--soc {soc}`, and pack \
@@ -118,7 +129,7 @@ impl Pack {
             self.folders[0].display()
         );
         for binary in &mut binaries {
-            binary.file = self.file(&binary.file)?;
+            (binary.file, binary.hexagon) = (self.file(&binary.file)?, manifest.chips[soc].hexagon);
             for wrapper in &mut binary.wrappers {
                 wrapper.file = self.file(&wrapper.file)?;
             }
@@ -208,6 +219,14 @@ impl Pack {
     pub fn contradiction(&self, cause: &str) -> Error {
         damaged(&self.folders[0], cause)
     }
+}
+
+/// Qualcomm's part numbers are a few letters and a number: SM8650, QCS6490, X1E80100. Exynos's are s5e9945.
+fn is_qualcomms(soc: &str) -> bool {
+    let upper = soc.to_uppercase();
+    let family = upper.split(char::is_numeric).next().unwrap_or_default();
+    ["SM", "SC", "SA", "SAR", "SDM", "SG", "SSG", "SW", "SXR", "QCM", "QCS", "QRB", "CQ", "X"]
+        .contains(&family)
 }
 
 /// The version comes first, since a later format may have other fields and another kind of checksum.

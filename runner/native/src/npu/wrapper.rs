@@ -1,10 +1,9 @@
 //! Finds and reads the ONNX model that packing wrote for a chain of graphs. See qnn_llama/targets/app/wrappers.py.
 
 use std::ffi::CString;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::library::c_string;
+use super::api::c_string;
 use crate::engines::wiring::Chain;
 use crate::files::description::{Binary, Port, Role};
 use crate::{Result, ensure, error};
@@ -64,7 +63,8 @@ impl Wrapper {
 /// Writes a binary's folder into the room before its name. The plugin takes only a relative path without "..".
 fn relocate(model: &mut [u8], file: &Path) -> Result<()> {
     let [folder, name] = [file.parent().map(Path::as_os_str), file.file_name()];
-    let (folder, name) = (folder.unwrap_or_default().as_bytes(), name.unwrap_or_default().as_bytes());
+    let (folder, name) =
+        (folder.unwrap_or_default().as_encoded_bytes(), name.unwrap_or_default().as_encoded_bytes());
     ensure!(folder.len() < FOLDER_ROOM, Pack, "the pack's folders lie too far apart");
     let path = [b".", &[b'/'; FOLDER_ROOM - 1][..], name].concat();
     let start = model.windows(path.len()).position(|bytes| bytes == path);

@@ -1,18 +1,20 @@
 //! A loaded pack.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use crate::engines::backend::Loader;
+use crate::engines::backend::{Facts, Loader};
 use crate::engines::sequence::CachedSequence;
 use crate::engines::shared::SharedEngine;
 use crate::engines::stats::Stats;
 use crate::engines::step::KvUpdater;
+use crate::engines::trial::{Expectation, Trial};
 use crate::files::adapter::Adapter;
 use crate::files::continuations::Continuations;
 use crate::files::pack::{Machine, Pack};
@@ -36,6 +38,12 @@ pub struct LoadOptions {
     pub soc: Option<String>,
     /// Where ONNX Runtime and QNN are. By default, beside this library.
     pub library_folder: Option<PathBuf>,
+    /// Where QNN's libraries for the DSP are. By default, with the others.
+    pub skel_folder: Option<PathBuf>,
+    /// QNN's performance mode during a reply.
+    pub power: String,
+    /// For ONNX Runtime's QNN plugin, in place of ours of the same names.
+    pub provider_options: BTreeMap<String, String>,
     /// Where to look for files that the pack's own folder lacks.
     pub more_folders: Vec<PathBuf>,
     /// Whether to compute every file's checksum. Sizes are checked either way.
@@ -48,8 +56,23 @@ impl Default for LoadOptions {
             kv_updater: KvUpdater::SmartMask,
             soc: None,
             library_folder: None,
+            skel_folder: None,
+            power: "burst".into(),
+            provider_options: BTreeMap::new(),
             more_folders: Vec::new(),
             verify: true,
+        }
+    }
+}
+
+impl LoadOptions {
+    pub fn npu(&self) -> npu::Options {
+        npu::Options {
+            library_folder: self.library_folder.clone(),
+            skel_folder: self.skel_folder.clone(),
+            power: self.power.clone(),
+            provider_options: self.provider_options.clone(),
+            verbose: false,
         }
     }
 }
@@ -65,6 +88,7 @@ pub struct ModelInfo {
     pub has_template: bool,
     pub reads_images: bool,
     pub emulated: bool,
+    pub shared_memory: bool,
     pub load_seconds: f64,
 }
 
@@ -92,7 +116,7 @@ pub(super) struct Loaded {
 
 impl Model {
     pub fn load(folder: &Path, options: &LoadOptions) -> Result<Self> {
-        Self::load_on(folder, options, npu::this_machine(), npu::loader(options.library_folder.clone()))
+        Self::load_on(folder, options, npu::this_machine(), npu::loader(options.npu()))
     }
 
     /// With any back end. Every file is checked before `loader` is called.
@@ -103,6 +127,7 @@ impl Model {
         loader: Loader,
     ) -> Result<Self> {
         let started = Instant::now();
+        options.npu().check()?;
         machine.soc = options.soc.clone().or(machine.soc);
         let pack = Pack::open(folder, &options.more_folders, options.verify)?;
         let loader = Arc::new(Mutex::new(loader));
@@ -179,6 +204,24 @@ impl Model {
         self.0.engine.lock().run_graph(stage, graph, inputs)
     }
 
+    /// Of the model's engine, and then of its draft model's.
+    pub fn facts(&self) -> Vec<Facts> {
+        let drafts = self.0.draft.iter().map(|(draft, _)| draft);
+        [&self.0.engine].into_iter().chain(drafts).map(|engine| engine.lock().facts()).collect()
+    }
+
+    /// Runs the pack's stored text, and then its draft model's. After a failure, `trials` has those that ended.
+    pub fn trials(&self, [own, drafts]: &mut [Vec<Trial>; 2]) -> Result<()> {
+        let run = |pack: &Pack, engine: &SharedEngine, trials| {
+            let stored: Option<Expectation> = pack.parse(&pack.manifest.expectation)?;
+            let lacking =
+                "The pack loads, but stores no text to try. Pack its bundle again, on x86-64 Linux.";
+            engine.lock().trials(&stored.ok_or_else(|| error!(Pack, "{lacking}"))?, engine.kv_updater, trials)
+        };
+        run(&self.0.pack, &self.0.engine, own)?;
+        self.0.draft.as_ref().map_or(Ok(()), |(draft, _)| run(&self.0.pack.draft()?, draft, drafts))
+    }
+
     pub fn info(&self) -> ModelInfo {
         let (model, manifest) = (&self.0, &self.0.pack.manifest);
         ModelInfo {
@@ -191,6 +234,7 @@ impl Model {
             has_template: model.tokenizer.has_template(),
             reads_images: model.engine.plan.images.is_some(),
             emulated: model.emulated,
+            shared_memory: model.engine.shares_memory.load(Relaxed),
             load_seconds: model.load_seconds,
         }
     }

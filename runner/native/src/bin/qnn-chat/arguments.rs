@@ -45,6 +45,9 @@ PACK is a folder that `qnn-llama pack --for app` made.
   --kv-updater smart_mask|shift_pointer
   --soc CHIP                The chip, for a device that doesn't name it
   --library-folder DIR      Where ONNX Runtime and QNN are, if not beside this program or in ../lib
+  --power MODE              QNN's performance mode during a reply, such as balanced. By default burst
+  --provider-option KEY=X   For ONNX Runtime's QNN plugin. May be repeated
+  --self-test               Print a page on how the pack fares on this device
   --no-verify               Skip the checksums of the pack's files
   --help, --version
 ";
@@ -64,6 +67,7 @@ pub struct Arguments {
     pub raw: bool,
     pub json: bool,
     pub chat: bool,
+    pub self_test: bool,
 }
 
 pub enum Command {
@@ -97,7 +101,15 @@ pub fn parse() -> Result<Command> {
             "json" => arguments.json = true,
             "chat" => arguments.chat = true,
             "session" => arguments.file = Some(text()?.into()),
-            "kv-updater" | "soc" | "library-folder" => load.extend([(name, text()?.into())]),
+            "self-test" => arguments.self_test = true,
+            "provider-option" => {
+                let pair = text()?;
+                let (key, value) = pair
+                    .split_once('=')
+                    .ok_or_else(|| mistake("--provider-option takes KEY=VALUE".into()))?;
+                load.entry("provider_options").or_insert(Value::Null)[key] = value.into();
+            }
+            "kv-updater" | "soc" | "library-folder" | "power" => load.extend([(name, text()?.into())]),
             "no-verify" => load.extend([(name, false.into())]),
             "system" | "overflow" | "adapter" => session.extend([(name, text()?.into())]),
             "template-arg" | "logit-bias" => {
@@ -136,6 +148,15 @@ pub fn parse() -> Result<Command> {
     );
     let loses_logprobs = options.logprobs.is_some() && !arguments.json;
     ensure!(!loses_logprobs, Usage, "Only --json prints logprobs. Add it, or leave out --logprobs.");
+    let for_replies = arguments.prompt.is_some()
+        || arguments.chat
+        || !reply.is_empty()
+        || arguments.session.adapter.is_some();
+    ensure!(
+        !(arguments.self_test && for_replies),
+        Usage,
+        "--self-test runs a stored text. Give it only options for loading."
+    );
     let ignores_prompt = arguments.chat && arguments.prompt.is_some();
     ensure!(!ignores_prompt, Usage, "--chat reads its messages. Leave out the prompt.");
     reply.shift_remove("template_args"); // they are the session's

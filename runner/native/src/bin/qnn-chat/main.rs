@@ -5,13 +5,15 @@ mod chat;
 mod images;
 mod inputs;
 
-use std::io::{self, IsTerminal};
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
 use chat::Chat;
 use inputs::read_text;
 use qnn_llama::bindings::agent;
+use qnn_llama::bindings::requests::RUNTIME;
 use qnn_llama::files::saved;
 use qnn_llama::session::{FinishReason, Overflow};
 use qnn_llama::text::messages::message;
@@ -21,6 +23,7 @@ fn main() -> ExitCode {
     // SAFETY: this restores the default, by which a closed pipe ends the program quietly.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     let outcome = arguments::parse().and_then(|command| match command {
+        Command::Run(arguments) if arguments.self_test => self_test(*arguments),
         Command::Run(arguments) => run(*arguments),
         Command::Print(text) => {
             print!("{text}");
@@ -31,6 +34,22 @@ fn main() -> ExitCode {
         chat::note(&format!("error: {error}"));
         ExitCode::FAILURE
     })
+}
+
+fn results() -> Result<File> {
+    agent::take_stdout().map_err(|cause| error!(Usage, "There is no standard output: {cause}."))
+}
+
+fn self_test(arguments: Arguments) -> Result<ExitCode> {
+    let mut output = results()?;
+    let answer = RUNTIME.self_test(&[arguments.pack], arguments.load);
+    let text = if arguments.json {
+        format!("{answer}\n")
+    } else {
+        answer["page"].as_str().unwrap_or_default().into()
+    };
+    let written = output.write_all(text.as_bytes()).is_ok();
+    Ok(if written && answer["passed"] == true { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn run(mut arguments: Arguments) -> Result<ExitCode> {
@@ -50,8 +69,7 @@ fn run(mut arguments: Arguments) -> Result<ExitCode> {
         arguments.session.overflow = Overflow::Slide;
     }
 
-    let output =
-        agent::take_stdout().map_err(|cause| error!(Usage, "There is no standard output: {cause}."))?;
+    let output = results()?;
     let mut session = Model::load(&arguments.pack, &arguments.load)?.session(arguments.session.clone())?;
     if let Some(file) = arguments.file.as_deref().filter(|file| file.exists()) {
         session.restore(file)?;

@@ -1,0 +1,126 @@
+//! The self-test: one page on how a pack fares on this device, for a bug report. It has no text of the user's.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use super::packs;
+use crate::engines::backend::{Facts, Loader};
+use crate::engines::trial::Trial;
+use crate::files::pack::Machine;
+use crate::{LoadOptions, Model, Result, ensure, npu};
+
+struct Page(String);
+
+impl Page {
+    fn add(&mut self, label: &str, value: impl Display) {
+        self.0 += &format!("{label:<14}{}\n", value.to_string().replace('\n', "\n              "));
+    }
+}
+
+/// A failure is part of the page.
+pub fn run(
+    folders: &[PathBuf],
+    mut options: LoadOptions,
+    machine: Machine,
+    loader: fn(npu::Options) -> Loader,
+) -> Value {
+    let mut page = Page(format!("qnn-llama {} self-test\n", env!("CARGO_PKG_VERSION")));
+    page.add("System", npu::system_name());
+    let emulator = machine.emulated.then_some("Qualcomm's emulator");
+    page.add("Chip", emulator.or(machine.soc.as_deref()).unwrap_or("not named"));
+    let outcome = fill(&mut page, folders, &mut options, machine, loader);
+    match &outcome {
+        Ok(()) => page.add("Result", "PASSED"),
+        Err(cause) => page.add("Result", format!("FAILED. {cause}")),
+    }
+    // A path may have the name of a person, an app or a model.
+    let libraries = [options.skel_folder, options.library_folder, Some(npu::own_library_folder())];
+    let packs = folders.iter().cloned().chain(options.more_folders).map(|folder| (folder, "PACK"));
+    let named = packs.chain(libraries.into_iter().flatten().map(|folder| (folder, "LIBRARIES")));
+    let both_forms =
+        named.flat_map(|(folder, name)| [(std::path::absolute(&folder).ok(), name), (Some(folder), name)]);
+    let mut names =
+        Vec::from_iter(both_forms.filter_map(|(folder, name)| Some((folder?.display().to_string(), name))));
+    names.sort_by_key(|(folder, _)| std::cmp::Reverse(folder.len()));
+    let hidden = names.iter().filter(|(folder, _)| folder.len() > 2).fold(page.0, |text, (folder, name)| {
+        let is_edge = |letter: Option<char>| !letter.is_some_and(char::is_alphanumeric);
+        let whole = |&(at, _): &(usize, &str)| {
+            is_edge(text[..at].chars().next_back()) && is_edge(text[at + folder.len()..].chars().next())
+        };
+        let places = Vec::from_iter(text.match_indices(folder.as_str()).filter(whole).map(|(at, _)| at));
+        places.iter().rev().fold(text.clone(), |mut text, &at| {
+            text.replace_range(at..at + folder.len(), name);
+            text
+        })
+    });
+    json!({"passed": outcome.is_ok(), "page": hidden})
+}
+
+fn fill(
+    page: &mut Page,
+    folders: &[PathBuf],
+    options: &mut LoadOptions,
+    machine: Machine,
+    loader: fn(npu::Options) -> Loader,
+) -> Result<()> {
+    let found =
+        packs::find(folders, Machine { soc: options.soc.clone().or(machine.soc.clone()), ..machine })?;
+    options.more_folders.extend([found.folder.clone()].into_iter().chain(found.more_folders.clone()));
+    page.add("Pack", found.summary());
+    let given = Vec::from_iter(options.provider_options.keys().map(String::as_str));
+    page.add(
+        "Options",
+        format!("{:?}, power {}, provider options {given:?}", options.kv_updater, options.power),
+    );
+    let load = |options: &LoadOptions, verbose| {
+        Model::load_on(
+            &found.folder,
+            options,
+            machine.clone(),
+            loader(npu::Options { verbose, ..options.npu() }),
+        )
+    };
+    // QNN tells these only in a verbose log, which would slow the calls. So the model is loaded twice.
+    let facts = load(options, true)?.facts();
+    let Facts { runtime_version, qnn_version, .. } = &facts[0];
+    page.add(
+        "Libraries",
+        format!("ONNX Runtime {runtime_version}, QNN {}", qnn_version.as_deref().unwrap_or("not told")),
+    );
+    let counted = facts.iter().map(|each| each.counted_bytes).sum::<Option<u64>>();
+    page.add(
+        "NPU memory",
+        counted.map_or("not told".into(), |bytes| format!("{:.0} MB by QNN's count", bytes as f64 / 1e6)),
+    );
+
+    options.verify = false;
+    let model = load(options, false)?;
+    page.add("Loading", format!("{:.2} s, without checksums", model.info().load_seconds));
+    let mut trials = [Vec::new(), Vec::new()];
+    let ran = model.trials(&mut trials);
+    let copies = model.facts().into_iter().find_map(|each| each.copies_because);
+    page.add(
+        "Shared memory",
+        copies.map_or("yes".into(), |reason| format!("no, each call copies its cache: {reason}")),
+    );
+    for (label, trials) in
+        ["Calls", "Draft's calls"].iter().zip(&trials).filter(|(_, trials)| !trials.is_empty())
+    {
+        let head = "width  context  first ms  fastest ms  expected tokens".into();
+        page.add(label, [head].into_iter().chain(trials.iter().map(row)).collect::<Vec<_>>().join("\n"));
+    }
+    ran?;
+    let remedy = "`qnn-llama verify BUNDLE --engine adb` names the graph at fault.";
+    ensure!(trials.iter().flatten().all(Trial::passed), Engine, "The NPU predicts other tokens. {remedy}");
+    Ok(())
+}
+
+fn row(trial: &Trial) -> String {
+    let Trial { width, context, seconds, tokens, misses } = trial;
+    let first = 1e3 * seconds.first().unwrap_or(&f64::NAN);
+    let fastest = 1e3 * seconds.iter().copied().fold(f64::NAN, f64::min);
+    let mark = if trial.passed() { "" } else { "  WRONG" };
+    format!("{width:5}{context:9}{first:10.1}{fastest:12.1}  {} of {tokens}{mark}", tokens - misses)
+}

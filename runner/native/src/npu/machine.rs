@@ -1,0 +1,65 @@
+//! What this code runs on, and where it lies.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use crate::files::pack::Machine;
+
+/// No Snapdragon is an x86.
+pub const EMULATED: bool = cfg!(target_arch = "x86_64");
+
+pub fn this_machine() -> Machine {
+    Machine { emulated: EMULATED, soc: Some(part_number()).filter(|name| !name.is_empty()) }
+}
+
+#[cfg(target_os = "android")]
+fn property(name: &std::ffi::CStr) -> String {
+    let mut value = [0u8; libc::PROP_VALUE_MAX as usize];
+    // SAFETY: the buffer has the size that Android asks for.
+    let length = unsafe { libc::__system_property_get(name.as_ptr(), value.as_mut_ptr().cast()) };
+    String::from_utf8_lossy(&value[..length.max(0) as usize]).into_owned()
+}
+
+#[cfg(target_os = "android")]
+fn part_number() -> String {
+    property(c"ro.soc.model")
+}
+
+/// Kernels give a part number such as QCS6490 here, or a code name, which says nothing about the NPU.
+#[cfg(not(target_os = "android"))]
+fn part_number() -> String {
+    let name = std::fs::read_to_string("/sys/devices/soc0/machine").unwrap_or_default();
+    if name.matches(char::is_numeric).count() >= 4 { name.trim().to_owned() } else { String::new() }
+}
+
+/// For a bug report.
+pub fn system_name() -> String {
+    #[cfg(target_os = "android")]
+    let system = {
+        let [release, maker, model] =
+            [c"ro.build.version.release", c"ro.product.manufacturer", c"ro.product.model"].map(property);
+        format!("Android {release} on {maker} {model}")
+    };
+    #[cfg(not(target_os = "android"))]
+    let system = env::consts::OS;
+    format!("{system}, {}", env::consts::ARCH)
+}
+
+/// The folder of the library or program that this code is in, or for a program in bin/, the lib/ beside it.
+pub fn own_library_folder() -> PathBuf {
+    let library = own_file().filter(|path| path.extension() == Some(env::consts::DLL_EXTENSION.as_ref()));
+    let file = library.or_else(|| env::current_exe().ok()).unwrap_or_default();
+    let folder = file.parent().unwrap_or(Path::new(""));
+    if folder.ends_with("bin") { folder.with_file_name("lib") } else { folder.to_owned() }
+}
+
+fn own_file() -> Option<PathBuf> {
+    use std::ffi::{CStr, OsStr};
+    use std::os::unix::ffi::OsStrExt;
+    // SAFETY: dladdr fills `info`, with a name that lives as long as this code is loaded.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        let found = libc::dladdr(own_file as *const _, &mut info) != 0 && !info.dli_fname.is_null();
+        found.then(|| PathBuf::from(OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes())))
+    }
+}
