@@ -137,7 +137,7 @@ class Native(Runner):
     @cached_property
     def model(self):
         pack, current = Pack(self._pack), (self.agent, self._loaded["handle"])
-        connection = SimpleNamespace(current=lambda: current, info=self._loaded["info"])
+        connection = SimpleNamespace(current=lambda: current, info=self._loaded["info"], close=lambda: None)
         return RemoteModel(pack, pack.adapters.checksums(), connection)
 
     def _generate(self, session, prompt, options, raw=False, cancel_after=None):

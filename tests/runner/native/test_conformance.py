@@ -279,3 +279,26 @@ def test_a_long_chain_of_references_and_a_huge_message_dont_end_the_process(both
     ]
     results = [result for _, result in packs("bytes").play(both, {"commands": commands}, "smart_mask")]
     assert [result.get("error") for result in results] == [None, "Usage", "ContextOverflow"]
+
+
+@pytest.mark.parametrize("runner", ["reference", "native"])
+def test_a_draft_model_catches_up_before_the_first_token_unless_cancelled(both, packs, tmp_path, runner):
+    runner, text = getattr(both, runner), "abcdefghij" * 10
+    runner.call("load", pack=packs("a draft model").folder / "pack", options={}, script={"favourites": [64]})
+    (first := runner.model.session()).complete(text, max_new_tokens=1)
+    first.save(tmp_path / "chat")
+
+    def stats(cancel_at_once):
+        (chat := runner.model.session()).restore(tmp_path / "chat")
+        stream = chat.stream_completion(text + "k", max_new_tokens=20)
+        if cancel_at_once:
+            chat.cancel()
+        for piece in stream:  # noqa: B007
+            chat.cancel()
+        return piece.reply.stats
+
+    # A saved session has only the model's cache, so the draft model has the whole text to read.
+    at_first_token = stats(cancel_at_once=False)
+    assert (at_first_token.generated_tokens, at_first_token.prefill_calls) == (1, 1)
+    assert at_first_token.draft_calls >= len(text) // SIZES["prefill"]
+    assert stats(cancel_at_once=True).draft_calls == 0

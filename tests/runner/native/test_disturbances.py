@@ -82,8 +82,9 @@ def test_a_stream_that_another_call_ended_says_so(load):
 
 
 @pytest.mark.parametrize("waits", [False, True])
-def test_closing_cancels_another_threads_reply(load, waits):
-    chat, started, closed = load().session(), threading.Event(), threading.Event()
+@pytest.mark.parametrize("owner", ["session", "model"])
+def test_closing_cancels_another_threads_reply(load, owner, waits):
+    chat, started, closed = (model := load()).session(), threading.Event(), threading.Event()
 
     def read():
         for piece in chat.stream("Hi", regex="a{120}", speculate=False):
@@ -95,9 +96,11 @@ def test_closing_cancels_another_threads_reply(load, waits):
 
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(read)
-        started.wait()
-        chat.close()
-        closed.set()
+        try:
+            assert started.wait(30)
+            (model if owner == "model" else chat).close()
+        finally:
+            closed.set()
         assert reply.result().finish_reason == "cancelled"
 
 
