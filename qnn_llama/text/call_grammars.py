@@ -177,15 +177,16 @@ def _xml(form: CallFormat, marks: _Marks) -> CallGrammar:
     keyed = r' "\n"? '.join(map(marks, after_key.rstrip().split("\n"))) + " first_break"
     arguments = replace(
         _raw(_PYTHON, marks.unescaped("", body, value_end.strip())),
-        other=f"$value {marks(value_end)}",
+        other="$value value_end",
         member=f"v$n: pad {marks(parameter)} V$n {keyed} $value\nV$n: $key",
         any_key=r"""/[^<>"'\n]+/""",
         comma='""',
         object="$members",
     )
     opening, closing = (marks(form.opening + "\n"), marks("\n" + form.closing)) if form.opening else ("", "")
-    rules = {"block": f"{opening} call {closing}", "first_break": newline} | _PYTHON_WORDS
-    loose = {"first_break": f"{newline}?"} | _PYTHON_LITERALS
+    rules = {"block": f"{opening} call {closing}", "first_break": newline, "value_end": marks(value_end)}
+    rules |= _PYTHON_WORDS
+    loose = {"first_break": f"{newline}?", "value_end": f"({marks(value_end)})?"} | _PYTHON_LITERALS
     opens = rf"{re.escape(function)}(?:$names)[^\w.-]"
     if form.opening:  # which models sometimes forget
         opens = rf"{re.escape(form.opening)}\s*{re.escape(function)}|{opens}"

@@ -9,9 +9,10 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from qnn_llama.text.exact_json import INTEGERS, MAX_DEPTH
+
 Item = TypeVar("Item")
 
-MAX_DEPTH = 100
 _DIGITS = "[0-9](?:_?[0-9])*"
 INTEGER = rf"[-+]?(?:0[xX](?:_?[0-9a-fA-F])+|0[oO](?:_?[0-7])+|0[bB](?:_?[01])+|{_DIGITS})"
 _EXPONENT = f"[eE][-+]?{_DIGITS}"
@@ -107,7 +108,7 @@ class _Parser:
                 raise ValueError("too large for JSON")
             return number
         digits = self.need(INTEGER)[0]
-        if not -(2**63) <= (whole := int(digits, 0 if re.search("[xXoObB]", digits) else 10)) < 2**64:
+        if (whole := int(digits, 0 if re.search("[xXoObB]", digits) else 10)) not in INTEGERS:
             raise ValueError("too large for the native runtime")
         return whole
 

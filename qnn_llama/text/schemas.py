@@ -1,11 +1,14 @@
 """Reads a tool's JSON schema: whether a value fits it, and which kinds of value it leaves open.
 
-No schema is refused. A keyword that is malformed or unknown says nothing, and `format` is only a hint.
+No schema is refused. A keyword that is malformed or unknown says nothing, and `format` is an annotation.
 """
 
 import operator
+import sys
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 import regex
 
@@ -14,7 +17,9 @@ Json = dict[str, Any]
 # A schema may come from a client, and references can make a short one take any time.
 MAX_STEPS = 200_000
 MAX_DEPTH = 100
+_MAX_SHARED = 16  # of the schemas that a variant keeps for one key
 _PATTERN_SECONDS = 1
+_PATTERN_PARTS = regex.compile(r"(?s)\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]|(\$)")
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 # Tools that were written by hand often have Python's names.
 _ALIASES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
@@ -61,8 +66,21 @@ class Schema:
     def argument(self, key: str) -> Json:
         """The schema of an argument."""
         objects = [each for each in self.variants(self.root) if each["type"] == "object"]
-        named = [each["properties"][key] for each in objects if key in mapped(each, "properties")]
+        named: list[Any] = [{"allOf": parts} for each in objects if (parts := _of_key(each, key))]
         return {"anyOf": named or [each.get("additionalProperties") for each in objects]}
+
+    @cached_property
+    def _named(self) -> Json:
+        """The parts that have an $id or an $anchor, by the reference to each."""
+        found: Json = {}
+        pending = [self.root]
+        while pending:
+            if isinstance(part := pending.pop(), dict):
+                for prefix, name in (("", part.get("$id")), ("#", part.get("$anchor"))):
+                    if isinstance(name, str):
+                        found[prefix + name] = part
+            pending += part.values() if isinstance(part, dict) else part if isinstance(part, list) else []
+        return found
 
     def _step(self, depth: int) -> bool:
         self._steps = self._steps - 1 if depth < MAX_DEPTH else 0
@@ -71,9 +89,11 @@ class Schema:
     def _parts(self, schema: Json) -> list[Any]:
         """The other schemas that all apply too."""
         reference, target = schema.get("$ref"), self.root
-        if not (isinstance(reference, str) and (reference + "/").startswith("#/")):
+        if not isinstance(reference, str):
             return listed(schema, "allOf")
-        for step in reference.split("/")[1:]:
+        if not (reference + "/").startswith("#/"):
+            return [self._named.get(reference), *listed(schema, "allOf")]
+        for step in unquote(reference).split("/")[1:]:
             children = {str(n): each for n, each in enumerate(target)} if isinstance(target, list) else target
             key = step.replace("~1", "/").replace("~0", "~")
             target = children.get(key) if isinstance(children, dict) else None
@@ -115,15 +135,31 @@ class Schema:
                 yield _counted(matching, {"minContains": 1} | schema, "Contains")
         elif isinstance(value, dict):
             yield _counted(len(value), schema, "Properties") and all(key in value for key in required(schema))
-            properties, patterns = mapped(schema, "properties"), mapped(schema, "patternProperties")
             for key, item in value.items():
-                parts = [part for pattern, part in patterns.items() if _matches(pattern, key)]
-                parts += [properties[key]] if key in properties else []
-                yield all(fits(part, item) for part in parts or [schema.get("additionalProperties")])
+                parts = _of_key(schema, key) or [schema.get("additionalProperties")]
+                yield all(fits(part, item) for part in parts)
+                yield fits(schema.get("unevaluatedProperties"), item) or self._covers(
+                    value, key, schema, depth
+                )
                 yield fits(schema.get("propertyNames"), key)
                 for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
                     needed = mapped(schema, keyword).get(key)
                     yield fits({"required": needed} if isinstance(needed, list) else needed)
+
+    def _covers(self, value: Json, key: str, schema: Json, depth: int) -> bool:
+        """Whether the schema, or a part of it that the object fits, leaves the key no longer unevaluated."""
+        if "additionalProperties" in schema or _of_key(schema, key):
+            return True
+        parts = [*self._parts(schema), *listed(schema, "anyOf"), *listed(schema, "oneOf")]
+        parts += [part for name, part in mapped(schema, "dependentSchemas").items() if name in value]
+        if "if" in schema:
+            parts += [schema["if"], schema.get("then" if self._fits(value, schema["if"], depth) else "else")]
+        return any(
+            isinstance(part, dict)
+            and self._fits(value, part, depth)
+            and ("unevaluatedProperties" in part or self._covers(value, key, part, depth + 1))
+            for part in parts
+        )
 
 
 def listed(schema: Json, keyword: str) -> list[Any]:
@@ -135,7 +171,8 @@ def mapped(schema: Json, keyword: str) -> Json:
 
 
 def count(schema: Json, keyword: str) -> int | None:
-    return found if type(found := schema.get(keyword)) is int and 0 <= found < 2**64 else None
+    found: Any = schema.get(keyword)  # what went through protobuf has only floats
+    return int(found) if _is(found, "integer") and 0 <= found < 2**64 else None
 
 
 def required(schema: Json) -> list[str]:
@@ -147,6 +184,13 @@ def items(schema: Json) -> tuple[list[Any], Any]:
     if isinstance(schema.get("items"), list):
         return schema["items"], schema.get("additionalItems")
     return listed(schema, "prefixItems"), schema.get("items")
+
+
+def _of_key(schema: Json, key: str) -> list[Any]:
+    """The schemas that an object's schema has for a key, by a pattern or by name."""
+    properties, patterns = mapped(schema, "properties"), mapped(schema, "patternProperties")
+    matched = [part for pattern, part in patterns.items() if _matches(pattern, key)]
+    return [*matched, properties[key]] if key in properties else matched
 
 
 def _types(schema: Json) -> list[str]:
@@ -177,9 +221,10 @@ def _both(one: Json, other: Json) -> Json | None:
     if len(types) > 1 and types != {"integer", "number"}:
         return None
     ours, theirs = mapped(one, "properties"), mapped(other, "properties")
-    both: Json = one | other | {"type": min(types), "required": required(one) + required(other)}
-    if ours and theirs:
-        shared = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
+    needed = list(dict.fromkeys(required(one) + required(other)))
+    both: Json = one | other | {"type": min(types), "required": needed}
+    if ours:
+        shared = {key: _all_of(ours[key], theirs[key]) for key in ours if key in theirs}
         both["properties"] = ours | theirs | shared
     if not (enums := list(filter(None, (listed(one, "enum"), listed(other, "enum"))))):
         return both
@@ -187,6 +232,14 @@ def _both(one: Json, other: Json) -> Json | None:
         each for each in enums[0] if _is(each, both["type"]) and (not enums[1:] or _among(each, enums[1]))
     ]
     return both | {"enum": kept} if kept else None
+
+
+def _all_of(*schemas: Any) -> Json:
+    """Flat and short, or it would grow with each part of a long allOf."""
+    parts: list[Any] = []
+    for each in schemas:
+        parts += listed(each, "allOf") if isinstance(each, dict) and each.keys() == {"allOf"} else [each]
+    return {"allOf": parts[:_MAX_SHARED]}
 
 
 def _counted(found: int, schema: Json, what: str) -> bool:
@@ -204,16 +257,19 @@ def _number_fits(value: float, schema: Json) -> bool:
     step: Any = schema.get("multipleOf")
     if not (_is(step, "number") and step > 0):
         return True
-    if isinstance(value, int) and isinstance(step, int):
-        return value % step == 0
-    return bool(abs(value / step - round(value / step)) < 1e-6)  # 0.3 / 0.1 isn't quite 3
+    if _is(value, "integer") and _is(step, "integer"):
+        return int(value) % int(step) == 0
+    times = value / step  # 0.3 / 0.1 isn't quite 3
+    return bool(abs(times - round(times)) <= 4 * sys.float_info.epsilon * abs(times))
 
 
 def _matches(pattern: Any, text: str) -> bool | None:
     """None for what isn't a pattern."""
     try:
+        if "(?m" not in pattern:  # Python's $ also matches before a last line break
+            pattern = _PATTERN_PARTS.sub(lambda part: r"\Z" if part[1] else part[0], pattern)
         return bool(regex.search(pattern, text, timeout=_PATTERN_SECONDS))
     except TimeoutError:
         return False
-    except (regex.error, TypeError):
+    except (regex.error, TypeError, RecursionError):
         return None

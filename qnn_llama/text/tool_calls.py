@@ -24,6 +24,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qnn_llama.text import python_calls
+from qnn_llama.text.exact_json import first_value, whole_value
 from qnn_llama.text.schemas import Schema, listed
 from qnn_llama.text.spec import CallFormat
 
@@ -87,8 +88,6 @@ def read_calls(text: str, schemas: Json, form: CallFormat) -> Iterator[Call]:
         for reader in (own, _json) if own and start["own"] is not None else (_json,):
             with suppress(*_NO_CALL):
                 found, end = reader(text, start.end(), form, schemas)
-                # Python's JSON includes NaN, and halves of surrogate pairs.
-                json.dumps(found, allow_nan=False, ensure_ascii=False).encode()
                 if found and all(fits(*call) for call in found):
                     closing = form.closing and re.compile(rf"\s*{re.escape(form.closing)}").match(text, end)
                     position = (closing or _match(_AFTER_CALL, text, end)).end()
@@ -123,16 +122,16 @@ def _match(pattern: str | re.Pattern[str], text: str, position: int) -> re.Match
 
 
 def _json(text: str, position: int, form: CallFormat, schemas: Json) -> Found:
-    value, end = json.JSONDecoder().raw_decode(text, position)
+    value, end = first_value(text, position)
     listed = value if isinstance(value, list) else [value]
     items = [item if isinstance(item, dict) else {} for item in listed]
     pairs = [(item.get("name"), item.get("arguments", item.get("parameters"))) for item in items]
-    return [(name, json.loads(given) if isinstance(given, str) else given) for name, given in pairs], end
+    return [(name, whole_value(given) if isinstance(given, str) else given) for name, given in pairs], end
 
 
 def _named(text: str, position: int, form: CallFormat, schemas: Json) -> Found:
     head = _match(rf"([\w.-]+)(?:\[CALL_ID\]\w+)?{re.escape(form.closing)}\s*", text, position)
-    arguments, end = json.JSONDecoder().raw_decode(text, head.end())
+    arguments, end = first_value(text, head.end())
     return [(head[1], arguments)], end
 
 
@@ -166,9 +165,9 @@ def _xml(text: str, position: int, form: CallFormat, schemas: Json) -> Found:
 def _typed(text: str, key: str, tool: Schema) -> Any:
     """XML has no quotes, so only the tool's schema tells the text 12 from the number."""
     schema, readings = tool.argument(key), list[Any]()
-    for read, source in ((_finite_json, text), (python_calls.literal, text), (_finite_json, text.lower())):
+    for read in (whole_value, python_calls.literal, _word):
         with suppress(*_NO_CALL):
-            readings.append(read(source))
+            readings.append(read(text))
     # Where both fit, the text stays if the other would lose something, as 1.10 and 007 would, or if an enum has it.
     written = text.strip()
     is_exact = readings and (isinstance(readings[0], list | dict) or written in _spellings(readings[0]))
@@ -182,9 +181,9 @@ def _spellings(value: Any) -> tuple[str, ...]:
     return () if isinstance(value, str) else (_dump(value), str(value))
 
 
-def _finite_json(text: str) -> Any:
-    json.dumps(value := json.loads(text), allow_nan=False)
-    return value
+def _word(text: str) -> Any:
+    """Such as TRUE. Anything longer may hold strings, whose case must stay."""
+    return whole_value(_match(r"\s*[A-Za-z]+\s*\Z", text, 0)[0].lower())
 
 
 def _braces(text: str, position: int, form: CallFormat, schemas: Json) -> Found:

@@ -15,7 +15,7 @@ from qnn_llama.runner.sampling.hold import Hold
 from qnn_llama.runner.sampling.options import Options
 from qnn_llama.text.spec import CallGrammar
 from qnn_llama.text.tokenizer import Tokenizer
-from qnn_llama.text.tool_calls import Json, read_calls
+from qnn_llama.text.tool_calls import Json, split_calls
 
 MAX_OPENING_TOKENS = 128  # a tool's name may be part of what opens a call
 
@@ -69,12 +69,25 @@ class Calls:
     def end(self) -> None:
         self._tokens = []
 
-    @property
-    def is_readable(self) -> bool:
-        """Whether the open call could end here, with a slip that the grammar lacks, such as a missing tag."""
-        conventions = self._tokenizer.conventions
-        text = self._tokenizer.decode(self._tokens, conventions.call_marks)
-        return any(read_calls(text, self._schemas, conventions.calls))
+    def may_stop(self, is_whole: bool) -> bool:
+        """Whether the reply could end here, with a slip that the grammar lacks, such as a missing tag."""
+        content, calls = self._split(self._text(self._tokens))
+        return bool(calls) and not (is_whole and content)
+
+    def is_closed_by(self, token: int) -> bool:
+        """Whether the token is part of the last tag of a call in XML that fits, though it lacks another tag."""
+        text, tags = self._text([*self._tokens, token]), self._tokenizer.conventions.calls.tags
+        end = tags[-1].strip() if tags else ""
+        rests = [end[size:] for size in range(1, len(end) + 1) if text.rstrip().endswith(end[:size])]
+        if not rests or self.may_stop(is_whole=False):
+            return False
+        return bool(self._split(text.rstrip() + rests[-1])[1])
+
+    def _text(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, self._tokenizer.conventions.call_marks)
+
+    def _split(self, text: str) -> tuple[str, list[Json]]:
+        return split_calls(text, self._schemas, self._tokenizer.conventions.calls)
 
     def _grammar(self, form: CallGrammar, *, loose: bool, other_keys: bool = False) -> Grammar:
         rules = CallRules(form, other_keys, self._compiles).of(self._schemas)

@@ -23,7 +23,7 @@ class Constraint(Link):
     ) -> None:
         self.finished = False  # the answer's grammar allows nothing more
         self._tokenizer, self._hold, self._budget = tokenizer, hold, budget
-        self._calls = None if hold else calls
+        self._calls, self._is_whole = calls, hold is not None
         self._splitter = None
         if (hold or calls or budget is not None) and phase != "answer":
             self._form = tokenizer.conventions.reasoning
@@ -57,8 +57,8 @@ class Constraint(Link):
         elif hold and not self._reasoning:
             with self._freeing_a_call():
                 hold.advance(token)
-                self._splitter, self.finished = None, hold.finished and not self._calls
-                if self._calls and hold.grammars[0].is_complete:
+                self._splitter, self.finished = None, hold.finished and self._is_whole
+                if self._calls and not self._is_whole and hold.grammars[0].is_complete:
                     self._free(self._calls)
                 elif self._calls:
                     self._calls.follow(token)
@@ -72,10 +72,16 @@ class Constraint(Link):
         allowed, best = hold.allowed(len(scores)), int(scores.argmax())
         if self._may_open and self._form.opening_ids[0] < len(scores):
             allowed[self._form.opening_ids[0]] = True
-        if best in self._tokenizer.stop_ids and self._calls:
-            allowed[best] |= self._calls.is_readable
-        allowed[best] |= any(spare.allows(best) for spare in hold.spares)
+        allowed[best] = allowed[best] or any(spare.allows(best) for spare in hold.spares) or self._slips(best)
         scores[~allowed] = -np.inf
+
+    def _slips(self, token: int) -> bool:
+        """Whether a token that no grammar allows still ends a call that fits. Taking it frees the call."""
+        if not self._calls:
+            return False
+        if token in self._tokenizer.stop_ids:
+            return self._calls.may_stop(self._is_whole)
+        return not self._is_whole and self._calls.is_closed_by(token)
 
     @contextmanager
     def _freeing_a_call(self) -> Iterator[None]:
@@ -83,7 +89,7 @@ class Constraint(Link):
         try:
             yield
         except UsageError:
-            if not self._calls:
+            if self._is_whole or not self._calls:
                 raise
             self._free(self._calls)
 

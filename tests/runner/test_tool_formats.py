@@ -179,6 +179,23 @@ def test_a_slip_is_still_a_call(checkpoint, text):
     assert (reply.content, arguments_of(reply)) == ("", [{"a": "x"}])
 
 
+@pytest.mark.parametrize(
+    ("values", "choice"),
+    [
+        ("<parameter=a>\nx\n<parameter=b>\n2\n</parameter>\n", "auto"),
+        ("<parameter=a>\nx\n</parameter>\n<parameter=b>\n2\n", "auto"),
+        ("<parameter=b>\n2\n<parameter=a>\nx\n</parameter>\n", "required"),
+        ("<parameter=b>\n2\n</parameter>\n<parameter=a>\nx\n", "required"),
+    ],
+)
+def test_a_held_call_may_lack_the_end_of_a_value(checkpoint, values, choice):
+    model = model_with(checkpoint, *WRITERS["qwen3.5"])
+    say(model, text := f"<tool_call>\n<function=f>\n{values}</function>\n</tool_call>")
+    schema = {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}, "required": ["a", "b"]}
+    reply = model.session().chat("Hi", tools=[tool(schema)], tool_choice=choice)
+    assert (reply.text, reply.content, arguments_of(reply)) == (text, "", [{"a": "x", "b": 2}])
+
+
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_reasoning_isnt_held(checkpoint, choice):
     model = model_with(checkpoint, "<tool_call>" + MAY_THINK, plain=["<think>", "</think>"])

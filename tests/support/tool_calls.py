@@ -148,7 +148,8 @@ BOUNDED = {
     "required": ["priority", "id", "n", "code", "at"],
 }
 
-_DEFINITIONS = {"level": {"type": "string", "enum": ["1", "2"]}}
+_DEFINITIONS = {"level": {"type": "string", "enum": ["1", "2"]}, "Of<é>": {"type": "integer"}}
+_DEFINITIONS |= {"a": {"$anchor": "flag", "type": "boolean"}, "b": {"$id": "Nothing", "type": "null"}}
 _TEXT, _NULL = {"type": "string"}, {"type": "null"}
 # An argument's schema, its text between XML's tags, and its value.
 TYPED = [
@@ -169,7 +170,29 @@ TYPED = [
     ({"type": "boolean"}, "TRUE", True),
     ({"type": "int"}, " 007 ", 7),
     (_TEXT, "a </function> <parameter=b>", "a </function> <parameter=b>"),
+    ({}, '["Oslo", TRUE]', '["Oslo", TRUE]'),
+    ({}, r'["\ud83d"]', r'["\ud83d"]'),
+    ({"type": ["string", "integer"]}, str(2**64), str(2**64)),
+    ({"type": "integer"}, "-0", 0),
+    # To JSON Schema's patterns, $ is the very end.
+    ({"type": "string", "pattern": "^[$a]+$"}, "a$\n", "a$"),
 ]
+_CLOSED = {
+    "oneOf": [{"properties": {"b": {"const": 1}}}, {"required": ["c"]}],
+    "unevaluatedProperties": False,
+}
+# An argument's schema, and values on both sides of it.
+EDGES = {
+    "a name with brackets": ({"$ref": "#/$defs/Of%3C%C3%A9%3E"}, [1, "a"]),
+    "an anchor": ({"$ref": "#flag"}, [True, 1]),
+    "an id": ({"$ref": "Nothing"}, [None, 1]),
+    "a count as a float": ({"maxItems": 1.0}, [[1], [1, 2]]),
+    "nearly a multiple": ({"multipleOf": 1}, [2.0, 1e-7, 1.0000001]),
+    "a float as a bound": ({"maximum": 2.0**53}, [2**53, 2**53 + 1]),
+    "unevaluated keys": (_CLOSED, [{"b": 1}, {"b": 1, "d": 1}, {"b": 2, "c": 1}]),
+    "a bracket in a class": ({"pattern": "^[a[]+$"}, ["[a", "b"]),
+    "escaped angles": ({"pattern": r"^\<a\>$"}, ["<a>", "a"]),
+}
 _AS_PYTHON = [
     *(
         "1_000",

@@ -20,7 +20,7 @@ from support.native import unavailable
 from support.templates import LISTS_TOOLS
 from support.tiny import byte_tokenizer
 from support.tokenizers import ours, sentencepiece_style
-from support.tool_calls import LITERALS, NOT_LITERALS, TYPED, WRITERS, taking, tool
+from support.tool_calls import EDGES, LITERALS, NOT_LITERALS, TYPED, WRITERS, taking, tool
 
 CASES = yaml.safe_load(Path(__file__).with_name("texts.yaml").read_text("utf-8"))
 
@@ -151,11 +151,31 @@ def use_family(both, family, folder):
     use(both, ours(byte_tokenizer(WRITERS[family][0])).spec, folder)
 
 
-def test_a_value_in_xml_gets_its_schemas_type(both, tmp_path):
+def in_xml(text):
+    return f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+
+
+def in_json(*values):
+    return " ".join(json.dumps({"name": "f", "arguments": {"a": value}}) for value in values)
+
+
+@pytest.mark.parametrize(("schema", "text", "value"), TYPED)
+def test_a_value_in_xml_gets_its_schemas_type(both, tmp_path, schema, text, value):
     use_family(both, "qwen3.5", tmp_path)
-    for schema, text, value in TYPED:
-        call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
-        assert repr(arguments_in(both, call, [taking(schema)])) == repr([{"a": value}])
+    assert repr(arguments_in(both, in_xml(text), [taking(schema)])) == repr([{"a": value}])
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"patternProperties": {"^a": {"type": "string"}}},
+        {"properties": {"a": {"type": "string"}}, "allOf": [{"properties": {}}]},
+    ],
+    ids=["a pattern", "an empty part"],
+)
+def test_an_arguments_type_is_found_wherever_it_is_given(both, tmp_path, parameters):
+    use_family(both, "qwen3.5", tmp_path)
+    assert arguments_in(both, in_xml("12"), [tool(parameters)]) == [{"a": "12"}]
 
 
 def test_xmls_slips(both, tmp_path):
@@ -193,7 +213,7 @@ def keywords(schemas):
         "uniqueItems": st.just(True),
         "required": st.lists(KEYS, unique=True),
         "$ref": st.just("#/$defs/level"),
-        "not if then else items contains additionalProperties propertyNames": schemas,
+        "not if then else items contains additionalProperties unevaluatedProperties propertyNames": schemas,
         "allOf anyOf oneOf prefixItems": some,
         "properties patternProperties dependentSchemas": named,
     }
@@ -211,9 +231,32 @@ def test_a_call_is_returned_just_if_jsonschema_finds_it_valid(both, tmp_path):
     )
     def check(schema, values):
         validator = jsonschema.Draft202012Validator(taking(schema)["function"]["parameters"])
-        text = " ".join(json.dumps({"name": "f", "arguments": {"a": value}}) for value in values)
-        assert arguments_in(both, text, [taking(schema)]) == [
-            {"a": v} for v in values if validator.is_valid({"a": v})
-        ]
+        valid = [{"a": value} for value in values if validator.is_valid({"a": value})]
+        assert arguments_in(both, in_json(*values), [taking(schema)]) == valid
 
     check()
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_rarer_schemas_are_read_as_jsonschema_reads_them(both, tmp_path, name):
+    use_family(both, "llama 3", tmp_path)
+    schema, values = EDGES[name]
+    validator = jsonschema.Draft202012Validator(taking(schema)["function"]["parameters"])
+    valid = [{"a": value} for value in values if validator.is_valid({"a": value})]
+    assert 0 < len(valid) < len(values)
+    assert arguments_in(both, in_json(*values), [taking(schema)]) == valid
+
+
+@pytest.mark.parametrize(
+    ("schema", "fitting", "others"),
+    [
+        ({"pattern": r"^[\w-.]+$"}, ["a-b.c"], ["a b"]),  # as JavaScript reads it
+        ({"multipleOf": 0.01}, [0.07, 19.99, 1234567890.12, 98765432109.87], [0.075]),
+        ({}, [2**64 - 1, -(2**63), str(2**64), 1e30], [2**64, [-(2**63) - 1]]),
+        ({}, [json.loads("[" * 90 + "]" * 90)], [json.loads("[" * 150 + "]" * 150)]),
+    ],
+    ids=["a hyphen in a class", "cents", "wide integers", "depth"],
+)
+def test_both_runners_draw_the_line_at_the_same_values(both, tmp_path, schema, fitting, others):
+    use_family(both, "llama 3", tmp_path)
+    assert arguments_in(both, in_json(*fitting, *others), [taking(schema)]) == [{"a": v} for v in fitting]

@@ -16,6 +16,7 @@ use crate::files::pack::Machine;
 use crate::files::state::{Message, State};
 use crate::images::Pixels;
 use crate::sampling::options::parse_options;
+use crate::text::exact_json::{check_integers, check_members};
 use crate::text::messages::check_length;
 use crate::{Canceller, LoadOptions, Model, Options, Piece, Prompt, Result, error, npu};
 
@@ -61,6 +62,9 @@ fn rgba() -> usize {
 
 impl Request {
     pub fn parse(json: &[u8]) -> Result<Self> {
+        // Options are checked as they are parsed.
+        let check = |name: &str, value: &str| if name == "options" { Ok(()) } else { check_integers(value) };
+        check_members(str::from_utf8(json).unwrap_or_default(), |_, fields| check_members(fields, check))?;
         serde_json::from_slice(json)
             .map_err(|cause| error!(Usage, "The arguments can't be read: {cause}. Correct them."))
     }

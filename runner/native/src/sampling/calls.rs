@@ -10,6 +10,7 @@ use super::grammar::{Grammar, Grammars};
 use super::hold::Hold;
 use super::options::Options;
 use crate::text::chat::CallGrammar;
+use crate::text::rstrip;
 use crate::text::tokenizer::Tokenizer;
 use crate::text::tool_calls::split_calls;
 use crate::{Result, error};
@@ -95,11 +96,31 @@ impl<'a> Calls<'a> {
         self.tokens.clear();
     }
 
-    /// Whether the open call could end here, with a slip that the grammar lacks, such as a missing tag.
-    pub fn is_readable(&self) -> Result<bool> {
-        let conventions = &self.tokenizer.chat.conventions;
-        let text = self.tokenizer.decode(&self.tokens, &conventions.call_marks)?;
-        Ok(!split_calls(&text, &self.schemas, &conventions.calls)?.1.is_empty())
+    /// Whether the reply could end here, with a slip that the grammar lacks, such as a missing tag.
+    pub fn may_stop(&self, is_whole: bool) -> Result<bool> {
+        let (content, calls) = self.split(&self.text(&self.tokens)?)?;
+        Ok(!calls.is_empty() && (!is_whole || content.is_empty()))
+    }
+
+    /// Whether the token is part of the last tag of a call in XML that fits, though it lacks another tag.
+    pub fn is_closed_by(&self, token: u32) -> Result<bool> {
+        let Some(end) = self.tokenizer.chat.conventions.calls.tags.last().map(|tag| tag.trim()) else {
+            return Ok(false);
+        };
+        let text = self.text(&[&self.tokens[..], &[token]].concat())?;
+        let mut halves = (1..=end.len()).rev().filter_map(|size| end.split_at_checked(size));
+        let Some((_, rest)) = halves.find(|(start, _)| rstrip(&text).ends_with(start)) else {
+            return Ok(false);
+        };
+        Ok(!self.may_stop(false)? && !self.split(&(rstrip(&text).to_owned() + rest))?.1.is_empty())
+    }
+
+    fn text(&self, tokens: &[u32]) -> Result<String> {
+        self.tokenizer.decode(tokens, &self.tokenizer.chat.conventions.call_marks)
+    }
+
+    fn split(&self, text: &str) -> Result<(String, Vec<Value>)> {
+        split_calls(text, &self.schemas, &self.tokenizer.chat.conventions.calls)
     }
 
     fn grammar(&self, form: &CallGrammar, loose: bool, other_keys: bool) -> Result<Grammar<'a>> {

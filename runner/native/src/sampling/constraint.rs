@@ -17,6 +17,7 @@ pub struct Constraint<'a> {
     form: &'a ReasoningFormat,
     hold: Option<Hold<'a>>,
     calls: Option<Calls<'a>>,
+    is_whole: bool,
     splitter: Option<Splitter<'a>>,
     budget: Option<usize>,
     /// Tokens inside the block of reasoning.
@@ -34,7 +35,7 @@ impl<'a> Constraint<'a> {
         phase: Phase,
     ) -> Self {
         let form = &tokenizer.chat.conventions.reasoning;
-        let calls = calls.filter(|_| hold.is_none());
+        let is_whole = hold.is_some();
         let splits = (hold.is_some() || calls.is_some() || budget.is_some()) && phase != Phase::Answer;
         let splitter = splits.then(|| Splitter::new(form, phase, true));
         let mut link = Self {
@@ -43,6 +44,7 @@ impl<'a> Constraint<'a> {
             form,
             hold,
             calls,
+            is_whole,
             splitter,
             budget,
             reasoned: 0,
@@ -69,9 +71,18 @@ impl<'a> Constraint<'a> {
 
     /// At its end, or beyond llguidance's limits: it is checked anyway. None if the whole answer is held.
     fn free_call(&mut self) -> Option<()> {
-        self.calls.as_mut()?.end();
+        self.calls.as_mut().filter(|_| !self.is_whole)?.end();
         self.hold = None;
         Some(())
+    }
+
+    /// Whether a token that no grammar allows still ends a call that fits. Taking it frees the call.
+    fn slips(&self, token: u32) -> Result<bool> {
+        match &self.calls {
+            Some(calls) if self.tokenizer.chat.stop_ids.contains(&token) => calls.may_stop(self.is_whole),
+            Some(calls) if !self.is_whole => calls.is_closed_by(token),
+            _ => Ok(false),
+        }
     }
 
     fn force_closing_if_due(&mut self) {
@@ -101,9 +112,10 @@ impl Link for Constraint<'_> {
                     Ok(allowed) => forbid(scores, &allowed),
                     Err(cause) => return self.free_call().ok_or(cause),
                 }
-                let ending = self.calls.as_ref().filter(|_| self.tokenizer.chat.stop_ids.contains(&token));
-                let may_end = ending.map_or(Ok(false), Calls::is_readable)?;
-                if may_end || hold.spares.iter_mut().any(|spare| spare.allows(token)) {
+                let is_forbidden = scores[best] != score;
+                if is_forbidden
+                    && (hold.spares.iter_mut().any(|spare| spare.allows(token)) || self.slips(token)?)
+                {
                     scores[best] = score;
                 }
             }
@@ -126,7 +138,7 @@ impl Link for Constraint<'_> {
                 if let Err(cause) = hold.advance(token) {
                     return self.free_call().ok_or(cause);
                 }
-                (self.splitter, self.finished) = (None, hold.finished() && self.calls.is_none());
+                (self.splitter, self.finished) = (None, hold.finished() && self.is_whole);
                 if let Some(calls) = &mut self.calls {
                     calls.follow(token);
                     if hold.grammars[0].is_complete() {

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use super::distribution::Sampling;
 use crate::text::chat::Generation;
+use crate::text::exact_json::{check_integers, check_members};
 use crate::text::messages::{check_tools, function};
 use crate::text::tokenizer::check_template_args;
 use crate::text::tool_calls::parameters_of;
@@ -158,6 +159,10 @@ impl Options {
 pub fn parse_options<T: DeserializeOwned>(json: &str) -> Result<T> {
     let mut given: Map<String, Value> = serde_json::from_str(json)
         .map_err(|cause| error!(Usage, "The options aren't a JSON object: {cause}. Correct them."))?;
+    // A json_schema has its own rule, under which a bound that far out moves in.
+    check_members(json, |name, value| {
+        if matches!(name, "tools" | "template_args") { check_integers(value) } else { Ok(()) }
+    })?;
     given.retain(|_, value| !value.is_null());
     T::deserialize(&given).map_err(|cause| {
         // serde's message doesn't say which option it was reading.

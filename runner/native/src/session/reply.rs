@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::engines::stats::Stats;
 use crate::sampling::logprobs::Logprob;
+use crate::text::exact_json::check_integers;
 use crate::text::messages::Message;
 use crate::{Result, error};
 
@@ -25,6 +26,7 @@ pub enum Prompt {
 
 impl Prompt {
     pub fn parse_messages(json: &str) -> Result<Self> {
+        check_integers(json)?;
         let refusal =
             |cause| error!(Usage, "The messages aren't a JSON array of objects: {cause}. Correct them.");
         serde_json::from_str(json).map(Self::Messages).map_err(refusal)

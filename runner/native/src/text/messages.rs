@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::{Map, Value, json};
 
+use super::exact_json::check_integers;
 use super::schema_keywords::malformed_keyword;
 pub use crate::files::state::{Message, has_role, image_keys};
 use crate::{Result, ensure, error};
@@ -132,7 +133,10 @@ fn check_call(call: &mut Value) -> Result<()> {
     let arguments = match &function["arguments"] {
         Value::Null => json!({}),
         Value::String(text) if text.is_empty() => json!({}),
-        Value::String(text) => serde_json::from_str(text).unwrap_or_default(),
+        Value::String(text) => {
+            check_integers(text)?;
+            serde_json::from_str(text).unwrap_or_default()
+        }
         given => given.clone(),
     };
     let is_object = arguments.is_object();

@@ -2,6 +2,7 @@
 
 pub mod chat;
 pub mod checks;
+pub mod exact_json;
 pub mod jinja;
 pub mod messages;
 mod python_calls;

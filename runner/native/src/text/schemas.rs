@@ -2,14 +2,24 @@
 //!
 //! Mirrors qnn_llama/text/schemas.py. A schema that is left out is null, which allows anything.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::cmp::Ordering;
+use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
 
+use regex::{Captures, Regex};
 use serde_json::{Value, json};
 use tokenizers::utils::SysRegex;
 
+use super::pattern;
+
 const MAX_STEPS: usize = 200_000;
 const MAX_DEPTH: usize = 100;
+/// Of the schemas that a variant keeps for one key.
+const MAX_SHARED: usize = 16;
+static ESCAPE_OR_CLASS: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"(?s)\\([<>])|\\.|\[(\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*)\]"));
+static IN_CLASS: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?s)\[:\w+:\]|(-?)(\\[dswDSW])(-?)|\\.|(\[)"));
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 pub const BOUNDS: [&str; 4] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"];
 
@@ -17,11 +27,13 @@ pub const BOUNDS: [&str; 4] = ["minimum", "maximum", "exclusiveMinimum", "exclus
 pub struct Schema<'a> {
     root: &'a Value,
     steps: Cell<usize>,
+    /// The parts that have an $id or an $anchor, by the reference to each.
+    named: OnceCell<HashMap<String, &'a Value>>,
 }
 
 impl<'a> Schema<'a> {
     pub fn new(root: &'a Value) -> Self {
-        Self { root, steps: MAX_STEPS.into() }
+        Self { root, steps: MAX_STEPS.into(), named: OnceCell::new() }
     }
 
     pub fn fits(&self, value: &Value, schema: &Value) -> bool {
@@ -42,9 +54,10 @@ impl<'a> Schema<'a> {
     pub fn argument(&self, key: &str) -> Value {
         let variants = self.variants(self.root);
         let objects = variants.iter().filter(|each| each["type"] == "object");
-        let mut found = Vec::from_iter(objects.clone().filter_map(|each| each["properties"].get(key)));
+        let named = objects.clone().map(|each| of_key(each, key)).filter(|parts| !parts.is_empty());
+        let mut found = Vec::from_iter(named.map(|parts| json!({"allOf": parts})));
         if found.is_empty() {
-            found.extend(objects.map(|each| &each["additionalProperties"]));
+            found.extend(objects.map(|each| each["additionalProperties"].clone()));
         }
         json!({"anyOf": found})
     }
@@ -56,8 +69,15 @@ impl<'a> Schema<'a> {
 
     /// The other schemas that all apply too.
     fn parts<'b>(&'b self, schema: &'b Value) -> impl Iterator<Item = &'b Value> {
-        let pointer = schema["$ref"].as_str().and_then(|reference| reference.strip_prefix('#'));
-        pointer.and_then(|pointer| self.root.pointer(pointer)).into_iter().chain(listed(schema, "allOf"))
+        let target: Option<&'b Value> = schema["$ref"].as_str().and_then(|reference| self.target(reference));
+        target.into_iter().chain(listed(schema, "allOf"))
+    }
+
+    fn target(&self, reference: &str) -> Option<&'a Value> {
+        if reference == "#" || reference.starts_with("#/") {
+            return self.root.pointer(&unquoted(&reference[1..]));
+        }
+        self.named.get_or_init(|| named_parts(self.root)).get(reference).copied()
     }
 
     fn variants_at(&self, schema: &Value, depth: usize) -> Vec<Value> {
@@ -134,17 +154,36 @@ impl<'a> Schema<'a> {
     }
 
     fn member_fits(&self, object: &Value, key: &str, schema: &Value, depth: usize) -> bool {
-        let patterns =
-            mapped(schema, "patternProperties").filter(|(each, _)| matches(each, key) == Some(true));
-        let mut parts = Vec::from_iter(patterns.map(|(_, part)| part).chain(schema["properties"].get(key)));
+        let mut parts = of_key(schema, key);
         parts.extend(parts.is_empty().then(|| &schema["additionalProperties"]));
         let has_needed = |keyword: &&str| match &schema[*keyword][key] {
             Value::Array(needed) => self.fits_at(object, &json!({"required": needed}), depth),
             needed => self.fits_at(object, needed, depth),
         };
         parts.iter().all(|part| self.fits_at(&object[key], part, depth))
+            && (self.fits_at(&object[key], &schema["unevaluatedProperties"], depth)
+                || self.covers(object, key, schema, depth))
             && self.fits_at(&key.into(), &schema["propertyNames"], depth)
             && ["dependencies", "dependentRequired", "dependentSchemas"].iter().all(has_needed)
+    }
+
+    /// Whether the schema, or a part of it that the object fits, leaves the key no longer unevaluated.
+    fn covers(&self, object: &Value, key: &str, schema: &Value, depth: usize) -> bool {
+        if schema.get("additionalProperties").is_some() || !of_key(schema, key).is_empty() {
+            return true;
+        }
+        let mut parts =
+            Vec::from_iter(self.parts(schema).chain(listed(schema, "anyOf")).chain(listed(schema, "oneOf")));
+        let dependent = mapped(schema, "dependentSchemas").filter(|(name, _)| object.get(name).is_some());
+        parts.extend(dependent.map(|(_, part)| part));
+        if let Some(test) = schema.get("if") {
+            parts.extend([test, &schema[if self.fits_at(object, test, depth) { "then" } else { "else" }]]);
+        }
+        parts.into_iter().any(|part| {
+            part.is_object()
+                && self.fits_at(object, part, depth)
+                && (part.get("unevaluatedProperties").is_some() || self.covers(object, key, part, depth + 1))
+        })
     }
 }
 
@@ -160,7 +199,7 @@ pub fn mapped<'a>(
 }
 
 pub fn count(schema: &Value, keyword: &str) -> Option<usize> {
-    schema[keyword].as_u64()?.try_into().ok()
+    whole(&schema[keyword])?.try_into().ok()
 }
 
 pub fn required(schema: &Value) -> impl Iterator<Item = &str> {
@@ -173,6 +212,39 @@ pub fn items(schema: &Value) -> (&[Value], &Value) {
         Value::Array(first) => (first, &schema["additionalItems"]),
         rest => (listed(schema, "prefixItems"), rest),
     }
+}
+
+/// The schemas that an object's schema has for a key, by a pattern or by name.
+fn of_key<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
+    let patterns = mapped(schema, "patternProperties").filter(|(each, _)| matches(each, key) == Some(true));
+    patterns.map(|(_, part)| part).chain(schema["properties"].get(key)).collect()
+}
+
+fn named_parts(root: &Value) -> HashMap<String, &Value> {
+    let (mut found, mut pending) = (HashMap::new(), vec![root]);
+    while let Some(part) = pending.pop() {
+        for (prefix, keyword) in [("", "$id"), ("#", "$anchor")] {
+            found.extend(part[keyword].as_str().map(|name| (format!("{prefix}{name}"), part)));
+        }
+        pending.extend(part.as_array().into_iter().flatten());
+        pending.extend(part.as_object().into_iter().flat_map(|all| all.values()));
+    }
+    found
+}
+
+/// A reference is a URI, in which %3C stands for <.
+fn unquoted(text: &str) -> String {
+    let mut pieces = text.split('%');
+    let mut bytes = Vec::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let code = piece
+            .split_at_checked(2)
+            .and_then(|(code, rest)| Some((u8::from_str_radix(code, 16).ok()?, rest)));
+        let (byte, rest) = code.unwrap_or((b'%', piece));
+        bytes.push(byte);
+        bytes.extend(rest.bytes());
+    }
+    String::from_utf8_lossy(&bytes).into()
 }
 
 fn types(schema: &Value) -> Vec<&'static str> {
@@ -205,8 +277,10 @@ fn real(number: &Value) -> f64 {
     number.as_f64().unwrap_or(f64::NAN)
 }
 
+/// Also of a float such as 3.0, which is all that protobuf has.
 fn whole(number: &Value) -> Option<i128> {
-    number.as_number()?.as_i128()
+    let float = Some(real(number)).filter(|float| float.fract() == 0.0 && float.abs() < 1e38);
+    number.as_number()?.as_i128().or(float.map(|float| float as i128))
 }
 
 /// None unless both are numbers.
@@ -237,11 +311,12 @@ fn both(one: &Value, other: &Value) -> Option<Value> {
     let mut both = one.clone();
     both.as_object_mut()?.extend(other.as_object()?.clone());
     both["type"] = kind.into();
-    both["required"] = required(one).chain(required(other)).collect();
-    if mapped(one, "properties").next().is_some() && mapped(other, "properties").next().is_some() {
+    let mut seen = HashSet::new();
+    both["required"] = required(one).chain(required(other)).filter(|key| seen.insert(*key)).collect();
+    if mapped(one, "properties").next().is_some() {
         both["properties"] = one["properties"].clone();
         for (key, theirs) in mapped(other, "properties") {
-            let shared = one["properties"].get(key).map(|ours| json!({"allOf": [ours, theirs]}));
+            let shared = one["properties"].get(key).map(|ours| all_of([ours, theirs]));
             both["properties"][key] = shared.unwrap_or_else(|| theirs.clone());
         }
     }
@@ -251,6 +326,15 @@ fn both(one: &Value, other: &Value) -> Option<Value> {
         both["enum"] = Some(Vec::from_iter(kept.cloned())).filter(|kept| !kept.is_empty())?.into();
     }
     Some(both)
+}
+
+/// Flat and short, or it would grow with each part of a long allOf.
+fn all_of(schemas: [&Value; 2]) -> Value {
+    let parts = schemas.into_iter().flat_map(|each| match each.as_object() {
+        Some(keywords) if keywords.keys().eq(["allOf"]) => listed(each, "allOf"),
+        _ => std::slice::from_ref(each),
+    });
+    json!({"allOf": Vec::from_iter(parts.take(MAX_SHARED))})
 }
 
 fn counted(found: usize, schema: &Value, what: &str) -> bool {
@@ -268,12 +352,27 @@ fn number_fits(value: &Value, schema: &Value) -> bool {
     let (step, times) = (&schema["multipleOf"], real(value) / real(&schema["multipleOf"]));
     let is_multiple = || match whole(value).zip(whole(step)) {
         Some((value, step)) => value % step == 0,
-        None => (times - times.round()).abs() < 1e-6, // 0.3 / 0.1 isn't quite 3
+        None => (times - times.round()).abs() <= 4.0 * f64::EPSILON * times.abs(), // 0.3 / 0.1 isn't quite 3
     };
     (0..BOUNDS.len()).all(within) && (step.as_f64().is_none_or(|step| step <= 0.0) || is_multiple())
 }
 
 /// None for what isn't a pattern. The tokenizer's engine has look-ahead, and limits its own backtracking.
 fn matches(pattern: &str, text: &str) -> Option<bool> {
-    Some(SysRegex::new(pattern).ok()?.find_iter(text).next().is_some())
+    Some(SysRegex::new(&in_rusts_syntax(pattern)).ok()?.find_iter(text).next().is_some())
+}
+
+/// To JavaScript and Python, \< is a plain character, and so are the hyphen of [\w-.] and the second [ of [[a].
+fn in_rusts_syntax(pattern: &str) -> String {
+    let in_class = |part: &Captures| match (part.get(2), part.get(4)) {
+        (Some(class), _) => [&part[1], class.as_str(), &part[3]].concat().replace('-', r"\-"),
+        (_, Some(_)) => r"\[".into(),
+        _ => part[0].to_owned(),
+    };
+    let outside = |part: &Captures| match (part.get(1), part.get(2)) {
+        (Some(angle), _) => angle.as_str().to_owned(),
+        (_, Some(class)) => format!("[{}]", IN_CLASS.replace_all(class.as_str(), in_class)),
+        _ => part[0].to_owned(),
+    };
+    ESCAPE_OR_CLASS.replace_all(pattern, outside).into()
 }

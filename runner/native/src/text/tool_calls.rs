@@ -10,6 +10,7 @@ use regex::{Captures, Regex, escape};
 use serde_json::{Map, Value, json};
 
 use super::chat::{CallFormat, CallSyntax};
+use super::exact_json::{first_value, whole_value};
 use super::messages::function;
 use super::python_json::dump;
 use super::schemas::{Schema, listed};
@@ -119,16 +120,11 @@ fn read_own<'a>(text: &'a str, form: &CallFormat) -> Found<'a> {
     }
 }
 
-fn first_value(text: &str) -> Option<(Value, &str)> {
-    let mut values = serde_json::Deserializer::from_str(text).into_iter();
-    Some((values.next()?.ok()?, &text[values.byte_offset()..]))
-}
-
 fn read_json(text: &str) -> Found<'_> {
     let (value, rest) = first_value(text)?;
     let call = |item: &Value| {
         let arguments = match item.get("arguments").or(item.get("parameters"))? {
-            Value::String(text) => serde_json::from_str(text).ok()?,
+            Value::String(text) => whole_value(text)?,
             given => given.clone(),
         };
         Some((item["name"].as_str()?.to_owned(), arguments))
@@ -208,8 +204,9 @@ fn entity(found: &Captures) -> &'static str {
 /// XML has no quotes, so only the tool's schema tells the text 12 from the number.
 fn typed(text: &str, key: &str, tool: &Schema) -> Value {
     let (schema, written) = (tool.argument(key), text.trim());
-    let json = |text: &str| serde_json::from_str(text).ok();
-    let readings = [json(text), python_calls::literal(text), json(&text.to_lowercase())];
+    // Such as TRUE. Anything longer may hold strings, whose case must stay.
+    let word = written.bytes().all(|byte| byte.is_ascii_alphabetic()).then(|| text.to_lowercase());
+    let readings = [whole_value(text), python_calls::literal(text), word.as_deref().and_then(whole_value)];
     let mut readings = Vec::from_iter(readings.into_iter().flatten());
     // Where both fit, the text stays if the other would lose something, as 1.10 and 007 would, or if an enum has it.
     let is_exact = readings.first().is_some_and(|first| match first {

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, IsTerminal, Read};
 use std::iter;
 use std::path::PathBuf;
 
+use qnn_llama::text::exact_json::check_integers;
 use qnn_llama::{Result, ensure, error};
 use serde_json::{Map, Value, json};
 
@@ -22,7 +23,7 @@ pub fn user_path(text: &str) -> PathBuf {
 /// The schema may lie in the wrapper that OpenAI's response_format has, which would otherwise allow anything.
 pub fn read_schema(path: &str) -> Result<Value> {
     let unwrap = |outer: Value, wrapper: &str| outer.get(wrapper).cloned().unwrap_or(outer);
-    let schema = ["response_format", "json_schema", "schema"].into_iter().fold(read_json(path)?, unwrap);
+    let schema = ["response_format", "json_schema", "schema"].into_iter().fold(read_json(path)?.0, unwrap);
     ensure!(
         schema.is_object(),
         Usage,
@@ -33,7 +34,8 @@ pub fn read_schema(path: &str) -> Result<Value> {
 
 /// OpenAI's form, also from Anthropic's, Gemini's or bare functions, as in qnn_llama/data/row_tools.py.
 pub fn read_tools(path: &str) -> Result<Value> {
-    let tools = read_json(path)?;
+    let (tools, text) = read_json(path)?;
+    check_integers(&text)?;
     let tools = if tools.is_object() { tools.get("tools").cloned().unwrap_or(json!([tools])) } else { tools };
     let declared =
         |each: &Value| each["functionDeclarations"].as_array().cloned().unwrap_or(vec![each.clone()]);
@@ -60,15 +62,19 @@ pub fn read_value(text: &str) -> Result<Value> {
         (word, Err(cause)) if word.starts_with(['{', '[', '"']) => {
             Err(error!(Usage, "{text:.80} isn't valid JSON: {cause}. Correct it."))
         }
-        (_, value) => Ok(value.unwrap_or_else(|_| text.into())),
+        (_, Ok(value)) => check_integers(text).map(|()| value),
+        _ => Ok(text.into()),
     }
 }
 
-fn read_json(path: &str) -> Result<Value> {
+/// The value, and its text.
+fn read_json(path: &str) -> Result<(Value, String)> {
     let file = std::fs::File::open(user_path(path))
         .map_err(|cause| error!(Usage, "{path} can't be read: {cause}. Check the path."))?;
-    serde_json::from_str(&read_text(file, path)?)
-        .map_err(|cause| error!(Usage, "{path} isn't valid JSON: {cause}. Correct it."))
+    let text = read_text(file, path)?;
+    let value = serde_json::from_str(&text)
+        .map_err(|cause| error!(Usage, "{path} isn't valid JSON: {cause}. Correct it."))?;
+    Ok((value, text))
 }
 
 pub type Lines = Box<dyn Iterator<Item = Result<String>>>;
