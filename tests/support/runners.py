@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 import qnn_llama
 from qnn_llama.bundle.pack import Pack
 from qnn_llama.errors import BundleError, CacheLost, ContextOverflow, EngineError, UsageError
+from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.remote.agent import Agent
 from qnn_llama.runner.remote.model import RemoteModel
 from qnn_llama.targets.app import npu
@@ -180,8 +181,12 @@ class Reference(Runner):
         return split_calls(text, parameters_of(tools), self._text.conventions.calls)
 
     def _load(self, pack, options, script):
-        graphs = SimpleNamespace(execute=partial(hash_graph, **script), close=lambda: None)
-        with patch.object(npu, "_Graphs", lambda *_: graphs):
+        def hashing(_, binaries, *settings):
+            backend = CompiledBackend(binaries, partial(hash_graph, **script), lambda: None)
+            backend.allocate = np.empty
+            return backend
+
+        with patch.object(npu, "NpuBackend", hashing):
             self.model = qnn_llama.load(pack, **options)
 
 
