@@ -16,7 +16,8 @@ from qnn_llama.htp.libraries import host_problem, library_folder
 from qnn_llama.model.layout import MAX_ADAPTER_RANK, default_shapes
 from qnn_llama.pipeline.staging import check_destination
 from qnn_llama.quantizers.recipes.methods import check_effort
-from qnn_llama.quantizers.recipes.recipe_file import Rules, find_scheme, read_rules
+from qnn_llama.quantizers.recipes.recipe_file import find_scheme, read_rules
+from qnn_llama.quantizers.recipes.rules import Rules
 
 DEFAULT_SCHEME = "16a8w"
 DEFAULT_EFFORT = "fast"

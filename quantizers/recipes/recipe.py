@@ -12,7 +12,7 @@ from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import layer_regions, model_states
 from qnn_llama.model.plan import Plan
 from qnn_llama.model.quantized import DataType, Format
-from qnn_llama.quantizers.recipes.recipe_file import Rules
+from qnn_llama.quantizers.recipes.rules import Rules
 
 Value = TypeVar("Value")
 BLOCK_GROUP = 32  # the HTP silently gets blocked weights wrong unless a row's length is a multiple of this
@@ -69,6 +69,10 @@ def npu_weight_bytes(config: ModelConfig, matrices: Mapping[str, Format]) -> int
     """Every matrix but the embedding, which stays on the CPU."""
     shapes = matrix_shapes(config)
     return sum(matrix_bytes(shapes[name], format) for name, format in matrices.items() if name != "embedding")
+
+
+def embedding_bytes(config: ModelConfig, recipe: Recipe) -> int:
+    return matrix_bytes(matrix_shapes(config)["embedding"], recipe.matrices["embedding"])
 
 
 def cache_bytes(plan: Plan, dtype: DataType, context: int, layers: Container[int] | None = None) -> int:

@@ -8,28 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import ValidationError
 
 from qnn_llama.errors import UsageError
 from qnn_llama.files import user_path
-from qnn_llama.model.quantized import DataType, Format
+from qnn_llama.quantizers.recipes.rules import Rules
 
 MAX_RECIPE_BYTES = 1 << 20
-
-
-class Rules(BaseModel):
-    """A recipe as written: shell-style patterns, of which the last that matches wins."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-    weights: dict[str, Format] = {}
-    activations: dict[str, DataType] = {}
-    widen_above_kl: float | None = Field(default=None, ge=0, allow_inf_nan=False)
-
-    @field_validator("weights", "activations", mode="before")
-    @classmethod
-    def _empty_section(cls, section: Any) -> Any:
-        """YAML reads a section whose lines are all commented out as null."""
-        return {} if section is None else section
 
 
 @cache

@@ -3,7 +3,8 @@ import pytest
 from qnn_llama import UsageError
 from qnn_llama.model.config import Layer, ModelConfig, Rope
 from qnn_llama.quantizers.recipes.recipe import matrix_bytes, resolve
-from qnn_llama.quantizers.recipes.recipe_file import Rules, find_scheme, read_rules
+from qnn_llama.quantizers.recipes.recipe_file import find_scheme, read_rules
+from qnn_llama.quantizers.recipes.rules import Rules
 
 CONFIG = ModelConfig("llama", 288, 48, 128, 4, 2, 16, 512, 1e-5, (Rope(16),), (Layer(),) * 12)
 

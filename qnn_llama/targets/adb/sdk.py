@@ -4,8 +4,6 @@ import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-import yaml
-
 from qnn_llama.bundle.chips import Chip
 from qnn_llama.targets.adb.device import DeviceError, quoted
 from qnn_llama.targets.native.libraries import ANDROID_QAIRT
@@ -16,11 +14,11 @@ _DSP_FOLDERS = ("/vendor/lib/rfsa/adsp", "/vendor/dsp/cdsp", "/system/lib/rfsa/a
 
 
 def sdk_version(sdk: Path) -> str:
-    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
-        # BaseLoader keeps 2.50 as text.
-        version = yaml.load((sdk / "sdk.yaml").read_bytes(), yaml.BaseLoader)["version"]
-        if re.match(r"\d+\.\d+", version):
-            return str(version)
+    # Not with PyYAML, which Windows on Arm may lack.
+    with suppress(OSError):
+        text = (sdk / "sdk.yaml").read_text("utf-8", errors="replace")
+        if found := re.search(r"""^version *: *["']?(\d+\.\d+[\w.]*)""", text, re.MULTILINE):
+            return found[1]
     raise DeviceError(f"{sdk} isn't a QAIRT SDK: it has no sdk.yaml with a version. {GET_SDK}")
 
 
@@ -42,8 +40,8 @@ def agent_libraries(agent: Path, sdk: Path | None, chip: Chip, compiled_with: st
     libraries = [agent / name for name in _library_names(chip)]
     if missing := next((path.name for path in libraries if not path.is_file()), None):
         raise DeviceError(
-            f"Qualcomm's Maven package has no {missing}, which {chip} needs. Run `qnn-llama build-agent` "
-            f"with --sdk. {GET_SDK}"
+            f"Qualcomm's Maven package has no {missing}, which {chip} needs. Run `qnn-llama build-agent` with "
+            f"--sdk, and a QAIRT SDK that has lib/hexagon-v{chip.hexagon}. {GET_SDK}"
         )
     return onnx_runtime + libraries
 
@@ -56,7 +54,10 @@ def phone_libraries(sdk: Path, chip: Chip, compiled_with: str) -> list[Path]:
     libraries = [(dsp if name.endswith("Skel.so") else android) / name for name in _library_names(chip)]
     for library in libraries:
         if not library.is_file():
-            raise DeviceError(f"{library} is missing, and {chip} needs it. Unpack the whole SDK again.")
+            raise DeviceError(
+                f"{library} is missing, and {chip} needs it. Unpack the whole SDK again, or if QAIRT {version} "
+                f"has no Hexagon v{hexagon}, use a later one."
+            )
         # A link may lead into another release.
         home = next((folder for folder in library.resolve().parents if (folder / "sdk.yaml").is_file()), sdk)
         if sdk_version(home) != version:

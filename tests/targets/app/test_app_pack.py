@@ -71,6 +71,7 @@ def test_two_models_with_the_same_graph_names_stay_apart(packed, tmp_path):
 
 def test_run_and_show_need_no_torch_and_print_only_their_results(packed):
     script = "import sys; sys.modules.update(torch=None, transformers=None, executorch=None, onnx=None)\n"
+    script += "sys.modules.update(yaml=None, huggingface_hub=None)\n"
     script += "from qnn_llama.cli import main; main(sys.argv[1:])"
 
     def command(*arguments):
