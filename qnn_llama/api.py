@@ -60,11 +60,13 @@ def export(
     image_size: int | None = None,
     draft: File | None = None,
     checkpoint: File | None = None,
+    dry_run: bool = False,
     progress: Progress | None = None,
-) -> Path:
+) -> Any:
     """Quantize and compile `model` for some chips, and return the bundle's folder. docs/export.md has the options.
 
     `model` is a Hugging Face id, a checkpoint, or a bundle whose quantized weights are to be compiled again.
+    With `dry_run`, it returns a `DryRun` in place of that Path: the sizes and the speed, from the model's config alone.
     """
     from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
 
@@ -101,6 +103,10 @@ def export(
     request.check()
     check_torch("Export")
 
+    if dry_run:
+        from qnn_llama.pipeline.dry_run import estimate_export
+
+        return estimate_export(request)
     from qnn_llama.pipeline.exporter import Export
 
     return Export(request, progress or Progress()).run()

@@ -21,6 +21,7 @@ from qnn_llama.data.documents import seeds
 from qnn_llama.errors import CheckpointError
 from qnn_llama.files import write_text
 from qnn_llama.memory import release_freed_memory
+from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import model_states
 from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.model.quantized import Range
@@ -44,6 +45,10 @@ _REVISION = 7  # raise it when the same job would give other weights, so that ol
 _TRANSFORM_SAMPLES = 4
 _COST_SAMPLES = 4
 _MOMENT_SAMPLES = 32
+
+
+def stores_continuations(config: ModelConfig) -> bool:
+    return not model_states(config) and config.vocab_size <= MAX_VOCABULARY
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,7 @@ class _Run:
             images = encoder_ranges[f"encoder.{config.encoder.blocks - 1}.output"]
             ranges |= encoder_ranges | {"embedding": replace(ranges["embedding"], later=images.later)}
         ranges = {name: replace(seen, sensitivity=costs.get(name, 0.0)) for name, seen in ranges.items()}
-        if not model_states(config) and config.vocab_size <= MAX_VOCABULARY:
+        if stores_continuations(config):
             self._continuations(passages)
         return Quantized(recipe, ranges, sum(map(len, passages)))
 

@@ -32,6 +32,14 @@ class Chip:
         """Whether it has float16, which the compiler doesn't check. ExecuTorch's pull request 22542 names these two."""
         return self.hexagon >= 69 and self.name not in ("SM7675", "SM8635")
 
+    @property
+    def has_wide_products(self) -> bool:
+        """Whether two 16-bit integer tensors can be multiplied, as 16-bit weights or a 16-bit cache need.
+
+        For v85 QAIRT 2.51 compiles that, but on its emulator the products that follow come out wrong.
+        """
+        return 73 <= self.hexagon < 85
+
     def __str__(self) -> str:
         return f"{self.name} ({self.marketing_names[0]})" if self.marketing_names else self.name
 
@@ -49,6 +57,8 @@ CHIPS = (
     Chip("SM8750", 69, 79, 8, ("Snapdragon 8 Elite", "Dragonwing Q-8750"), other_parts=("QCS8750",)),
     Chip("SM8845", 97, 81, 8, ("Snapdragon 8 Gen 5",)),
     Chip("SM8850", 87, 81, 8, ("Snapdragon 8 Elite Gen 5",)),
+    Chip("SM8950", 113, 85, 8, ("Snapdragon 8 Elite Gen 6",)),
+    Chip("SM8975", 103, 85, 8, ("Snapdragon 8 Elite Extreme Gen 6", "Snapdragon 8 Elite Gen 6 Extreme")),
     Chip(
         "SC8380XP",
         60,
@@ -57,7 +67,7 @@ CHIPS = (
         ("Snapdragon X Elite", "Snapdragon X Plus", "Snapdragon X Plus 8-Core", "Snapdragon X Plus 10-Core"),
         other_parts=("SC8340XP", "X1E", "X1P", "QCS5121", "QCS7181"),
     ),
-    Chip("SC8480XP", 88, 81, 8, ("Snapdragon X2 Elite",)),
+    Chip("SC8480XP", 88, 81, 8, ("Snapdragon X2 Elite",), other_parts=("X2E",)),
     Chip("SA8255", 52, 73, 8, other_parts=("SA8650", "SA8775")),
     Chip("SA8295", 39, 68, 8),
     Chip("SA8540", 62, 68, 8),
@@ -77,9 +87,6 @@ _REFUSED = {
     "has Hexagon v66 or older, and the compiler needs v68 or later": (
         *("SDM845", "SM8150", "SM8250", "SM7250", "SM7225", "SM7150", "SM7125", "SM6375", "SM6350", "SM6225"),
         *("QRB5165", "845", "855", "855+", "865", "865+", "765"),
-    ),
-    "has Hexagon v85, which is newer than ExecuTorch 1.6 can compile for": (
-        *("SM8950", "SM8975", "8 Elite Gen 6", "8 Elite Extreme Gen 6"),
     ),
     "has an NPU of its own kind that qnn-llama has no target for, and another chip's binary may not load": (
         *("SM7325", "SM7350", "SM7435", "SM7450", "SM7475", "SM7550", "SM6450", "778G"),

@@ -73,12 +73,15 @@ class Binary:
     graphs: tuple[CompiledGraph, ...]
     compiler_seconds: float
     spill_buffer_bytes: int = 0  # scratch memory that its graphs need, which a device's binaries can share
+    npu_bytes: int = 0  # by QNN's own count; 0 if the release that compiled it didn't record that
     wrappers: tuple[Wrapper, ...] = ()  # in a pack: those that start with one of its graphs
 
 
 def find_graph(binaries: Sequence[Binary], call: Call) -> tuple[Binary, CompiledGraph]:
-    binary = next(binary for binary in binaries if binary.stage.name == call.stage)
-    return binary, next(graph for graph in binary.graphs if graph.name == call.graph)
+    pairs = (
+        (binary, graph) for binary in binaries if binary.stage.name == call.stage for graph in binary.graphs
+    )
+    return next((binary, graph) for binary, graph in pairs if graph.name == call.graph)
 
 
 def moved_bytes(plan: Plan, binaries: Sequence[Binary], step: Step) -> int:

@@ -28,6 +28,7 @@ MANIFEST, CHECKSUM = "pack.json", "pack.sha256"
 TOKENIZER_FILE, SYSTEM_FILE = "tokenizer.json.gzip", "system.session"
 TABLES_FILE = "tables.safetensors"
 FORMAT, FORMAT_VERSION = "qnn-llama-pack", 2
+ASSET_PACK_BYTES = 1_500_000_000  # the most that one of Google Play's asset packs may hold
 MAX_TOKENIZER_BYTES = 256 << 20
 REMEDY = "Copy the pack again, or run `qnn-llama pack` again."
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from qnn_llama.checkpoint import mlx
-from qnn_llama.checkpoint.config.image_settings import NoEncoder, read_encoder
+from qnn_llama.checkpoint.config.image_settings import NoEncoder, Normalization, read_encoder
+from qnn_llama.checkpoint.config.settings import Settings
 from qnn_llama.checkpoint.config.wrappers import is_wrapper
 from qnn_llama.checkpoint.derived import token_projection
 from qnn_llama.checkpoint.encoder import EncoderWeights
@@ -19,6 +20,7 @@ from qnn_llama.checkpoint.tokenizer import read_tokenizer
 from qnn_llama.errors import CheckpointError, UsageError
 from qnn_llama.files import sha256, user_path
 from qnn_llama.model.config import ModelConfig
+from qnn_llama.model.images import EncoderConfig
 from qnn_llama.text.spec import TokenizerSpec
 
 __all__ = ["Checkpoint", "open_checkpoint"]
@@ -85,14 +87,14 @@ def open_checkpoint(
     if isinstance(base, Checkpoint):
         raw, base = read_raw(path, params, base._raw), base.name
     elif base and is_adapter(path):
-        raw, base = read_raw(path, params, read_raw(locate(str(base)), params)), _name(base)
+        raw, base = read_raw(path, params, read_raw(locate(str(base)), params)), model_name(base)
     else:
         raw, base = read_raw(path, params), None
     weights = lay_out(raw.architecture, raw.weights, str(raw.settings_file))
     spec = read_tokenizer(tokenizer, raw.folders, raw.settings, raw.architecture.config.vocab_size, raw.chats)
     encoder, notes = _open_encoder(raw, spec, image_size)
     return Checkpoint(
-        name=_name(model),
+        name=model_name(model),
         params_file=params,
         tokenizer_file=tokenizer,
         config=replace(raw.architecture.config, encoder=encoder.config if encoder else None),
@@ -105,26 +107,38 @@ def open_checkpoint(
     )
 
 
-def _name(model: str | Path) -> str:
+def model_name(model: str | Path) -> str:
     return str(user_path(model).absolute() if user_path(model).exists() else model)
 
 
-def _open_encoder(
-    raw: RawCheckpoint, spec: TokenizerSpec | None, image_size: int | None
-) -> tuple[EncoderWeights | None, tuple[str, ...]]:
-    """An `image_size` of 0 leaves the image encoder out."""
-    own = raw.architecture
+def encoder_settings(
+    settings: Settings,
+    folders: tuple[Path, ...],
+    spec: TokenizerSpec | None,
+    width: int,
+    image_size: int | None,
+) -> tuple[tuple[EncoderConfig, Normalization] | None, tuple[str, ...]]:
+    """With a note if the image encoder is left out, unless an `image_size` of 0 asked for that."""
+    if image_size == 0 or not (image_size or is_wrapper(settings)):
+        return None, ()
     try:
-        if image_size == 0 or not (image_size or is_wrapper(raw.settings)):
-            return None, ()
-        config, pixels = read_encoder(raw.settings, raw.folders, spec, own.config.hidden_size, image_size)
+        return read_encoder(settings, folders, spec, width, image_size), ()
     except NoEncoder as reason:
         if image_size:
             raise UsageError(
                 f"--image-size is for a model that sees images here, and {reason}. Leave it out."
             ) from None
-        note = f"Only the text model of this {raw.settings['model_type']} checkpoint is taken: {reason}."
-        return None, (note,)
+        return None, (f"Only the text model of this {settings['model_type']} checkpoint is taken: {reason}.",)
+
+
+def _open_encoder(
+    raw: RawCheckpoint, spec: TokenizerSpec | None, image_size: int | None
+) -> tuple[EncoderWeights | None, tuple[str, ...]]:
+    own = raw.architecture
+    found, notes = encoder_settings(raw.settings, raw.folders, spec, own.config.hidden_size, image_size)
+    if found is None:
+        return None, notes
+    config, pixels = found
     if raw.encoder_fault:
         raise CheckpointError(f"{raw.encoder_fault} Or take the text model alone, with --image-size 0.")
     # Gemma scales its embedding, and Granite whatever enters its first layer.

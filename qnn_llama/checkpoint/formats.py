@@ -85,15 +85,17 @@ def _settings_beside(weights: Path, from_meta: bool) -> Path:
     raise CheckpointError(f"There is no {names[0]} beside {weights}. Put it there, or give it with --params.")
 
 
-def _named_base(folder: Path, settings: Settings, params: Path | None) -> RawCheckpoint:
+def named_base(folder: Path, settings: Settings) -> str:
+    """The model that the adapter in `folder` was trained on."""
     name = settings.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise CheckpointError("The adapter names no base model.")
+    return str(folder / name) if (folder / name).exists() and not Path(name).exists() else name
+
+
+def _read_base(folder: Path, settings: Settings, params: Path | None) -> RawCheckpoint:
     try:
-        if not name or not isinstance(name, str):
-            raise CheckpointError("It names none.")
-        beside = (folder / name).exists() and not Path(name).exists()
-        return _whole(
-            weight_files(folder / name if beside else locate(name, settings.get("revision"))), params
-        )
+        return _whole(weight_files(locate(named_base(folder, settings), settings.get("revision"))), params)
     except (CheckpointError, OSError) as error:
         raise BaseUnavailable(
             f"Can't open the base_model_name_or_path of {folder / ADAPTER_CONFIG}. {error} "
@@ -109,7 +111,7 @@ def _adapted(file: Path, params: Path | None, base: RawCheckpoint | None) -> Raw
             "Give the model's weight file, or move the adapter to a folder of its own."
         )
     settings = lora.read_adapter_settings(folder / ADAPTER_CONFIG)
-    base = base or _named_base(folder, settings, params)
+    base = base or _read_base(folder, settings, params)
     in_encoder = partial(belongs_to_encoder, base.settings)
     merged, fault = lora.merge(base.weights | base.encoders, list_weights([file]), settings, in_encoder)
     encoders = {name: weight for name, weight in merged.items() if in_encoder(name)}

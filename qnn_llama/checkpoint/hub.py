@@ -22,8 +22,11 @@ from qnn_llama.files import user_path
 _LISTING_SECONDS = 15
 
 
-def locate(model: str, revision: str | None = None) -> Path:
-    """The file or folder of that name, or else the hub's model of that id, in the hub's cache."""
+def locate(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+    """The file or folder of that name, or else the hub's model of that id, in the hub's cache.
+
+    Without `weights`, only its settings and its tokenizer are fetched.
+    """
     if not model.strip():
         raise CheckpointError("The model's name is empty. Give a Hugging Face id, a folder or a file.")
     path = user_path(model)
@@ -32,7 +35,7 @@ def locate(model: str, revision: str | None = None) -> Path:
     if model.endswith(WEIGHT_SUFFIXES):
         raise CheckpointError(f"There is no file {path}. Check the path.")
     try:
-        return _download(model, revision)
+        return _download(model, revision, weights)
     except CheckpointError:
         raise
     except errors.HFValidationError as error:
@@ -40,38 +43,43 @@ def locate(model: str, revision: str | None = None) -> Path:
             f"{model} is no file or folder, and no Hugging Face id such as owner/name. Check the path."
         ) from error
     except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
-        if cached := _cached(model, revision):
+        if cached := _cached(model, revision, weights):
             return cached
         raise CheckpointError(_advice(model, error)) from error
 
 
-def _download(repo: str, revision: str | None) -> Path:
+def _download(repo: str, revision: str | None, with_weights: bool) -> Path:
     files = HfApi().model_info(repo, revision=revision, timeout=_LISTING_SECONDS).siblings or []
     names = [file.rfilename for file in files]
-    weights = weight_names([name for name in names if "/" not in name], repo)
+    weights = weight_names([name for name in names if "/" not in name], repo) if with_weights else []
 
     def fetch(name: str) -> Path:
         return Path(hf_hub_download(repo, name, revision=revision))
 
-    if "config.json" in names:  # refuse an unsupported model before downloading gigabytes
-        read_architecture(read_settings(fetch("config.json")), f"{repo}'s config.json")
+    small = [fetch("config.json")] if "config.json" in names else []
+    if small:  # refuse an unsupported model before downloading gigabytes
+        read_architecture(read_settings(small[0]), f"{repo}'s config.json")
     vocabulary = [name for name in VOCABULARY_FILES if name in names][:1]
     vocabulary += [MERGES_FILE] * (vocabulary == ["vocab.json"])
-    for name in (ADAPTER_CONFIG, "params.json", *SIDE_FILES, *PROCESSOR_FILES, *vocabulary):
-        if name in names:
-            fetch(name)
+    wanted = (ADAPTER_CONFIG, "params.json", *SIDE_FILES, *PROCESSOR_FILES, *vocabulary)
+    small += [fetch(name) for name in wanted if name in names]
+    if not with_weights:
+        if not small:
+            raise CheckpointError(f"{repo} has no config.json. Give a model in transformers' format.")
+        return small[0].parent
     if weights[0].endswith(INDEX_SUFFIX):
         weights = shard_names(fetch(weights[0]))
     paths = [fetch(name) for name in weights]
     return paths[0].parent
 
 
-def _cached(repo: str, revision: str | None) -> Path | None:
+def _cached(repo: str, revision: str | None, with_weights: bool) -> Path | None:
     try:
         folder = Path(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
     except errors.LocalEntryNotFoundError:
         return None
-    return folder if any(file.suffix in WEIGHT_SUFFIXES for file in folder.iterdir()) else None
+    suffixes = WEIGHT_SUFFIXES if with_weights else (".json",)
+    return folder if any(file.suffix in suffixes for file in folder.iterdir()) else None
 
 
 def _advice(repo: str, error: Exception) -> str:

@@ -155,7 +155,30 @@ def device_lines(facts: dict[str, Any]) -> dict[str, str]:
         "Adapters": ", ".join(facts["adapters"]),
         "Download": f"{readable_size(download)} in an app, before a store compresses it" if download else "",
         "Memory": f"about {readable_size(held)} on the device, with one full conversation" if held else "",
+        "NPU memory": npu_line(facts),
     }
+
+
+def npu_line(facts: dict[str, Any]) -> str:
+    counted, shards = facts["npu_memory_bytes"], f"{facts['shards']} shard{'s' * (facts['shards'] > 1)}"
+    graphs = f"{facts['graph_count']} graphs, with the layers in {shards}"
+    return f"{readable_size(counted)} by QNN's count, for {graphs}" if counted else ""
+
+
+def print_speed(graphs: list[dict[str, Any]], tile_seconds: float | None, soc: str) -> None:
+    print(
+        f"\nEstimated speed on {soc}, from a formula and not from a device (docs/figures.md has its error):"
+    )
+    for context in sorted({graph["context"] for graph in graphs}):
+        steps = [graph for graph in graphs if graph["context"] == context]  # narrowest first
+        decode, prefill = steps[0]["estimated_seconds"], steps[-1]["estimated_seconds"]
+        width = steps[-1]["width"]
+        print(
+            f"  Context {context}: {1 / decode:.0f} tokens/s without speculation. The first token takes "
+            f"{1000 * prefill:.1f} ms for each {width} tokens of the prompt ({width / prefill:.0f} tokens/s)."
+        )
+    if tile_seconds:
+        print(f"  An image: {1000 * tile_seconds:.1f} ms for each tile.")
 
 
 def command_line(*words: object) -> str:

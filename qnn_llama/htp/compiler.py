@@ -1,7 +1,6 @@
 """Compiles graphs to a context binary, in a worker process that takes the compiler's memory with it."""
 
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -11,9 +10,11 @@ from pathlib import Path
 
 from qnn_llama.bundle.chips import Chip
 from qnn_llama.bundle.manifest import CompiledGraph, CompiledPort, Traffic
+from qnn_llama.bundle.npu_memory import counted_bytes
 from qnn_llama.bundle.weights import load_weights
 from qnn_llama.errors import CompileError
 from qnn_llama.files import readable_size, replacing
+from qnn_llama.htp import report
 from qnn_llama.htp.lowering import Lowering
 from qnn_llama.htp.options import backend_options
 from qnn_llama.htp.worker import Worker, WorkerFailed, die_with_caller
@@ -66,8 +67,8 @@ def binary_identity(graphs: Sequence[Graph]) -> str:
 
 def compile_binary(
     job: CompileJob, path: Path, worker: Worker | None = None
-) -> tuple[tuple[CompiledGraph, ...], float, int]:
-    """Write the binary to `path`. Returns its graphs, the seconds inside the compiler, and its spill buffer's size.
+) -> tuple[tuple[CompiledGraph, ...], float, int, int]:
+    """Write the binary to `path`. Returns the fields of `Binary` from its graphs on.
 
     A worker compiles only once. Passing one lets another thread cancel the job by killing it.
     """
@@ -78,11 +79,13 @@ def compile_binary(
             seconds, order, spill = worker.call(_compile, job, options, reading, scratch)
         except WorkerFailed as failure:
             raise CompileError(f"The compiler failed on {path.stem} for {job.chip.name}: {failure}") from None
-        traffic = _traffic(worker.log())
+        log = worker.log()
+        traffic, sizes = report.traffic(log), report.graph_sizes(log)
         if len(traffic) != len(job.graphs):
             raise CompileError(f"The compiler reported on only {len(traffic)} graphs of {path.stem}.")
-    graphs = zip(job.graphs, traffic, strict=True)
-    return tuple(_describe(graph, job, order, moved) for graph, moved in graphs), seconds, spill
+    pairs = zip(job.graphs, traffic, strict=True)
+    graphs = tuple(_describe(graph, job, order, moved) for graph, moved in pairs)
+    return graphs, seconds, spill, counted_bytes(job.chip, sizes) if sizes else 0
 
 
 @cache
@@ -112,12 +115,6 @@ def _compile(job: CompileJob, options: bytes, reading: bytes, path: Path) -> tup
     del lowering  # frees the weights as they were loaded; the ops hold QNN's layout
     seconds = bindings.compile_ops(ops, options, path)
     return seconds, *bindings.inspect(path, reading)
-
-
-def _traffic(log: str) -> list[Traffic]:
-    summaries = log.split("DDR bandwidth summary")[1:]
-    fields = ("read_total_bytes", "write_total_bytes", "spill_bytes", "fill_bytes")
-    return [Traffic(*(int(re.findall(rf"\b{name}=(\d+)", text)[0]) for name in fields)) for text in summaries]
 
 
 def _describe(graph: Graph, job: CompileJob, order: PortOrder, traffic: Traffic) -> CompiledGraph:

@@ -24,9 +24,11 @@ def backend_options(
         precision=precision.kHtpFp16 if half else precision.kHtpQuantized,
         use_weight_sharing=share_weights,
     )
+    # Its Hexagon versions end at v81. The compiler goes by the chip's number, and overrides the version.
+    hexagon = schema.HtpArch(min(chip.hexagon, max(schema.HtpArch)))
     options = schema.QnnExecuTorchOptions(
         # ExecuTorch's enum lacks the newest chips, and its serializer takes the plain number.
-        schema.SocInfo(chip.soc_model, schema.HtpInfo(schema.HtpArch(chip.hexagon), chip.vtcm_mb)),
+        schema.SocInfo(chip.soc_model, schema.HtpInfo(hexagon, chip.vtcm_mb)),
         schema.QnnExecuTorchBackendOptions(schema.QnnExecuTorchBackendType.kHtpBackend, htp),
         # The compiler reports memory traffic only at the debug level.
         log_level=log.kLogLevelDebug if compiling else log.kLogLevelError,

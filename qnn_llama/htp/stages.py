@@ -2,10 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from threading import Event
 
@@ -16,11 +18,12 @@ from qnn_llama.bundle.chips import Chip
 from qnn_llama.bundle.manifest import Binary
 from qnn_llama.bundle.weights import stage_files
 from qnn_llama.files import write_text
-from qnn_llama.htp.compiler import CompileJob, binary_identity, compile_binary
+from qnn_llama.htp.compiler import CompileJob, binary_identity, compile_binary, shares_weights
 from qnn_llama.htp.cost import compiler_bytes
 from qnn_llama.htp.options import backend_options
 from qnn_llama.htp.program import program_path, write_program
 from qnn_llama.htp.worker import Worker
+from qnn_llama.memory import total_memory
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.graph import Graph
 from qnn_llama.model.layout import Layout, Stage
@@ -38,13 +41,28 @@ class Build:
     weight_file: Callable[[str], Path]
     chips: tuple[Chip, ...]
     for_device: bool  # with shared weights. The emulator needs them apart, and each binary inside a .pte
+    only: int | None = None  # of each stage's graphs, only this one
 
     @property
     def targets(self) -> list[tuple[Chip, Stage]]:
-        return [(chip, stage) for chip in self.chips for stage in self.layout.stages]
+        stages = [stage for stage in self.layout.stages if (self.only or 0) < self.layout.graph_count(stage)]
+        return [(chip, stage) for chip in self.chips for stage in stages]
 
     def graphs(self, stage: Stage) -> list[Graph]:
-        return self.layout.graphs(self.config, stage, heads_apart=True)
+        graphs = self.layout.graphs(self.config, stage, heads_apart=True)
+        return graphs if self.only is None else graphs[self.only : self.only + 1]
+
+    def compiler_peak(self, chip: Chip, stage: Stage) -> float:
+        size: float = sum(self.weight_file(name).stat().st_size for name in stage_files(stage))
+        if stage.kind == "head":
+            size *= len(stage.span) / self.config.vocab_size
+        shared = self.for_device and shares_weights(chip)
+        layout = self.layout if self.only is None else replace(self.layout, shapes=self.layout.shapes[-1:])
+        return compiler_bytes(self.config, layout, stage, size, shared=shared)
+
+    @cached_property
+    def compiler_peaks(self) -> list[float]:
+        return [self.compiler_peak(*target) for target in self.targets]
 
     def identity(self) -> str:
         """Equal for builds that make the same binaries from the same weights."""
@@ -57,15 +75,16 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 
 
-def parallel_compilers(config: ModelConfig, layout: Layout) -> int:
-    largest = max(compiler_bytes(config, layout, stage) for stage in layout.stages)
-    affordable = int((psutil.virtual_memory().available - _RESERVED_BYTES) // largest)
-    return max(1, min(_cores(), len(layout.stages), affordable))
+def parallel_compilers(peaks: Sequence[float]) -> int:
+    """For stages that need this much memory. Several together leave half of the host's to everything else."""
+    room = min(total_memory() / 2, psutil.virtual_memory().available - _RESERVED_BYTES)
+    totals = accumulate(sorted(peaks, reverse=True)[: _cores()])
+    return max(1, sum(total <= room for total in totals))
 
 
-def background_compilers(config: ModelConfig, layout: Layout) -> int:
+def background_compilers(peaks: Sequence[float]) -> int:
     """Beside other work, which needs a core too. One more would finish no sooner, and take its own memory."""
-    return max(1, min(parallel_compilers(config, layout), _cores() - 1))
+    return max(1, min(parallel_compilers(peaks), _cores() - 1))
 
 
 @contextmanager
@@ -107,9 +126,9 @@ def compiling(
 
     # ExecuTorch's first import isn't safe in two threads at once.
     backend_options(build.chips[0], half=is_half(build.encodings), compiling=False)
-    most = parallel_compilers(build.config, build.layout)
+    most = parallel_compilers(build.compiler_peaks)
     pool = ThreadPoolExecutor(most)
-    beside = background_compilers(build.config, build.layout)
+    beside = background_compilers(build.compiler_peaks)
     early = [pool.submit(compile_next_stages) for _ in range(beside)]
     try:
         yield wait

@@ -72,6 +72,9 @@ class Layout:
     def head_widths(self) -> tuple[int, ...]:
         return tuple(sorted({shape.width for shape in self.shapes if shape.width <= WIDEST_HEAD}))
 
+    def graph_count(self, stage: Stage) -> int:
+        return {"layers": len(self.shapes), "head": len(self.head_widths), "encoder": 1}[stage.kind]
+
     def plan(self, config: ModelConfig) -> Plan:
         def route(name: str, width: int, context: int, stages: tuple[Stage, ...]) -> Route:
             # ONNX Runtime pools graphs by name across a process, so each name starts with its binary's.
@@ -135,7 +138,13 @@ def default_shapes(contexts: tuple[int, ...] | None, prefill: int | None, earlie
         prefill = max((shape.width for shape in earlier), default=DEFAULT_PREFILL)
         if contexts and prefill >= min(contexts):
             prefill = max(1, min(contexts) // 4)
-    return step_shapes(contexts, prefill)
+    shapes = step_shapes(contexts, prefill)
+    # To fit the NPU, export may have left out width 1.
+    return earlier if earlier and earlier == without_decode(shapes) else shapes
+
+
+def without_decode(shapes: Shapes) -> Shapes:
+    return tuple(shape for shape in shapes if shape.width > 1)
 
 
 def step_shapes(contexts: tuple[int, ...], prefill: int) -> Shapes:

@@ -12,13 +12,13 @@ from qnn_llama.files import user_path
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.decoder import model_states
 from qnn_llama.model.layout import Layout
-from qnn_llama.pipeline.origins import Origin
+from qnn_llama.pipeline.origins import Described
 from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
 from qnn_llama.quantizers.recipes.recipe import cache_bytes, npu_weight_bytes
 
 
 def draft_request(
-    request: ExportRequest, origin: Origin, layout: Layout, output: Path
+    request: ExportRequest, origin: Described, layout: Layout, output: Path
 ) -> ExportRequest | None:
     """A bundle keeps the draft model that it has, and a checkpoint is quantized in the model's own scheme."""
     model = request.draft
@@ -41,7 +41,7 @@ def draft_request(
     )
 
 
-def check_can_draft(draft: Origin, model: Origin, layout: Layout) -> None:
+def check_can_draft(draft: Described, model: Described, layout: Layout) -> None:
     for each in (model, draft):
         if model_states(each.config):
             raise UsageError(
@@ -52,13 +52,15 @@ def check_can_draft(draft: Origin, model: Origin, layout: Layout) -> None:
         raise UsageError(
             "With --prefill 1 no graph is wide enough to check drafts. Leave it out, or --draft."
         )
-    ours, theirs = (Tokenizer.from_str(each.tokenizer.tokenizer_json).get_vocab() for each in (model, draft))
-    # A fine-tune may add tokens of its own at the end.
-    if differing := [token for token, number in theirs.items() if ours.get(token) != number]:
-        raise UsageError(
-            f"{draft.name} can't draft for {model.name}: their tokenizers differ in {len(differing)} tokens, such "
-            f"as {min(differing)!r}. Give --draft a smaller model of the same family."
-        )
+    if model.tokenizer and draft.tokenizer:  # a dry run may have only a config
+        specs = (model.tokenizer, draft.tokenizer)
+        ours, theirs = (Tokenizer.from_str(spec.tokenizer_json).get_vocab() for spec in specs)
+        # A fine-tune may add tokens of its own at the end.
+        if differing := [token for token, number in theirs.items() if ours.get(token) != number]:
+            raise UsageError(
+                f"{draft.name} can't draft for {model.name}: their tokenizers differ in {len(differing)} tokens, "
+                f"such as {min(differing)!r}. Give --draft a smaller model of the same family."
+            )
     if (cost := draft_cost(draft, model, layout)) >= 0.5:
         raise UsageError(
             f"{draft.name} reads {cost:.0%} as many bytes as {model.name}, so drafting with it would be slower "
@@ -66,8 +68,8 @@ def check_can_draft(draft: Origin, model: Origin, layout: Layout) -> None:
         )
 
 
-def draft_cost(draft: Origin, model: Origin, layout: Layout) -> float:
-    def step_bytes(origin: Origin) -> int:
+def draft_cost(draft: Described, model: Described, layout: Layout) -> float:
+    def step_bytes(origin: Described) -> int:
         recipe, plan = origin.recipe, Layout.whole(origin.config, layout.shapes).plan(origin.config)
         weights = npu_weight_bytes(origin.config, recipe.matrices)
         return weights + cache_bytes(plan, recipe.activations[CACHE], layout.shapes[0].context)

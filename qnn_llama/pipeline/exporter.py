@@ -21,6 +21,7 @@ from qnn_llama.bundle.manifest import (
     read_manifest,
     write_manifest,
 )
+from qnn_llama.bundle.npu_memory import npu_warning
 from qnn_llama.bundle.weights import load_weights
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.errors import BundleError, CheckpointError, RuinedError
@@ -28,24 +29,22 @@ from qnn_llama.evaluation.quality.reference import source_checkpoint
 from qnn_llama.evaluation.quality.streaming import Simulation, held_out_samples, measure
 from qnn_llama.evaluation.quality.verdict import remedy, ruin, ruin_sentence
 from qnn_llama.evaluation.report.page import write_report
-from qnn_llama.files import write_text
-from qnn_llama.htp.compiler import qairt_version, unshared_note
+from qnn_llama.files import readable_size, write_text
+from qnn_llama.htp.compiler import qairt_version
 from qnn_llama.htp.libraries import host_problem
 from qnn_llama.htp.stages import Build, background_compilers, compiling
 from qnn_llama.memory import release_freed_memory
 from qnn_llama.model.blocks import CACHE
-from qnn_llama.model.layout import default_contexts, default_shapes
-from qnn_llama.pipeline import sizing
 from qnn_llama.pipeline.adapters import ADAPTER_REMEDY, Lora, Told, add_adapter, keep_adapters
 from qnn_llama.pipeline.cores import SharedCores
+from qnn_llama.pipeline.design import Design
 from qnn_llama.pipeline.drafts import check_can_draft, draft_cost, draft_request, place_draft
+from qnn_llama.pipeline.needs import check_needs
 from qnn_llama.pipeline.origins import open_origin
 from qnn_llama.pipeline.request import ExportRequest
 from qnn_llama.pipeline.staging import Staging, check_destination, staged, staging_folder
-from qnn_llama.pipeline.support import check_adapters_fit, check_encoder_fits, fit_to_chip
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.calibration.encodings import choose_encodings
-from qnn_llama.quantizers.recipes.recipe import npu_weight_bytes
 from qnn_llama.quantizers.transforms.damping import choose_damping
 from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
 from qnn_llama.text.tokenizer import Tokenizer
@@ -61,21 +60,12 @@ class Export:
         origin = self._origin = open_origin(request)
         self._output = request.destination(origin.name, origin.ptq)
         check_destination(self._output)
-        self._oldest = min(request.chips, key=lambda chip: chip.hexagon)  # all chips get the same encodings
-        self._recipe = fit_to_chip(origin.config, origin.recipe, self._oldest, request.cache_bits)
         told: Told = "checkpoint" if request.checkpoint else "model" if origin.checkpoint else None
         if request.checkpoint:
             progress.note(f"Using the checkpoint {self._base.base or self._base.name}.")
         self._loras = {name: Lora.open(source, self._base, told) for name, source in request.adapters.items()}
-        earlier = origin.earlier.layout.shapes if origin.earlier else ()
-        if origin.config.encoder:
-            check_encoder_fits(self._oldest, self._recipe)
-        contexts = request.contexts
-        if contexts is None and not earlier:
-            contexts = default_contexts(origin.config)
-        shapes, rank = default_shapes(contexts, request.prefill, earlier), self._adapter_rank()
-        layout = sizing.plan_layout(origin.config, self._recipe, shapes, request.shards, rank)
-        self._layout = replace(layout, adapts_embeddings=self._adapts_embeddings(rank))
+        self._design = Design(request, origin, [lora.rank for lora in self._loras.values()])
+        self._recipe, self._layout = self._design.recipe, self._design.layout
         for lora in self._loras.values():
             lora.check_fits(self._base, self._layout, shlex.quote(request.model))
         self._draft = self._draft_export()
@@ -87,23 +77,6 @@ class Export:
         draft = Export(request, self._progress)
         check_can_draft(draft._origin, self._origin, self._layout)
         return draft
-
-    def _adapter_rank(self) -> int:
-        """As asked, or else what the earlier bundle and the adapters need."""
-        origin, rank = self._origin, self._request.adapter_rank
-        if rank is None:
-            earlier = origin.earlier.layout.adapter_rank if origin.earlier else 0
-            rank = max([earlier, *(lora.rank for lora in self._loras.values())])
-        if rank:
-            check_adapters_fit(self._oldest, self._recipe)
-        return rank
-
-    def _adapts_embeddings(self, rank: int) -> bool:
-        """An earlier bundle's graphs keep their inputs unless a rank is asked for, so that its adapters still fit."""
-        config, earlier = self._origin.config, self._origin.earlier
-        if earlier and earlier.layout.adapter_rank == rank and self._request.adapter_rank is None:
-            return earlier.layout.adapts_embeddings
-        return bool(rank and (config.encoder or config.per_layer_size))
 
     @cached_property
     def _base(self) -> Checkpoint:
@@ -141,29 +114,22 @@ class Export:
         return self._output, ruined
 
     def _announce(self) -> None:
-        origin, chips, layout, note = self._origin, self._request.chips, self._layout, self._progress.note
-        needs = sizing.estimate_needs(origin.config, self._recipe, layout, chips, origin.methods)
+        origin, chips, note = self._origin, self._request.chips, self._progress.note
         written = sum(path.stat().st_size for path in staging_folder(self._output).rglob("*"))
-        warning = sizing.check_needs(needs, self._output, written)
-        weights = npu_weight_bytes(origin.config, self._recipe.matrices)
-        unshared = [unshared_note(chip, len(layout.shapes), weights) for chip in chips]
+        check_needs(self._design.needs, self._output, written)
         note(f"Exporting {origin.name} for {', '.join(map(str, chips))} as {origin.ptq}.")
         if problem := host_problem():
             note(
                 f"Qualcomm's compiler can't run here, as {problem}. The model will be quantized, not compiled."
             )
-        for text in filter(None, [f"This needs {needs}.", *origin.notes, *unshared, warning]):
+        designs = [export._design for export in (self, self._draft) if export]
+        device, counted = sum(each.device_bytes for each in designs), sum(each.npu_bytes for each in designs)
+        note(
+            f"This needs {self._design.needs} here, and {readable_size(device)} of memory on the device. "
+            f"QNN counts {readable_size(counted)} for the NPU."
+        )
+        for text in filter(None, [*self._design.notes, npu_warning(counted)]):
             note(text)
-        if self._recipe != origin.recipe and not self._request.cache_bits:
-            note(f"The cache has 8 bits, because Hexagon v{self._oldest.hexagon} can't attend to 16.")
-        images = origin.config.encoder.format if origin.config.encoder else None
-        if images and images.most_tokens >= layout.shapes[-1].context:
-            note(
-                f"Warning: an image takes up to {images.most_tokens} tokens, more than the context holds. "
-                "Use a longer --context or a smaller --image-size."
-            )
-        if layout.shapes[-1].context > (trained := origin.config.max_positions):
-            note(f"Warning: the model was trained on {trained} positions, and may fail beyond them.")
 
     def _build(self, staging: Staging) -> None:
         origin, config, folder = self._origin, self._origin.config, staging.bundle
@@ -242,7 +208,7 @@ class Export:
         if host_problem():
             shutil.rmtree(staging.bundle / "binaries", ignore_errors=True)
             return (), self._quality(build, staging.bundle, SharedCores(0, 0))
-        cores = SharedCores(background_compilers(build.config, build.layout), len(build.targets))
+        cores = SharedCores(background_compilers(build.compiler_peaks), len(build.targets))
         advance = cores.counting(self._progress.stage("Compiling", len(build.targets)))
         with compiling(build, staging.bundle, _records_folder(build, staging), advance) as wait:
             with cores:

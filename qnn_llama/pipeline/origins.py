@@ -1,6 +1,7 @@
 """Where an export's quantized weights come from: a checkpoint, or a bundle that already has them."""
 
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from qnn_llama.bundle import CONTINUATIONS_FILE, TRANSFORMS_FILE, Bundle, is_bun
 from qnn_llama.bundle.manifest import MANIFEST, Quantization, Source
 from qnn_llama.bundle.weights import weight_files
 from qnn_llama.checkpoint import Checkpoint, open_checkpoint
+from qnn_llama.checkpoint.outline import read_outline
 from qnn_llama.data import sequences
 from qnn_llama.data.documents import built_in_calibration
 from qnn_llama.errors import BundleError, CheckpointError, UsageError
@@ -31,7 +33,43 @@ from qnn_llama.text.tokenizer import Tokenizer
 Weights = tuple[Quantization, dict[str, Range]]
 
 
-class FromCheckpoint:
+class Described:
+    """What is known of a model before its weights are read."""
+
+    name: str
+    config: ModelConfig
+    tokenizer: TokenizerSpec | None
+    ptq: str
+    recipe: Recipe
+    notes: Sequence[str] = ()
+    methods: Methods | None = None  # None if the quantized weights exist already
+    budget_bytes: int | None = None
+    earlier: Bundle | None = None
+
+
+class FromSettings(Described):
+    """For a dry run, which has no weights to write."""
+
+    def __init__(self, request: ExportRequest) -> None:
+        asked = request.quantization
+        outline = read_outline(
+            request.model,
+            params=request.params,
+            tokenizer=request.tokenizer,
+            image_size=request.image_size,
+            base=request.checkpoint,
+        )
+        self.name, self.config, self.tokenizer = outline.name, outline.config, outline.tokenizer
+        self.ptq, self.recipe = asked.ptq or DEFAULT_SCHEME, resolve(self.config, asked.rules())
+        self.notes = [*outline.notes, *self.recipe.notes]
+        self.methods = choose_methods(self.config, self.recipe, asked.effort or DEFAULT_EFFORT)
+        self.budget_bytes = _budget_bytes(self.config, self.recipe, asked.size_budget_mb)
+
+
+class FromCheckpoint(Described):
+    tokenizer: TokenizerSpec
+    notes: list[str]
+
     def __init__(self, request: ExportRequest) -> None:
         asked = request.quantization
         self.ptq, self._effort = asked.ptq or DEFAULT_SCHEME, asked.effort or DEFAULT_EFFORT
@@ -54,7 +92,7 @@ class FromCheckpoint:
             raise CheckpointError(
                 f"{self.name} has no tokenizer, which calibration needs. Name its file with --tokenizer."
             )
-        self.tokenizer: TokenizerSpec = self.checkpoint.tokenizer
+        self.tokenizer = self.checkpoint.tokenizer
         self.recipe = resolve(self.config, rules)
         methods = choose_methods(self.config, self.recipe, self._effort)
         tokenizer = Tokenizer(self.tokenizer)
@@ -63,7 +101,7 @@ class FromCheckpoint:
         image_samples, image_notes = own_data.image_samples(self.config, tokenizer)
         given = sum(map(len, own))
         methods = replace(methods, tokens=methods.tokens + given)
-        self.methods: Methods | None = methods
+        self.methods = methods
         self.own_samples = tuple(map(Sample, held_out))
         self.notes = [*self.checkpoint.notes, *self.recipe.notes]
         if self.config.output_norms:
@@ -74,17 +112,17 @@ class FromCheckpoint:
                 self.notes += _data_notes(given, bool(held_out))
         if self.config.encoder:
             image_samples += built_in_image_samples(tokenizer, self.config.encoder.format)
+        self.budget_bytes = _budget_bytes(self.config, self.recipe, asked.size_budget_mb)
         self._job = QuantizationJob(
             checkpoint=self.checkpoint,
             tokenizer=tokenizer,
             recipe=self.recipe,
             methods=methods,
             passages=interleaved(general, own),
-            budget_bytes=_budget_bytes(self.config, self.recipe, asked.size_budget_mb),
+            budget_bytes=self.budget_bytes,
             image_samples=image_samples,
             private=own,
         )
-        self.earlier: Bundle | None = None
 
     @property
     def key(self) -> str:
@@ -125,10 +163,10 @@ class FromCheckpoint:
         ), done.ranges
 
 
-class FromBundle:
-    notes: tuple[str, ...] = ()
+class FromBundle(Described):
+    tokenizer: TokenizerSpec
+    earlier: Bundle
     checkpoint: Checkpoint | None = None
-    methods: Methods | None = None
     own_samples: tuple[Sample, ...] = ()
 
     def __init__(self, request: ExportRequest) -> None:

@@ -1,146 +1,136 @@
-"""Cuts a model into stages that the chip and the host can take, and says beforehand what the export needs."""
+"""Cuts a model into the fewest stages that the chip, Google Play and the host can take.
 
-import shutil
+On the device every graph costs memory and every call costs time, so a shard is never there for the compiler's speed.
+"""
+
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
-from pathlib import Path
-
-import psutil
+from dataclasses import dataclass, replace
 
 from qnn_llama.bundle.chips import Chip
+from qnn_llama.bundle.npu_memory import NPU_PROCESS_BYTES
+from qnn_llama.bundle.pack import ASSET_PACK_BYTES
 from qnn_llama.errors import UsageError
 from qnn_llama.files import readable_size
-from qnn_llama.htp.compiler import shares_weights
-from qnn_llama.htp.cost import compiler_bytes, stage_weights
-from qnn_llama.htp.stages import background_compilers, parallel_compilers
+from qnn_llama.memory import total_memory
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.config import ModelConfig
-from qnn_llama.model.layout import Layout, Shapes, Stage, even_spans
-from qnn_llama.quantizers.recipes.methods import Methods, layer_working_bytes
-from qnn_llama.quantizers.recipes.recipe import (
-    Recipe,
-    bits_of,
-    cache_bytes,
-    matrix_bytes,
-    matrix_shapes,
-    npu_weight_bytes,
-)
-from qnn_llama.quantizers.rounding.encoder import encoder_format
+from qnn_llama.model.decoder import model_states
+from qnn_llama.model.layout import VERIFY_WIDTH, Layout, Stage, even_spans, without_decode
+from qnn_llama.pipeline.forecast import Forecast, forecasts
+from qnn_llama.quantizers.recipes.methods import layer_working_bytes
+from qnn_llama.quantizers.recipes.recipe import Recipe, cache_bytes
 
-# Both as ExecuTorch's maintainers and users report them.
-GRAPH_LIMIT_BYTES = 2e9
-NPU_PROCESS_BYTES = 3.5e9
-# Larger shards compile no faster, and two of this size leave room for the rest in 8 GB.
-# It is fixed, and not what is free at the time, so that one command always gives one bundle.
-_SHARD_COMPILER_BYTES = 2.65e9
-_PROCESS_BYTES = 1.2e9  # Python with torch, transformers and ExecuTorch
+GRAPH_LIMIT_BYTES = 2e9  # as ExecuTorch's maintainers and users report it
+PROCESS_BYTES = 1.2e9  # Python with torch, transformers and ExecuTorch
+# What an export may take of a 16 GB host. A larger host gets no more, so that all of them give one bundle.
+_EXPORT_BYTES = 13e9
+_SYSTEM_BYTES = 2e9
+_LEAST_COMPILER_BYTES = 2e9  # below this, shards would multiply and save the host little
+_PROGRAMS_SHARE = 0.1  # of a binary, at most
 _HEAD_ALIGNMENT = 64
 # The HTP pads a head's logits to 32 rows, and spills them to memory if they don't fit the 8 MB on the chip.
 _HEAD_IDS = 65_536
 
 
-@dataclass(frozen=True)
-class Needs:
-    host_bytes: float
-    disk_bytes: float
-    device_bytes: float
-
-    def __str__(self) -> str:
-        host, disk, device = map(readable_size, astuple(self))
-        return f"about {host} of memory and {disk} of disk here, and {device} of memory on the device"
-
-
 def plan_layout(
-    config: ModelConfig, recipe: Recipe, shapes: Shapes, shards: int | None, adapter_rank: int = 0
-) -> Layout:
-    layers, layout = len(config.layers), replace(Layout.whole(config, shapes), adapter_rank=adapter_rank)
-    if shards is not None and not 1 <= shards <= layers:
+    config: ModelConfig, recipe: Recipe, whole: Layout, chips: Sequence[Chip], shards: int | None
+) -> tuple[Layout, list[str]]:
+    """`whole` in stages, and what the user should know of them. Free memory plays no part."""
+    if shards is not None and not 1 <= shards <= (layers := len(config.layers)):
         raise UsageError(f"--shards can't be {shards}: the model has {layers} layers. Use 1 to {layers}.")
-
-    def cut(count: int) -> tuple[Stage, ...]:
-        return tuple(Stage("layers", *span) for span in even_spans(layers, count))
-
-    def loads(stages: tuple[Stage, ...]) -> bool:
-        return all(_stage_bytes(config, recipe, layout, stage) <= GRAPH_LIMIT_BYTES for stage in stages)
-
-    def compiles(stages: tuple[Stage, ...]) -> bool:
-        return all(compiler_bytes(config, layout, stage) <= _SHARD_COMPILER_BYTES for stage in stages)
-
-    fewest = next((count for count in range(1, layers + 1) if loads(cut(count))), None)
-    if fewest is None:
-        raise UsageError(
-            "A single layer and its cache exceed a graph's 2 GB. Use a 4-bit --ptq or a shorter --context."
+    host = total_memory()
+    cutter = _Cutter(config, recipe, chips, shards, min(_EXPORT_BYTES, host - _SYSTEM_BYTES))
+    layout, notes = cutter.cut(whole), []
+    narrowest = min((shape.width for shape in without_decode(whole.shapes)), default=0)
+    # A state would round differently in a chunk than in single tokens.
+    if 1 < narrowest <= VERIFY_WIDTH and not model_states(config) and not cutter.fits_npu(layout):
+        wider = cutter.cut(replace(whole, shapes=without_decode(whole.shapes)))
+        if cutter.fits_npu(wider):
+            layout = wider
+            notes.append(
+                f"To fit the NPU's memory, single tokens run on the graphs of width {narrowest}, which take about "
+                "as long, and have none of their own."
+            )
+    fewest = len(replace(cutter, export_bytes=_EXPORT_BYTES).cut(layout).shards)
+    if fewest < len(layout.shards):
+        notes.append(
+            f"This host has {readable_size(host)} of memory, so the model gets {len(layout.shards)} shards. One with "
+            f"16 GB would make {fewest}, which take less memory and time on the device. It can compile this bundle "
+            "again, without quantizing."
         )
-    if shards is not None and shards < fewest:
-        raise UsageError(
-            f"With --shards {shards}, a shard exceeds a graph's 2 GB. Use {fewest} or more, or leave it out."
+    return layout, notes
+
+
+@dataclass(frozen=True)
+class _Cutter:
+    config: ModelConfig
+    recipe: Recipe
+    chips: Sequence[Chip]
+    shards: int | None
+    export_bytes: float
+
+    def cut(self, layout: Layout) -> Layout:
+        config, heads = self.config, -(-self.config.vocab_size // _HEAD_IDS)
+        blocks = config.encoder.blocks if config.encoder else 0
+        head_spans = [even_spans(config.vocab_size, n, _HEAD_ALIGNMENT) for n in range(heads, heads + 32)]
+        head_cuts = [tuple(Stage("head", *span) for span in spans) for spans in head_spans]
+        encoder_cuts = [
+            tuple(Stage("encoder", *span) for span in even_spans(blocks, n)) for n in range(1, blocks + 1)
+        ]
+        return replace(
+            layout,
+            shards=self._shards(layout),
+            heads=self._first_that_fits(layout, head_cuts),
+            encoders=self._first_that_fits(layout, encoder_cuts) if blocks else (),
         )
-    count = shards or next((n for n in range(fewest, layers) if loads(cut(n)) and compiles(cut(n))), layers)
-    fewest = -(-config.vocab_size // _HEAD_IDS)
-    for parts in range(fewest, fewest + 32):
-        heads = tuple(Stage("head", *span) for span in even_spans(config.vocab_size, parts, _HEAD_ALIGNMENT))
-        if loads(heads) and compiles(heads):
-            break
-    blocks = config.encoder.blocks if config.encoder else 0
-    cuts = (tuple(Stage("encoder", *span) for span in even_spans(blocks, n)) for n in range(1, blocks + 1))
-    encoders = next((stages for stages in cuts if compiles(stages) or len(stages) == blocks), ())
-    return replace(layout, shards=cut(count), heads=heads, encoders=encoders)
 
+    def fits_npu(self, layout: Layout) -> bool:
+        stages = forecasts(self.config, self.recipe, layout)
+        return all(sum(each.npu_bytes(chip) for each in stages) <= NPU_PROCESS_BYTES for chip in self.chips)
 
-def estimate_needs(
-    config: ModelConfig, recipe: Recipe, layout: Layout, chips: Sequence[Chip], methods: Methods | None
-) -> Needs:
-    """`methods` is None if the quantized weights exist already."""
-    weights = npu_weight_bytes(config, recipe.matrices)
-    embedding = matrix_bytes(matrix_shapes(config)["embedding"], recipe.matrices["embedding"])
-    compilers = sorted((compiler_bytes(config, layout, stage) for stage in layout.stages), reverse=True)
-    working, scratch = (methods.memory_bytes(config), methods.scratch_bytes(config)) if methods else (0, 0)
-    compiling = sum(compilers[: parallel_compilers(config, layout)])
-    # Quality is measured while the first compilers run.
-    measuring = sum(compilers[: background_compilers(config, layout)]) + layer_working_bytes(config)
-    copies = [1 if shares_weights(chip) else len(layout.shapes) for chip in chips]
-    stages = sum(_stage_bytes(config, recipe, layout, stage) for stage in layout.stages)
-    encoder = sum(_stage_bytes(config, recipe, layout, stage) for stage in layout.encoders)
-    return Needs(
-        _PROCESS_BYTES + max(working, compiling, measuring if methods else 0),
-        # The weights as they are, and in each binary.
-        embedding + (1 + 1.1 * sum(copies)) * weights + (1 + 1.1 * len(chips)) * encoder + scratch,
-        embedding + stages + (max(copies) - 1) * weights,
-    )
+    def _shards(self, layout: Layout) -> tuple[Stage, ...]:
+        layers = len(self.config.layers)
 
+        def cut(count: int) -> tuple[Stage, ...]:
+            return tuple(Stage("layers", *span) for span in even_spans(layers, count))
 
-def check_needs(needs: Needs, output: Path, already_written: int) -> str | None:
-    """Refuses what can't work, and returns a warning about what may not."""
-    available = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-    available += psutil.swap_memory().free
-    if needs.host_bytes > available:
-        raise UsageError(
-            f"This export needs {needs}, and {readable_size(available)} of memory is free. "
-            "Close other programs, or use more --shards, a shorter --context or --effort fast."
+        fewest = next((count for count in range(1, layers + 1) if self._loads(layout, cut(count))), None)
+        if fewest is None:
+            raise UsageError(
+                "A single layer and its cache exceed a graph's 2 GB. Use a 4-bit --ptq or a shorter --context."
+            )
+        if self.shards is None:
+            return self._first_that_fits(layout, [cut(count) for count in range(fewest, layers + 1)])
+        if self.shards < fewest:
+            raise UsageError(
+                f"With --shards {self.shards}, a shard exceeds a graph's 2 GB. Use {fewest} or more, or leave it out."
+            )
+        return cut(self.shards)
+
+    def _first_that_fits(self, layout: Layout, cuts: Sequence[tuple[Stage, ...]]) -> tuple[Stage, ...]:
+        """Or else the finest."""
+        # Quality is measured while the compiler runs.
+        room = max(
+            _LEAST_COMPILER_BYTES, self.export_bytes - PROCESS_BYTES - layer_working_bytes(self.config)
         )
-    free = shutil.disk_usage(next(folder for folder in output.parents if folder.exists())).free
-    if needs.disk_bytes > free + already_written:
-        raise UsageError(
-            f"This export needs {needs}, and the disk of {output} has {readable_size(free)} free. "
-            "Make room, or choose another disk with -o."
-        )
-    if needs.device_bytes > NPU_PROCESS_BYTES:
-        return (
-            "One process on the NPU is reported to map about 3.5 GB at most. If loading fails with "
-            "error 1002, use a 4-bit --ptq, --cache-bits 8 or a shorter --context."
-        )
-    return None
 
+        def fits(stage: Stage, chip: Chip) -> bool:
+            made = Forecast(self.config, self.recipe, layout, stage)
+            ships = made.copies(chip) * made.weight_bytes <= ASSET_PACK_BYTES * (1 - _PROGRAMS_SHARE)
+            return ships and made.compiler_bytes(chip) <= room
 
-def _stage_bytes(config: ModelConfig, recipe: Recipe, layout: Layout, stage: Stage) -> int:
-    if stage.kind == "encoder":
-        return stage_weights(config, stage) * bits_of(encoder_format(recipe)) // 8
-    if stage.kind == "head":
-        return matrix_bytes((len(stage.span), config.hidden_size), recipe.matrices["head"])
-    weights = sum(
-        matrix_bytes(shape, recipe.matrices[f"layers.{index}.{matrix}"])
-        for index in stage.span
-        for matrix, shape in config.projection_shapes(index).items()
-    )
-    context = max(shape.context for shape in layout.shapes)
-    return weights + cache_bytes(layout.plan(config), recipe.activations[CACHE], context, stage.span)
+        fitting = (cut for cut in cuts if all(fits(stage, chip) for stage in cut for chip in self.chips))
+        return next((cut for cut in fitting if self._loads(layout, cut)), cuts[-1])
+
+    def _loads(self, layout: Layout, stages: Sequence[Stage]) -> bool:
+        plan, dtype, context = (
+            layout.plan(self.config),
+            self.recipe.activations[CACHE],
+            layout.shapes[-1].context,
+        )
+
+        def graph_bytes(stage: Stage) -> int:
+            cache = cache_bytes(plan, dtype, context, stage.span) if stage.kind == "layers" else 0
+            return Forecast(self.config, self.recipe, layout, stage).weight_bytes + cache
+
+        return all(graph_bytes(stage) <= GRAPH_LIMIT_BYTES for stage in stages)

@@ -26,6 +26,8 @@ _PREDICTIONS = 8  # of each position. They tell more than the one token that the
 _SHARPNESS = 1.5  # times the logits: replies are greedy, or sampled below a temperature of 1
 _MOST_KEPT = 31  # for an n-gram: twice the guesses of a tree
 _LIGHTEST = 0.03
+# About, for SmolLM2 and the tests' tiny model: the replies' n-grams, and what each calibration token adds.
+_REPLIES_BYTES, _PREDICTED_BYTES = 1_300_000, 75
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,18 @@ def predictions(
 
 
 def save_continuations(path: Path, texts: Sequence[Continued]) -> None:
+    save_arrays(path, _counted(texts))
+
+
+def estimated_bytes(tokenizer: Tokenizer | None, calibration_tokens: int) -> int:
+    """Of the file, with no model to predict anything."""
+    known = (
+        sum(each.nbytes for each in _counted(replies(tokenizer)).values()) if tokenizer else _REPLIES_BYTES
+    )
+    return known + _PREDICTED_BYTES * calibration_tokens
+
+
+def _counted(texts: Sequence[Continued]) -> dict[str, NDArray[Any]]:
     lengths = range(LONGEST_KEY + 1)
     rows = [_occurrences(text, length) for text in texts for length in lengths if length <= len(text.ids)]
     keys, tokens, chances = map(np.concatenate, zip(*rows, strict=True))
@@ -82,14 +96,13 @@ def save_continuations(path: Path, texts: Sequence[Continued]) -> None:
     order = np.lexsort((-weights, owners))
     ranks = np.arange(len(owners)) - owners.searchsorted(owners)
     kept = order[(ranks < _MOST_KEPT) & (weights[order] >= _LIGHTEST)]
-    arrays = {
+    return {
         "ngrams": ngrams,
         "starts": owners[kept].searchsorted(np.arange(len(ngrams) + 1)).astype(np.int32),
         "totals": np.bincount(owners, weights).astype(np.float32),
         "tokens": followers[kept].astype(np.int32),
         "weights": weights[kept].astype(np.float32),
     }
-    save_arrays(path, arrays)
 
 
 def _occurrences(text: Continued, length: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:

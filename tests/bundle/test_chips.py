@@ -7,7 +7,7 @@ import pytest
 from qnn_llama.bundle.chips import CHIPS, chip_of_part, find_chip
 from qnn_llama.errors import UsageError
 
-NEWER = ("SM8735", "SM7750")  # than ExecuTorch's table
+NEWER = ("SM8735", "SM7750", "SM8950", "SM8975")  # than ExecuTorch's table
 
 
 @pytest.mark.htp
@@ -47,6 +47,9 @@ def test_every_name_finds_its_own_chip():
         ("SM7750-AB", "SM7750"),
         ("X Plus", "SC8380XP"),
         ("X1E-80-100", "SC8380XP"),
+        ("X2E88100", "SC8480XP"),
+        ("8 Elite Gen 6", "SM8950"),
+        ("Snapdragon 8 Elite Extreme Gen 6", "SM8975"),
         ("Snapdragon(R) X Elite", "SC8380XP"),
     ],
 )
@@ -63,7 +66,6 @@ def test_names_as_people_write_them(text, name):
         ("", "SM8650"),
         ("SM86500", "Unknown"),
         ("Snapdragon 865", "v68 or later"),
-        ("SM8975", "v85"),
         ("SM7325-AE", "no target"),
     ],
 )

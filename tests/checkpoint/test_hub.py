@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+import qnn_llama
 from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.errors import CheckpointError
 from support.checkpoints import assert_same_weights, edit_json
@@ -78,6 +79,15 @@ def test_downloads_only_what_is_needed_and_then_needs_no_network(hub, reference,
     disconnect(hub)
     assert open_checkpoint("me/tiny").tokenizer == online.tokenizer
     assert_same_weights(open_checkpoint("me/tiny"), checkpoint)
+
+
+def test_a_dry_run_fetches_no_weights(hub):
+    online = qnn_llama.export("me/tiny", soc="SM8650", dry_run=True)
+    assert hub.asked == {file.name for file in hub.folder.iterdir()} - {"model.safetensors"}
+    disconnect(hub)
+    assert qnn_llama.export("me/tiny", soc="SM8650", dry_run=True).download_bytes == online.download_bytes
+    with pytest.raises(CheckpointError, match="cached"):
+        open_checkpoint("me/tiny")
 
 
 def test_an_unsupported_model_is_refused_before_its_weights(hub):

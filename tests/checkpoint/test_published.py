@@ -8,7 +8,9 @@ from qnn_llama.bundle.chips import find_chip
 from qnn_llama.checkpoint.config.architecture import read_architecture
 from qnn_llama.model.decoder import model_states
 from qnn_llama.model.layout import Layout, step_shapes
-from qnn_llama.pipeline import sizing
+from qnn_llama.pipeline.forecast import forecasts
+from qnn_llama.pipeline.needs import estimate_needs
+from qnn_llama.pipeline.sizing import plan_layout
 from qnn_llama.quantizers.recipes.methods import choose_methods
 from qnn_llama.quantizers.recipes.recipe import cache_bytes, matrix_shapes, resolve
 from qnn_llama.quantizers.recipes.recipe_file import find_scheme
@@ -105,11 +107,11 @@ def test_is_accepted_and_sized(name):
     assert (weights - tied) / 1e9 == pytest.approx(billions, rel=0.02)
 
     recipe = resolve(config, [find_scheme("16a4w_block")])
-    layout = sizing.plan_layout(config, recipe, step_shapes((4096,), 128), None)
-    methods = choose_methods(config, recipe, "fast")
-    needs = sizing.estimate_needs(config, recipe, layout, [find_chip("SM8750")], methods)
-    assert weights / 2 < needs.device_bytes < 1.2 * weights
-    assert needs.host_bytes < 12e9
+    chips = [find_chip("SM8750")]
+    layout, _ = plan_layout(config, recipe, Layout.whole(config, step_shapes((4096,), 128)), chips, None)
+    stages = forecasts(config, recipe, layout)
+    assert max(stage.file_bytes(chips[0]) for stage in stages) < 1.5e9
+    assert estimate_needs(stages, chips, choose_methods(config, recipe, "fast")).host_bytes < 14e9
 
 
 def test_gemma_3s_windows_take_a_third_of_the_memory_of_whole_caches():

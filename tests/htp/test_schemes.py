@@ -110,19 +110,19 @@ def test_each_kind_of_layer_passes_verify_in_other_schemes(family, options, tmp_
     assert {check.status for check in verification.checks} == {"passed"}, verification
 
 
-@pytest.mark.parametrize("soc", ["SM8350", "SM8450", "SM8550", "SM8750", "SM8850"])
+@pytest.mark.parametrize("soc", ["SM8350", "SM8450", "SM8550", "SM8750", "SM8850", "SM8950"])
 def test_the_default_scheme_works_on_each_hexagon_version(bundle, reference, tmp_path, soc):
     path = export(bundle, tmp_path, soc)
     made = Bundle(path)
     assert made.manifest.quantization.activations["cache"] == (
-        "uint8" if made.chip.hexagon < 73 else "uint16"
+        "uint8" if soc in ("SM8350", "SM8450", "SM8950") else "uint16"
     )
     assert_faithful(path, reference, 0.002)
 
 
 def test_sharded_and_unsharded_binaries_agree(bundle, tmp_path, monkeypatch):
     whole = export(bundle, tmp_path / "whole")
-    monkeypatch.setattr("qnn_llama.pipeline.sizing._SHARD_COMPILER_BYTES", 0.20008e9)
+    monkeypatch.setattr("qnn_llama.pipeline.sizing.ASSET_PACK_BYTES", 20_000)
     sharded = export(bundle, tmp_path / "sharded")
     assert len(Bundle(sharded).layout.shards) == 2 and len(Bundle(sharded).layout.heads) > 1
     for updater in ("smart_mask", "shift_pointer"):

@@ -1,6 +1,7 @@
 """One export for several chips, and chips whose graphs can't share weights."""
 
 import json
+import re
 from contextlib import closing
 
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 import qnn_llama
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.chips import find_chip
+from qnn_llama.bundle.weights import HEAD_FILE
 from qnn_llama.cli import main
 from qnn_llama.htp import twin
+from qnn_llama.htp.compiler import CompileJob, compile_binary
 from qnn_llama.htp.emulator import Emulator
 from qnn_llama.htp.program import program_path, write_program
 from qnn_llama.htp.twin import emulator_twin
@@ -43,6 +46,22 @@ def test_every_chip_that_is_named_is_compiled_and_old_ones_unshared(bundle, tmp_
     write_program(head, made.path, program_path(made.path, head), Worker(), shared_buffer=False)
     with closing(Emulator(made.path)) as emulator:
         assert emulator.execute(head, head.graphs[0], [np.zeros((1, 1, 1, 64), np.uint16)])[0].size == 288
+
+
+@pytest.mark.parametrize("soc", ["SM8950", "SM8975"])
+def test_the_compiler_targets_v85_though_executorch_ends_at_v81(bundle, tmp_path, soc):
+    opened = Bundle(bundle)
+    graphs = opened.layout.graphs(opened.config, opened.layout.heads[0])[:1]
+    job = CompileJob(graphs, opened.encodings, [opened.file(HEAD_FILE)], find_chip(soc), share_weights=False)
+    with closing(Worker()) as worker:
+        compile_binary(job, tmp_path / "head.bin", worker)
+        assert set(re.findall(r"DSP arch \(min_arch\) = (\d+)", worker.log())) == {"85"}
+
+
+def test_a_twin_that_the_host_cant_compile_whole_isnt_packed(bundle, monkeypatch):
+    monkeypatch.setattr(twin, "total_memory", lambda: 1e6)
+    with pytest.raises(qnn_llama.UsageError, match="more --shards"):
+        twin.programs_for(Bundle(bundle), emulator=True, progress=None)
 
 
 def test_a_twin_is_built_again_when_the_graphs_would_differ(bundle, monkeypatch):

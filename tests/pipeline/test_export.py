@@ -119,7 +119,7 @@ def test_too_little_disk_or_memory_is_refused_with_the_figures(
     monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     with pytest.raises(qnn_llama.UsageError, match=r"MB of disk.*1\.0 kB free"):
         qnn_llama.export(checkpoint, output=tmp_path / "out", **SMALL)
-    monkeypatch.setattr("qnn_llama.pipeline.sizing._PROCESS_BYTES", 1e15)
+    monkeypatch.setattr("qnn_llama.pipeline.needs.PROCESS_BYTES", 1e15)
     with pytest.raises(qnn_llama.UsageError, match="memory is free"):
         qnn_llama.export(checkpoint, output=tmp_path / "out", **SMALL)
 

@@ -8,7 +8,6 @@ import qnn_llama
 from qnn_llama.bundle import Bundle
 from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.evaluation.quality.reference import source_checkpoint
-from qnn_llama.pipeline import sizing
 from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
 from qnn_llama.runner.images.tiles import cut_tiles, patch_rows
 from support.checkpoints import edit_json
@@ -42,11 +41,11 @@ def test_float_equals_transformers(kind, tmp_path):
 def test_the_emulator_and_sim_agree_with_transformers(kind, ptq, shards, tmp_path, monkeypatch):
     reference, processor = save_seeing_model(tmp_path / "model", kind)
     if shards > 1:
-        needs = sizing.compiler_bytes
         monkeypatch.setattr(
-            sizing,
-            "compiler_bytes",
-            lambda c, at, s: 9e9 if s.kind == "encoder" and len(s.span) > 1 else needs(c, at, s),
+            "qnn_llama.pipeline.forecast.compiler_bytes",
+            lambda config, layout, stage, size, shared: (
+                99e9 * (stage.kind == "encoder" and len(stage.span) > 1) + 1
+            ),
         )
     path = qnn_llama.export(
         tmp_path / "model", soc="SM8650", ptq=ptq, context=64, prefill=16, output=tmp_path / "b"

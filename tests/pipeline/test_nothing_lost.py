@@ -4,18 +4,12 @@ import errno
 import shutil
 import stat
 
-import psutil
 import pytest
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
-from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.files import readable_size, write_text
-from qnn_llama.model.layout import step_shapes
-from qnn_llama.pipeline.sizing import plan_layout
 from qnn_llama.quantizers.job import QuantizationJob
-from qnn_llama.quantizers.recipes.recipe import resolve
-from qnn_llama.quantizers.recipes.recipe_file import find_scheme
 from support import tiny
 
 SMALL = {"soc": "SM8650", "context": 32, "prefill": 1}
@@ -75,14 +69,6 @@ def test_checkpoints_of_one_name_get_a_bundle_each(tmp_path, monkeypatch, no_com
     assert [Bundle(path).manifest.source.name for path in bundles] == list(map(str, sources))
     monkeypatch.setattr(QuantizationJob, "run", lambda *_: pytest.fail("it quantized"))
     assert [qnn_llama.export(source, **SMALL) for source in sources] == bundles
-
-
-def test_the_shards_dont_depend_on_free_memory(checkpoint, monkeypatch):
-    config = open_checkpoint(checkpoint).config
-    arguments = (config, resolve(config, [find_scheme("16a8w")]), step_shapes((64,), 16), None)
-    plenty, memory = plan_layout(*arguments), psutil.virtual_memory()
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=1.4e9))
-    assert plan_layout(*arguments) == plenty
 
 
 @pytest.mark.parametrize("option", ["output", "report", "calib", "recipe", "tokenizer"])

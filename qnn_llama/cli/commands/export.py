@@ -1,14 +1,26 @@
 """qnn-llama export"""
 
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import qnn_llama
-from qnn_llama.cli.output import command_line, export_time_line, megabytes, print_facts, showing_progress
+from qnn_llama.cli.output import (
+    AsJson,
+    command_line,
+    device_lines,
+    export_time_line,
+    megabytes,
+    print_facts,
+    print_json,
+    print_speed,
+    showing_progress,
+)
 from qnn_llama.errors import UsageError
+from qnn_llama.files import readable_size
 
 
 def _tuning(text: str, **settings: Any) -> Any:
@@ -73,13 +85,21 @@ def export(
     size_budget: Annotated[
         float | None, _tuning("MB of NPU weights to fill by raising matrices to 8 bits.")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only give sizes, memory and speed, from the config alone.")
+    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Quantize a model and compile it for a chip."""
     options: dict[str, Any] = locals() | {"context": _contexts(context), "calib": calib or ()}
     options["adapter"] = _adapters(adapter or [])
+    del options["as_json"]
     with showing_progress() as progress:
-        path = qnn_llama.export(**options, progress=progress)
-    _print_result(path, report)
+        result = qnn_llama.export(**options, progress=progress)
+    if dry_run:
+        (print_json if as_json else _print_dry_run)(asdict(result))
+    else:
+        _print_result(result, report, as_json)
 
 
 def _adapters(given: list[str]) -> dict[str, str]:
@@ -97,7 +117,19 @@ def _contexts(given: list[str] | None) -> list[int] | None:
         raise UsageError(f"--context can't be {text!r}. Give token counts, such as 256,1024.") from None
 
 
-def _print_result(path: Path, report: Path | None) -> None:
+def _print_dry_run(facts: dict[str, Any]) -> None:
+    for note in facts["notes"]:
+        print(note, file=sys.stderr)
+    memory, disk = (readable_size(facts[name]) for name in ("host_memory_bytes", "host_disk_bytes"))
+    lines = {
+        "Dry run": f"{facts['checkpoint']} for {', '.join(facts['socs'])} as {facts['ptq']}; all estimated"
+    }
+    lines |= device_lines(facts | {"adapters": []})
+    print_facts(lines | {"To export": f"about {memory} of memory and {disk} of disk here"})
+    print_speed(facts["graphs"], facts["tile_estimated_seconds"], facts["socs"][0])
+
+
+def _print_result(path: Path, report: Path | None, as_json: bool) -> None:
     from qnn_llama.bundle import Bundle
     from qnn_llama.cli.quality import quality_lines
     from qnn_llama.evaluation.quality.verdict import warning
@@ -105,6 +137,9 @@ def _print_result(path: Path, report: Path | None) -> None:
 
     bundle = Bundle(path)
     facts, quality = summarize(bundle), bundle.manifest.quality
+    if as_json:
+        print_json(facts)
+        return
     name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     chats = bundle.manifest.chat.chat_template
     prompt = '"What is the capital of France?"' if chats else '--raw "Once upon a time"'

@@ -130,8 +130,9 @@ def _pack_for_executorch(bundle: "Bundle", output: Path, chips: list["Chip"], em
 def _pack_for_app(
     bundle: "Bundle", output: Path, chips: list["Chip"], system: str | None, emulator: bool
 ) -> None:
+    from qnn_llama.bundle.pack import ASSET_PACK_BYTES
     from qnn_llama.evaluation.report.summary import summarize_pack
-    from qnn_llama.targets.app.packing import ASSET_PACK_BYTES, write_pack
+    from qnn_llama.targets.app.packing import write_pack
 
     with showing_progress() as progress:
         facts = summarize_pack(write_pack(bundle, output, chips, system, emulator, progress))

@@ -24,7 +24,8 @@ def show(bundle: BundleFolder, as_json: AsJson = False) -> None:
     output.print_facts(overview | output.device_lines(facts))
     if facts["graphs"]:
         _print_traffic(facts["graphs"], facts["soc"], floors=not packed)
-        _print_speed(facts["graphs"], facts["images"], facts["soc"])
+        tile_seconds = facts["images"] and facts["images"]["tile_estimated_seconds"]
+        output.print_speed(facts["graphs"], tile_seconds, facts["soc"])
 
 
 def _images_line(images: dict[str, Any] | None) -> str:
@@ -46,22 +47,6 @@ def _print_traffic(graphs: list[dict[str, Any]], soc: str, floors: bool) -> None
         print(f"{graph['name']:<20}{columns}")
     print(f"Memory traffic of a whole step on {soc}, as the compiler reports it.", end="")
     print(floors * " The floor is weights plus cache.")
-
-
-def _print_speed(graphs: list[dict[str, Any]], images: dict[str, Any] | None, soc: str) -> None:
-    print(
-        f"\nEstimated speed on {soc}, from a formula and not from a device (docs/figures.md has its error):"
-    )
-    for context in sorted({graph["context"] for graph in graphs}):
-        steps = [graph for graph in graphs if graph["context"] == context]  # narrowest first
-        decode, prefill = steps[0]["estimated_seconds"], steps[-1]["estimated_seconds"]
-        width = steps[-1]["width"]
-        print(
-            f"  Context {context}: {1 / decode:.0f} tokens/s without speculation. The first token takes "
-            f"{1000 * prefill:.1f} ms for each {width} tokens of the prompt ({width / prefill:.0f} tokens/s)."
-        )
-    if images:
-        print(f"  An image: {1000 * images['tile_estimated_seconds']:.1f} ms for each tile.")
 
 
 def _pack_overview(facts: dict[str, Any]) -> dict[str, str]:

@@ -57,7 +57,10 @@ def benchmark(
     calls = [kind for each in stats for kind in each.calls if kind.phase == "decode"]
     decoded, count = sum(max(0, each.generated_tokens - 1) for each in stats), sum(k.count for k in calls)
     if decoded and count:
-        floors = (kind.count * step_traffic(bundle, StepShape(1, kind.context)).floor_bytes for kind in calls)
+        width = bundle.layout.shapes[0].width
+        floors = (
+            kind.count * step_traffic(bundle, StepShape(width, kind.context)).floor_bytes for kind in calls
+        )
         moved, floor = sum(each.decode_ddr_bytes for each in stats) / decoded, sum(floors) / count
     else:  # every reply ended at once
         plain = step_traffic(bundle, bundle.layout.shapes[0])

@@ -1,54 +1,71 @@
 """What a bundle or a pack asks of a device: the download, and the memory once it is loaded."""
 
 import gzip
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle
 from qnn_llama.bundle.manifest import Binary, CompiledGraph, FileRecord
+from qnn_llama.bundle.npu_memory import npu_bytes, port_bytes
 from qnn_llama.bundle.pack import Pack
 from qnn_llama.bundle.weights import EMBEDDING_FILE
+from qnn_llama.model.plan import Plan
+from qnn_llama.text.spec import TokenizerSpec
+
+HELD_ROLES = ("cache", "state", "adapter")
 
 
 def bundle_footprint(bundle: Bundle) -> dict[str, Any]:
     """Of the pack that it would give, less that pack's manifest and wrappers."""
-    files, binaries = bundle.manifest.files, bundle.manifest.binaries
-    if not binaries:
-        return {"download_bytes": None, "device_memory_bytes": None}
-    names = {EMBEDDING_FILE, CONTINUATIONS_FILE} & files.keys()
-    on_cpu = sum(files[name].size for name in names) + sum(table.nbytes for table in bundle.tables.values())
-    tokenizer = len(gzip.compress(bundle.tokenizer.tokenizer_json.encode(), compresslevel=6))
-    adapters = sum(bundle.adapters.path(name).stat().st_size for name in bundle.adapters.checksums())
-    own = {
-        "download_bytes": sum(files[b.file].size for b in binaries) + on_cpu + tokenizer + adapters,
-        "device_memory_bytes": on_cpu + loaded_bytes(binaries, files),
-    }
+    files, binaries, layout = bundle.manifest.files, bundle.manifest.binaries, bundle.layout
+    own: dict[str, Any] = dict.fromkeys(("download_bytes", "device_memory_bytes", "npu_memory_bytes"))
+    if binaries:
+        names = {EMBEDDING_FILE, CONTINUATIONS_FILE} & files.keys()
+        on_cpu = sum(files[name].size for name in names) + sum(t.nbytes for t in bundle.tables.values())
+        adapters = sum(bundle.adapters.path(name).stat().st_size for name in bundle.adapters.checksums())
+        shipped = sum(files[b.file].size for b in binaries) + packed_tokenizer_bytes(bundle.tokenizer)
+        own = _loaded(bundle.plan, binaries, files, on_cpu) | {"download_bytes": shipped + on_cpu + adapters}
+    own["graph_count"] = sum(map(layout.graph_count, layout.stages))
     draft = bundle_footprint(bundle.draft) if bundle.draft else {}
-    return {name: size + draft.get(name, 0) for name, size in own.items()}
+    return {name: size and size + (draft.get(name) or 0) for name, size in own.items()}
 
 
 def pack_footprint(pack: Pack) -> dict[str, Any]:
+    download = sum(path.stat().st_size for path in pack.path.rglob("*") if path.is_file())
+    return {"download_bytes": download, **loaded_pack(pack, pack.socs)}
+
+
+def loaded_pack(pack: Pack, socs: Sequence[str]) -> dict[str, int]:
+    """With its draft model, on the one of these chips that needs most."""
     files, tables = pack.manifest.files, sum(table.nbytes for table in pack.tables.values())
     names = {*pack.manifest.embedding, CONTINUATIONS_FILE} & files.keys()
-    memory = sum(files[name].size for name in names) + tables + loaded_bytes(pack.manifest.binaries, files)
+    binaries = [binary for soc in socs for binary in pack.binaries(soc)]
+    sizes = Counter(_loaded(pack.plan, binaries, files, sum(files[name].size for name in names) + tables))
+    sizes["graph_count"] = sum(len(binary.graphs) for binary in pack.binaries(socs[0]))
     if draft := pack.draft:
-        memory += pack_footprint(draft)["device_memory_bytes"]
-    download = sum(path.stat().st_size for path in pack.path.rglob("*") if path.is_file())
-    return {"download_bytes": download, "device_memory_bytes": memory}
+        sizes.update(loaded_pack(draft, socs))
+    return dict(sizes)
 
 
-def loaded_bytes(binaries: Sequence[Binary], files: Mapping[str, FileRecord]) -> int:
-    """The binaries, an adapter and one conversation's longest cache, on the chip that needs most."""
-    by_chip: Counter[str] = Counter()
+def packed_tokenizer_bytes(tokenizer: TokenizerSpec) -> int:
+    return len(gzip.compress(tokenizer.tokenizer_json.encode(), compresslevel=6))
+
+
+def _loaded(
+    plan: Plan, binaries: Sequence[Binary], files: Mapping[str, FileRecord], on_cpu: int
+) -> dict[str, int]:
+    """A device holds an adapter and one conversation's longest cache once, however often QNN counts them."""
+    held, counted = Counter[str](), Counter[str]()
     for binary in binaries:
-        by_chip[binary.soc] += files[binary.file].size + max(map(_held_bytes, binary.graphs))
-    return max(by_chip.values())
+        held[binary.soc] += files[binary.file].size + max(map(_held_bytes, binary.graphs))
+        counted[binary.soc] += npu_bytes(binary, files[binary.file].size, plan)
+    spill = max(binary.spill_buffer_bytes for binary in binaries)
+    return {
+        "device_memory_bytes": on_cpu + max(held.values()) + spill,
+        "npu_memory_bytes": max(counted.values()),
+    }
 
 
 def _held_bytes(graph: CompiledGraph) -> int:
-    held = (port for port in graph.inputs if port.role in ("cache", "state", "adapter"))
-    return sum(math.prod(port.shape) * np.dtype(port.encoding.dtype).itemsize for port in held)
+    return sum(port_bytes(port) for port in graph.inputs if port.role in HELD_ROLES)

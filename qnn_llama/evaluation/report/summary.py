@@ -85,6 +85,7 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
         "draft": manifest.draft and asdict(manifest.draft),
         "images": _images(pack.plan, binaries, seconds),
         "adapters": list(pack.adapters.checksums()),
+        "shards": len(pack.plan.steps[0].calls),
         "context_binaries": [binary.file for binary in manifest.binaries],
         **pack_footprint(pack),
         "graphs": graphs,

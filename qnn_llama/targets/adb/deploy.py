@@ -10,8 +10,9 @@ from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.adapters import FOLDER as ADAPTERS
 from qnn_llama.bundle.chips import find_chip
 from qnn_llama.bundle.manifest import DRAFT_FOLDER
+from qnn_llama.bundle.npu_memory import npu_warning
 from qnn_llama.bundle.pack import CHECKSUM, MANIFEST, Pack
-from qnn_llama.evaluation.report.footprint import loaded_bytes
+from qnn_llama.evaluation.report.footprint import loaded_pack
 from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.engines.host import Engine, bundle_engine
@@ -109,10 +110,10 @@ class Deployment:
 
     def _push(self, device: Device, pack: Pack) -> None:
         soc, adapters = self.chip.name, self._source.adapters
-        needed = sum(
-            loaded_bytes(each.binaries(soc), each.manifest.files) for each in (pack, pack.draft) if each
-        )
-        check_memory(self._phone, needed, self._progress)
+        loaded = loaded_pack(pack, [soc])
+        check_memory(self._phone, loaded["device_memory_bytes"], self._progress)
+        if warning := npu_warning(loaded["npu_memory_bytes"]):
+            self._progress.note(warning)
         # A folder with no uploads is emptied of what an earlier pack of this name had there.
         folders = defaultdict(list, {PurePosixPath(DRAFT_FOLDER, name): list[Upload]() for name in ("", soc)})
         folders[PurePosixPath(ADAPTERS)] = [Upload.of(adapters.path(name)) for name in adapters.checksums()]

@@ -13,7 +13,7 @@ from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle, adapters, pack
 from qnn_llama.bundle.chips import Chip
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, Binary, file_records
 from qnn_llama.bundle.older import OBSOLETE_IN_PACK
-from qnn_llama.bundle.pack import Pack, PackedChip, PackManifest
+from qnn_llama.bundle.pack import ASSET_PACK_BYTES, Pack, PackedChip, PackManifest
 from qnn_llama.bundle.weights import EMBEDDING_FILE, save_arrays
 from qnn_llama.errors import ContextOverflow, UsageError
 from qnn_llama.evaluation.quality.verdict import ruin
@@ -30,7 +30,6 @@ from qnn_llama.text.checks import text_checks
 from qnn_llama.text.template import as_datetime, wall_clock
 from qnn_llama.text.tokenizer import Tokenizer
 
-ASSET_PACK_BYTES = 1_500_000_000  # the most that one of Google Play's asset packs may hold
 _OWN_FILES = re.compile(
     r"(draft/)?(pack\.(json|sha256)|tokenizer\.json\.gzip|(tables|continuations|embedding_\d+)\.safetensors"
     r"|system\.session|[A-Z][A-Z0-9]+/((layers|head|encoder)_\d+_\d+(\.bin|_\w+\.onnx)|\w+_w\d+_c\d+\.onnx))"

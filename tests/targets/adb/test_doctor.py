@@ -48,6 +48,8 @@ def test_it_follows_a_phone_from_ready_to_broken(phone, doctor, tmp_path, monkey
     assert "QAIRT 2.28.0" in detail
     (sdk / SKEL).unlink()
     assert f"MISSING sdk    {sdk / SKEL} is missing" in doctor()
+    phone.set_properties({"ro.soc.model": "SM8950"})
+    assert "has no Hexagon v85, use a later one" in findings(doctor("--json"))["sdk"][1]
     phone.set_properties({"ro.soc.manufacturer": "Google", "ro.soc.model": "Tensor G3"})
     assert "MISSING phone  Test Phone (127.0.0.1:15555) has Google Tensor G3" in doctor()
 

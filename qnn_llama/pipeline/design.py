@@ -1,0 +1,96 @@
+"""All that is settled before any weight is read: the recipe, the graphs, and what they will ask of a device."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from qnn_llama.htp.compiler import unshared_note
+from qnn_llama.model.layout import Layout, default_contexts, default_shapes, step_shapes
+from qnn_llama.model.positions import position_tables
+from qnn_llama.pipeline.forecast import forecasts
+from qnn_llama.pipeline.needs import estimate_needs
+from qnn_llama.pipeline.origins import Described
+from qnn_llama.pipeline.request import ExportRequest
+from qnn_llama.pipeline.sizing import plan_layout
+from qnn_llama.pipeline.support import check_adapters_fit, check_encoder_fits, fit_to_chip, hexagon_name
+from qnn_llama.quantizers.recipes.budget import promote
+from qnn_llama.quantizers.recipes.recipe import embedding_bytes, npu_weight_bytes
+
+
+class Design:
+    """Making one refuses what the chips can't run. An export and its dry run have the same."""
+
+    def __init__(self, request: ExportRequest, origin: Described, adapter_ranks: Sequence[int]) -> None:
+        self._request, self._origin, config = request, origin, origin.config
+        self.recipe = origin.recipe
+        for chip in sorted(request.chips, key=lambda chip: chip.hexagon):  # all get the same encodings
+            self.recipe = fit_to_chip(config, self.recipe, chip, request.cache_bits)
+            if config.encoder:
+                check_encoder_fits(chip, self.recipe)
+        sized, earlier = self.recipe, origin.earlier.layout.shapes if origin.earlier else ()
+        contexts = request.contexts
+        if contexts is None and not earlier:
+            contexts = default_contexts(config)
+        asked, rank = default_shapes(contexts, request.prefill, earlier), self._adapter_rank(adapter_ranks)
+        # With every width, even if an earlier bundle had no room for one.
+        shapes = step_shapes(tuple(shape.context for shape in asked), max(asked).width)
+        whole = replace(Layout.whole(config, shapes), adapter_rank=rank)
+        whole = replace(whole, adapts_embeddings=self._adapts_embeddings(rank))
+        if (
+            origin.budget_bytes
+        ):  # calibration will say which matrices it raises. At worst they are in one shard
+            sized = promote(config, sized, None, origin.budget_bytes)
+        self.layout, self._layout_notes = plan_layout(config, sized, whole, request.chips, request.shards)
+        self.stages = forecasts(config, sized, self.layout)
+        self.needs = estimate_needs(self.stages, request.chips, origin.methods)
+
+    @property
+    def cpu_bytes(self) -> int:
+        """What a device holds beside the NPU's: the embedding and the position tables."""
+        config = self._origin.config
+        tables = position_tables(config, self.layout.shapes[-1].context)
+        return embedding_bytes(config, self.recipe) + sum(table.nbytes for table in tables.values())
+
+    @property
+    def device_bytes(self) -> int:
+        """Like `npu_bytes`, on the chip that needs most."""
+        binaries = max(sum(each.file_bytes(chip) for each in self.stages) for chip in self._request.chips)
+        return self.cpu_bytes + binaries + sum(each.held_bytes() for each in self.stages)
+
+    @property
+    def npu_bytes(self) -> int:
+        return max(sum(each.npu_bytes(chip) for each in self.stages) for chip in self._request.chips)
+
+    @property
+    def notes(self) -> list[str]:
+        origin, shapes = self._origin, self.layout.shapes
+        weights, context = npu_weight_bytes(origin.config, self.recipe.matrices), shapes[-1].context
+        unshared = (unshared_note(chip, len(shapes), weights) for chip in self._request.chips)
+        notes = [*origin.notes, *filter(None, unshared), *self._layout_notes]
+        if self.recipe != origin.recipe and not self._request.cache_bits:
+            narrow = next(chip for chip in self._request.chips if not chip.has_wide_products)
+            notes.append(f"The cache has 8 bits, because {hexagon_name(narrow)} can't attend to 16.")
+        images = origin.config.encoder.format if origin.config.encoder else None
+        if images and images.most_tokens >= context:
+            notes.append(
+                f"Warning: an image takes up to {images.most_tokens} tokens, more than the context holds. "
+                "Use a longer --context or a smaller --image-size."
+            )
+        if context > (trained := origin.config.max_positions):
+            notes.append(f"Warning: the model was trained on {trained} positions, and may fail beyond them.")
+        return notes
+
+    def _adapter_rank(self, given: Sequence[int]) -> int:
+        """As asked, or else what the earlier bundle and the adapters need."""
+        earlier, rank = self._origin.earlier, self._request.adapter_rank
+        if rank is None:
+            rank = max([earlier.layout.adapter_rank if earlier else 0, *given])
+        for chip in self._request.chips if rank else ():
+            check_adapters_fit(chip, self.recipe)
+        return rank
+
+    def _adapts_embeddings(self, rank: int) -> bool:
+        """An earlier bundle's graphs keep their inputs unless a rank is asked for, so that its adapters still fit."""
+        config, earlier = self._origin.config, self._origin.earlier
+        if earlier and earlier.layout.adapter_rank == rank and self._request.adapter_rank is None:
+            return earlier.layout.adapts_embeddings
+        return bool(rank and (config.encoder or config.per_layer_size))
