@@ -59,7 +59,9 @@ def converted_bundle(content: Content) -> Content:
                 port |= asdict(ports[port["name"]])
         content |= {"layout": layout, "plan": layout.plan(config)}
     is_half = set(content["quantization"]["activations"].values()) == {"float16"}
-    has_half_gelu = is_half and content["config"].get("activation", "").startswith("gelu")
+    parts = (content["config"], content["config"].get("encoder") or {})
+    used = (str(part.get(key)) for part in parts for key in ("activation", "connector_activation"))
+    has_half_gelu = is_half and any(activation.startswith("gelu") for activation in used)
     faulty = bool(content["binaries"]) and (has_half_gelu or _has_half_decays(content))
     return _converted(content, OBSOLETE_IN_BUNDLE) | {"faulty_binaries": faulty}
 

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from qnn_llama.cli.chat import Chat, note
@@ -88,9 +88,11 @@ class Terminal:
             case "/schema", _:
                 return self._schema(argument)
             case "/adapter", _:
-                chat.session = self.open_session(adapter=argument or None)
-                chat.session.copy_from(session)
-                chat.session.template_args = session.template_args
+                with ExitStack() as unless_copied:
+                    other = unless_copied.enter_context(self.open_session(adapter=argument or None))
+                    other.copy_from(session)
+                    unless_copied.pop_all()
+                chat.session, other.template_args = other, session.template_args
                 session.close()
                 adapter = f"the adapter {argument}" if argument else "no adapter"
                 return self._changed(f"Going on with {adapter}.")

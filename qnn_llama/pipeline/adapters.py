@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -68,6 +69,10 @@ class Lora:
     changes_encoder: bool
     changes_token_projection: bool
 
+    @property
+    def changes_embeddings(self) -> bool:
+        return self.changes_encoder or self.changes_token_projection
+
     @classmethod
     def open(cls, source: str, base: Checkpoint, told: Told) -> "Lora":
         """It is merged into the model that it names, for `check_fits` to compare, unless `told` lets in `base`."""
@@ -98,11 +103,11 @@ class Lora:
                 f"{name} has rank {self.rank}, and the graphs take {rank or 'no adapters'}. Compile them for it: "
                 f"`qnn-llama export {exported_from} --adapter-rank {self.rank}`, with --soc and -o."
             )
-        if (self.changes_encoder or self.changes_token_projection) and not layout.adapts_embeddings:
+        if self.changes_embeddings and not layout.adapts_embeddings:
             raise UsageError(
                 f"{name} changes how images or tokens are embedded, and the graphs take adapters only in their "
-                f"layers. Compile them again: `qnn-llama export {exported_from} --adapter-rank {rank}`, with "
-                "--soc and -o."
+                f"layers. Compile others: `qnn-llama export {exported_from} --adapter NAME={shlex.quote(name)}`, "
+                "with --soc and -o. Today's adapters and saved sessions won't fit those."
             )
         same_settings = len({(replace(c.config, encoder=None), c.multipliers) for c in (ours, base)}) == 1
         if not (same_settings and _same_outside_matrices(base, ours)):

@@ -19,7 +19,14 @@ from qnn_llama.quantizers.recipes.recipe import embedding_bytes, npu_weight_byte
 class Design:
     """Making one refuses what the chips can't run. An export and its dry run have the same."""
 
-    def __init__(self, request: ExportRequest, origin: Described, adapter_ranks: Sequence[int]) -> None:
+    def __init__(
+        self,
+        request: ExportRequest,
+        origin: Described,
+        adapter_ranks: Sequence[int],
+        in_embeddings: bool = False,
+    ) -> None:
+        """`in_embeddings`: one of those adapters changes an image encoder or per-layer embeddings."""
         self._request, self._origin, config = request, origin, origin.config
         self.recipe = origin.recipe
         for chip in sorted(request.chips, key=lambda chip: chip.hexagon):  # all get the same encodings
@@ -34,7 +41,7 @@ class Design:
         # With every width, even if an earlier bundle had no room for one.
         shapes = step_shapes(tuple(shape.context for shape in asked), max(asked).width)
         whole = replace(Layout.whole(config, shapes), adapter_rank=rank)
-        whole = replace(whole, adapts_embeddings=self._adapts_embeddings(rank))
+        whole = replace(whole, adapts_embeddings=self._adapts_embeddings(rank, in_embeddings))
         if (
             origin.budget_bytes
         ):  # calibration will say which matrices it raises. At worst they are in one shard
@@ -88,9 +95,9 @@ class Design:
             check_adapters_fit(chip, self.recipe)
         return rank
 
-    def _adapts_embeddings(self, rank: int) -> bool:
-        """An earlier bundle's graphs keep their inputs unless a rank is asked for, so that its adapters still fit."""
+    def _adapts_embeddings(self, rank: int, needed: bool) -> bool:
+        """An earlier bundle's graphs keep their inputs where they can, so that its adapters still fit."""
         config, earlier = self._origin.config, self._origin.earlier
-        if earlier and earlier.layout.adapter_rank == rank and self._request.adapter_rank is None:
+        if earlier and earlier.layout.adapter_rank == rank and not needed:
             return earlier.layout.adapts_embeddings
         return bool(rank and (config.encoder or config.per_layer_size))

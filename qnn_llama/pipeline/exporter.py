@@ -64,7 +64,8 @@ class Export:
         if request.checkpoint:
             progress.note(f"Using the checkpoint {self._base.base or self._base.name}.")
         self._loras = {name: Lora.open(source, self._base, told) for name, source in request.adapters.items()}
-        self._design = Design(request, origin, [lora.rank for lora in self._loras.values()])
+        in_embeddings = any(lora.changes_embeddings for lora in self._loras.values())
+        self._design = Design(request, origin, [lora.rank for lora in self._loras.values()], in_embeddings)
         self._recipe, self._layout = self._design.recipe, self._design.layout
         for lora in self._loras.values():
             lora.check_fits(self._base, self._layout, shlex.quote(request.model))

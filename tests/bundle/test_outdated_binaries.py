@@ -14,6 +14,7 @@ from qnn_llama.cli import main
 from support import tiny
 from support.logits import kl, some_ids
 from support.releases import checked_out
+from support.vision import save_seeing_model
 
 pytestmark = pytest.mark.htp
 EXPORT = """
@@ -24,6 +25,7 @@ from qnn_llama.quantizers import job
 job.count_replies = lambda *_: None
 qnn_llama.export("model", soc="SM8650", context=64, prefill=16, output="bundle")
 qnn_llama.export("gemma", soc="SM8650", ptq="fp16", context=16, prefill=1, output="half")
+qnn_llama.export("seeing", soc="SM8650", ptq="fp16", context=96, prefill=1, output="eyes")
 main(["pack", "bundle", "--for", "app", "-o", "pack"])
 """
 
@@ -43,6 +45,7 @@ def stored(model, tmp_path_factory):
     folder, code = tmp_path_factory.mktemp("stored"), checked_out("977b15c", tmp_path_factory.mktemp("code"))
     tiny.save_checkpoint(folder / "model", model)
     tiny.save_checkpoint(folder / "gemma", tiny.tiny_model("gemma", num_hidden_layers=1))
+    save_seeing_model(folder / "seeing", "smolvlm")
     environment = os.environ | {"PYTHONPATH": str(code)}
     subprocess.run([sys.executable, "-c", EXPORT], cwd=folder, env=environment, check=True)
     return folder
@@ -74,8 +77,9 @@ def test_every_command_that_rests_on_the_binaries_names_the_remedy(stored, comma
     assert not list(tmp_path.iterdir())
 
 
-def test_a_gelu_in_float16_counts_too(stored, command):
-    assert "NaN" in command("show", stored / "half")[1]
+@pytest.mark.parametrize("name", ["half", "eyes"])
+def test_a_gelu_in_float16_counts_too(stored, command, name):
+    assert "NaN" in command("show", stored / name)[1]
 
 
 def test_the_bundle_still_runs_on_this_machine(stored, model):

@@ -2,15 +2,16 @@
 
 import json
 import subprocess
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import qnn_llama
 from qnn_llama.bundle import Bundle
-from qnn_llama.bundle.manifest import write_manifest
+from qnn_llama.cli.terminal import Terminal
 from qnn_llama.pipeline import exporter
+from qnn_llama.pipeline.design import Design
 from support import tiny
 from support.adapters import save_lora
 from support.logits import kl, some_ids
@@ -104,16 +105,29 @@ def test_graphs_that_take_adapters_only_in_their_layers_say_how_to_change_that(t
     monkeypatch.setattr(exporter, "host_problem", lambda: "this test needs no compiler")
     whole, _ = save_seeing_model(tmp_path / "base", "smolvlm")
     adapted = save_lora(tmp_path / "all", whole, tmp_path / "base")
-    bundle = export(tmp_path, [], adapter_rank=4)
-    manifest = Bundle(bundle).manifest
-    write_manifest(bundle, replace(manifest, layout=replace(manifest.layout, adapts_embeddings=False)))
-    with pytest.raises(qnn_llama.UsageError, match="--adapter-rank 4"):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(Design, "_adapts_embeddings", lambda *_: False)
+        bundle = export(tmp_path, [], adapter_rank=4)
+    with pytest.raises(qnn_llama.UsageError, match="--adapter NAME="):
         qnn_llama.adapt(bundle, tmp_path / "all", name="all")
     for name, parameter in adapted.named_parameters():  # as after training on text alone
         if "lora_B" in name and "text_model" not in name:
             parameter.data.zero_()
     adapted.save_pretrained(tmp_path / "text")
     qnn_llama.adapt(bundle, tmp_path / "text", name="text")
+    qnn_llama.export(bundle, soc="SM8750", adapter_rank=4, output=bundle)
     assert not any(source.startswith("encoder.") for source in Bundle(bundle).adapters.load("text"))
-    qnn_llama.export(bundle, soc="SM8650", adapter_rank=4, output=bundle)
-    qnn_llama.adapt(bundle, tmp_path / "all", name="all")
+    qnn_llama.export(bundle, soc="SM8650", adapter={"all": tmp_path / "all"}, output=bundle)
+    assert any(source.startswith("encoder.") for source in Bundle(bundle).adapters.load("all"))
+
+
+def test_a_chat_keeps_its_conversation_when_an_adapter_cannot_take_it_over(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(exporter, "host_problem", lambda: "this test needs no compiler")
+    whole, _ = save_seeing_model(tmp_path / "base", "smolvlm")
+    save_lora(tmp_path / "all", whole, tmp_path / "base")
+    with qnn_llama.load(export(tmp_path, ["all"])) as model:
+        (session := model.session()).chat("Hi", images=IMAGE, max_new_tokens=1)
+        terminal = Terminal(SimpleNamespace(session=session, raw=False), model.tokenizer, model.session)
+        with pytest.raises(qnn_llama.UsageError, match="see images differently"):
+            terminal._command("/adapter", "all")
+        assert terminal.chat.session is session and len(session.messages) == 2

@@ -4,6 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -47,7 +48,12 @@ class NpuBackend:
     """
 
     def __init__(self, pack: Pack, binaries: Sequence[Binary], options: NpuOptions, emulated: bool) -> None:
-        self._pack, self._binaries, self._options, self._plugin = pack, binaries, options, load_plugin()
+        self._pack, self._binaries, self._options, self._plugin = (
+            pack,
+            binaries,
+            options,
+            load_plugin(emulated),
+        )
         self.cache_encodings, self._chains = cache_encodings(binaries), _chains(pack, binaries)
         given = options.provider_options
         self._allocates = given.get(SHARED_MEMORY_OPTION, "1") == "1" and self._plugin.allocator is not None
@@ -55,6 +61,7 @@ class NpuBackend:
         # The emulator refuses the hint, so it is spared unless it has a FastRPC library to pass for a device.
         self._hints_reuse = (not emulated or self._allocates) and REUSE_OPTION not in given
         self._sessions: dict[Call, Any] = {}
+        self._power: Power | None = None
         self._load()
 
     def allocate(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
@@ -81,7 +88,7 @@ class NpuBackend:
         }
 
     def close(self) -> None:
-        if self._sessions:
+        if self._power:
             self._power.close()
         with self._plugin.listening():
             while self._sessions:  # a binary's later sessions use what its first one owns
@@ -90,6 +97,7 @@ class NpuBackend:
     def _execute(self, call: Call, inputs: Arrays, outputs: Arrays, may_restart: bool) -> None:
         if not self._sessions:
             self._load()
+        assert self._power
         sharing = self.shares_memory and any(map(self._plugin.is_shared, inputs.values()))
         with self._plugin.listening() as lines:
             for shares in (True, False) if sharing else (False,):
@@ -112,6 +120,16 @@ class NpuBackend:
         self._execute(call, inputs, outputs, may_restart=False)
 
     def _load(self) -> None:
+        """On a thread that Ctrl-C doesn't reach, as a load that stopped halfway would leave graphs in the pool."""
+        try:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(self._open_all).result()
+        except BaseException:
+            self.close()
+            raise
+        self._power = Power(self._options.power, self._vote)
+
+    def _open_all(self) -> None:
         failure = None
         with _LOADING, _stdout_to_stderr(), self._plugin.listening() as lines:
             for binary in self._binaries:
@@ -126,9 +144,7 @@ class NpuBackend:
                         what = f"QNN couldn't load {binary.file}"
                         failure = failure or self._failure(what, str(error), lines, remedy)
                 if failure:
-                    self._sessions.clear()
                     raise failure
-        self._power = Power(self._options.power, self._vote)
 
     def _open(self, call: Call, lines: list[str]) -> Any:
         """Without the hint, QNN counts a cache once for every graph that reads it. Some chips refuse the hint."""

@@ -1,16 +1,11 @@
 """The text that a pack stores for its self-test, with what the simulation predicts after each of its tokens."""
 
-from contextlib import closing
 from importlib.util import find_spec
-
-import numpy as np
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.pack import Expectation
+from qnn_llama.bundle.weights import HEAD_FILE, layer_file
 from qnn_llama.progress import Progress
-from qnn_llama.runner.engines.policies import find_policy
-from qnn_llama.runner.engines.sequence import CachedSequence
-from qnn_llama.targets.engines import open_engine
 from qnn_llama.text.tokenizer import Tokenizer
 
 # After its first words, a model that works is sure of most of it.
@@ -24,19 +19,25 @@ _CANDIDATES, _MARGIN = 5, 1.0
 
 
 def expectation(bundle: Bundle, progress: Progress) -> Expectation | None:
-    """None on a host without torch."""
+    """A layer at a time, so that packing never holds the model. None on a host without torch."""
     if not (find_spec("torch") and find_spec("transformers")):
         return None
-    count = min(_TOKENS, bundle.plan.shapes[-1].context)
-    ids = Tokenizer(bundle.tokenizer).encode(_TEXT)[:count]
-    advance = progress.stage("Predicting the self-test's text", 1)
-    with closing(open_engine(bundle, "sim")) as engine:
-        logits = np.concatenate(
-            list(CachedSequence(engine, find_policy("smart_mask")).prefill(ids, len(ids)))
-        )
-    advance()
-    likeliest = np.argsort(-logits, axis=1, kind="stable")[:, :_CANDIDATES]
-    near = (
-        best[row[best] >= row.max() - _MARGIN].tolist() for row, best in zip(logits, likeliest, strict=True)
+    import torch
+
+    from qnn_llama.evaluation.quality.streaming import Simulation
+    from qnn_llama.model.pytorch.samples import Sample
+
+    config, count = bundle.config, min(_TOKENS, bundle.plan.shapes[-1].context)
+    sample = Sample(tuple(Tokenizer(bundle.tokenizer).encode(_TEXT)[:count]))
+    simulation = Simulation(config, bundle.weights, bundle.encodings)
+    advance = progress.stage("Predicting the self-test's text", len(config.layers))
+    with torch.no_grad():
+        (hidden,) = simulation.embed([sample])
+        for index in range(len(config.layers)):
+            hidden = simulation.layer(index, simulation.weights(layer_file(index)), sample, hidden)
+            advance()
+        logits, tokens = simulation.logits(simulation.weights(HEAD_FILE), hidden).topk(_CANDIDATES)
+    near = logits >= logits[:, :1] - _MARGIN
+    return Expectation(
+        sample.ids, tuple(tuple(row[kept].tolist()) for row, kept in zip(tokens, near, strict=True))
     )
-    return Expectation(tuple(ids), tuple(map(tuple, near)))

@@ -30,17 +30,17 @@ REINSTALL = "Install qnn-llama again, which brings the onnxruntime and onnxrunti
 
 
 @cache
-def load_plugin() -> "Plugin":
+def load_plugin(emulated: bool) -> "Plugin":
     if not find_spec("onnxruntime_qnn"):
         raise UnsupportedHost(
             "The npu engine needs Windows on Arm, Arm Linux or x86-64 Linux, where installing qnn-llama brings "
             "onnxruntime-qnn. On other hosts, run the bundle on the sim engine."
         )
-    return Plugin()
+    return Plugin(emulated)
 
 
 class Plugin:
-    def __init__(self) -> None:
+    def __init__(self, emulated: bool) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the library loads
         import onnxruntime
         import onnxruntime_qnn as package
@@ -57,8 +57,14 @@ class Plugin:
         onnxruntime.disable_telemetry_events()
 
         def devices() -> list[Any]:
-            own = [each for each in onnxruntime.get_ep_devices() if each.ep_name == name]
-            return [each for each in own if each.device.type == onnxruntime.OrtHardwareDeviceType.NPU] or own
+            kinds = onnxruntime.OrtHardwareDeviceType
+            wanted = (
+                name,
+                kinds.CPU if emulated else kinds.NPU,
+            )  # the plugin offers the emulator as a CPU device
+            return [
+                each for each in onnxruntime.get_ep_devices() if (each.ep_name, each.device.type) == wanted
+            ]
 
         if not devices():  # the program may have registered the plugin itself
             try:

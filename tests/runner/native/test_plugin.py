@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -107,6 +108,7 @@ def test_every_vote_is_lowered_after_a_reply_and_raised_for_the_next(runtime, sh
                 )
                 process.stdin.write(b"Hi\n" * (turn == 1))
                 process.stdin.flush()
+        assert process.returncode == 0
         # The shards load as one model, and the head as another.
         events = re.findall(f"{VOTE}|Start execute QNN graph", log.read_text())
         letters = "".join({"balanced": "U", "extreme_power_saver": "D", "": "x"}[each] for each in events)
@@ -219,6 +221,22 @@ def test_python_loads_again_after_a_restart_and_goes_on(sharded, monkeypatch):
             model.logits([1])
 
 
+def test_python_loads_after_a_load_that_was_interrupted(sharded, monkeypatch):
+    real, interrupts = plugin.Plugin.session, [signal.SIGINT]
+
+    def interrupted(self, model, *arguments):
+        session = real(self, model, *arguments)
+        if interrupts and isinstance(model, Path):
+            os.kill(os.getpid(), interrupts.pop())
+        return session
+
+    monkeypatch.setattr(plugin.Plugin, "session", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        qnn_llama.load(sharded[0])
+    with qnn_llama.load(sharded[0]) as model:
+        assert model.session().chat("Hi", max_new_tokens=4, temperature=0.9, seed=5).tokens == sharded[1]
+
+
 def test_each_message_that_we_match_is_in_the_pinned_libraries(runtime):
     sources = "".join(path.read_text() for path in SOURCES.glob("src/npu/*.rs"))
     marks = [
@@ -287,5 +305,6 @@ def test_the_self_test_fails_on_a_wrong_graph_and_names_no_folder(runtime, shard
     write_pack_manifest(copy, replace(manifest, expectation=None))
     assert "stores no text" in run(command, 1).stdout
     (copy / "tables.safetensors").unlink()
-    page += run(command, 1).stdout
+    page += run(command, 1).stdout + run([command[0], f"{copy}/", "--self-test"], 1).stdout
+    page += run([command[0], sharded[0], "--self-test", f"--library-folder={tmp_path}/secret//"], 1).stdout
     assert "PACK/tables.safetensors is missing" in page and "secret" not in page and "/tmp" not in page

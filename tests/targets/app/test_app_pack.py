@@ -44,7 +44,7 @@ def copy(packed, tmp_path):
 
 @pytest.fixture
 def no_runtime(monkeypatch):
-    monkeypatch.setattr(backend, "load_plugin", lambda: pytest.fail("it loaded ONNX Runtime"))
+    monkeypatch.setattr(backend, "load_plugin", lambda _: pytest.fail("it loaded ONNX Runtime"))
 
 
 @pytest.mark.parametrize("updater", ["smart_mask", "shift_pointer"])

@@ -35,27 +35,34 @@ pub fn run(
         Ok(()) => page.add("Result", "PASSED"),
         Err(cause) => page.add("Result", format!("FAILED. {cause}")),
     }
-    // A path may have the name of a person, an app or a model.
     let libraries = [options.skel_folder, options.library_folder, Some(npu::own_library_folder())];
     let packs = folders.iter().cloned().chain(options.more_folders).map(|folder| (folder, "PACK"));
     let named = packs.chain(libraries.into_iter().flatten().map(|folder| (folder, "LIBRARIES")));
-    let both_forms =
-        named.flat_map(|(folder, name)| [(std::path::absolute(&folder).ok(), name), (Some(folder), name)]);
-    let mut names =
-        Vec::from_iter(both_forms.filter_map(|(folder, name)| Some((folder?.display().to_string(), name))));
-    names.sort_by_key(|(folder, _)| std::cmp::Reverse(folder.len()));
-    let hidden = names.iter().filter(|(folder, _)| folder.len() > 2).fold(page.0, |text, (folder, name)| {
-        let is_edge = |letter: Option<char>| !letter.is_some_and(char::is_alphanumeric);
-        let whole = |&(at, _): &(usize, &str)| {
-            is_edge(text[..at].chars().next_back()) && is_edge(text[at + folder.len()..].chars().next())
-        };
-        let places = Vec::from_iter(text.match_indices(folder.as_str()).filter(whole).map(|(at, _)| at));
-        places.iter().rev().fold(text.clone(), |mut text, &at| {
-            text.replace_range(at..at + folder.len(), name);
-            text
-        })
-    });
-    json!({"passed": outcome.is_ok(), "page": hidden})
+    json!({"passed": outcome.is_ok(), "page": without_paths(page.0, named)})
+}
+
+/// A path may have the name of a person, an app or a model.
+fn without_paths(mut text: String, named: impl Iterator<Item = (PathBuf, &'static str)>) -> String {
+    let mut spellings = Vec::new();
+    for (folder, name) in named {
+        for path in std::path::absolute(&folder).into_iter().chain([folder]) {
+            spellings.push((
+                path.display().to_string().trim_end_matches(std::path::is_separator).to_owned(),
+                name,
+            ));
+        }
+    }
+    spellings.retain(|(path, _)| path.contains(char::is_alphanumeric));
+    spellings.sort_by_key(|(path, _)| std::cmp::Reverse(path.len()));
+    let joins = |letter: Option<char>| letter.is_some_and(char::is_alphanumeric);
+    for (path, name) in spellings {
+        for at in Vec::from_iter(text.rmatch_indices(&path).map(|(at, _)| at)) {
+            if !joins(text[..at].chars().next_back()) && !joins(text[at + path.len()..].chars().next()) {
+                text.replace_range(at..at + path.len(), name);
+            }
+        }
+    }
+    text
 }
 
 fn fill(
