@@ -8,6 +8,7 @@ NESTED = ("quantizers", "runner")
 # The crate's sources, for build-runtime and build-agent. Its build folder and lock file stay out.
 NATIVE = (
     "native/Cargo.toml",
+    "native/build.rs",
     "native/include/*.h",
     "native/src/**/*.rs",
     "native/src/**/*.json",

@@ -1,6 +1,7 @@
 """Compiles the crate in runner/native/, for this host or for Android."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -18,7 +19,7 @@ from qnn_llama.progress import Progress
 
 SOURCES = (Path(__file__).parents[2] / "runner" / "native").resolve()
 ANDROID_TARGET, ANDROID_API = "aarch64-linux-android", 30
-_PATTERNS = ("Cargo.toml", "include/*.h", "src/**/*.rs", "src/**/*.json", "examples/**/*.rs")
+_PATTERNS = ("Cargo.toml", "build.rs", "include/*.h", "src/**/*.rs", "src/**/*.json", "examples/**/*.rs")
 
 
 def source_files() -> dict[Path, bytes]:
@@ -54,14 +55,11 @@ def compiled(ndk: Path | None, progress: Progress, also: Sequence[str] = ()) -> 
 
     Dependencies take minutes to compile, so they are kept: in $CARGO_TARGET_DIR, or else in the user's cache.
     """
-    work = Path(os.environ.get("CARGO_TARGET_DIR") or cache_folder() / "cargo").absolute()
+    work = _work_folder()
     environment, options = os.environ | {"CARGO_TARGET_DIR": str(work)}, ["--lib", "--bins", *also]
     environment.pop("CARGO_BUILD_TARGET", None)
     if ndk:
-        prefix = f"CARGO_TARGET_{ANDROID_TARGET.upper().replace('-', '_')}"
-        environment[f"{prefix}_LINKER"] = str(ndk_linker(ndk))
-        # Phones with 16 kB pages load no library that is aligned for 4 kB ones.
-        environment[f"{prefix}_RUSTFLAGS"] = "-C link-arg=-Wl,-z,max-page-size=16384"
+        environment[f"CARGO_TARGET_{ANDROID_TARGET.upper().replace('-', '_')}_LINKER"] = str(ndk_linker(ndk))
         options += ["--target", ANDROID_TARGET]
     cargo, log = find_cargo(), work / "build.log"
     work.mkdir(parents=True, exist_ok=True)
@@ -76,6 +74,24 @@ def compiled(ndk: Path | None, progress: Progress, also: Sequence[str] = ()) -> 
             raise _failure(log)
         advance()
         yield work / (ANDROID_TARGET if ndk else "") / "release"
+
+
+def android_metadata() -> dict[str, Any]:
+    """`cargo metadata`, with the versions of the crates that the last build took. Call it inside `compiled`."""
+    command = [find_cargo(), "metadata", "--format-version=1", f"--filter-platform={ANDROID_TARGET}"]
+    done = subprocess.run(
+        command, cwd=_work_folder() / "sources", stdin=subprocess.DEVNULL, capture_output=True
+    )
+    if done.returncode:
+        raise CompileError(
+            "cargo couldn't list the crates for their licence notices. Check the network. It said:\n"
+            + done.stderr.decode(errors="replace")
+        )
+    return dict(json.loads(done.stdout))
+
+
+def _work_folder() -> Path:
+    return Path(os.environ.get("CARGO_TARGET_DIR") or cache_folder() / "cargo").absolute()
 
 
 def _copy_sources(work: Path) -> Path:
