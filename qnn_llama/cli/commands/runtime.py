@@ -22,17 +22,38 @@ def build_runtime(
     libraries: Annotated[
         bool, typer.Option(help="Add ONNX Runtime and QNN, and for Android the Kotlin library.")
     ] = True,
+    soc: Annotated[
+        list[str] | None,
+        typer.Option(help="The chips that the app is for, such as SM8650,SM8750. Default: all."),
+    ] = None,
+    sdk: Annotated[
+        str | None,
+        typer.Option(help="A QAIRT SDK, to use in place of Qualcomm's Maven package. Needs --soc."),
+    ] = None,
 ) -> None:
     """Build qnn-chat and the C library, which run a pack with no Python."""
+    from qnn_llama.bundle.chips import find_chip
+    from qnn_llama.targets.adb.sdk import phone_libraries
     from qnn_llama.targets.native import runtime
+    from qnn_llama.targets.native.libraries import ANDROID_QAIRT
 
-    if target == "host" and ndk:
-        raise UsageError("--ndk is for Android. Add --target android, or leave it out.")
+    for name, value in {"--ndk": ndk, "--soc": soc, "--sdk": sdk}.items():
+        if value and target == "host":
+            raise UsageError(f"{name} is for Android. Add --target android, or leave it out.")
+    if (soc or sdk) and not libraries:
+        raise UsageError("--soc and --sdk choose among the libraries. Leave them out, or --no-libraries.")
+    if sdk and not soc:
+        raise UsageError("An SDK has libraries for many chips. Name those that the app is for with --soc.")
     if target == "android" and not (ndk := ndk or next(filter(None, map(os.getenv, NDK_VARIABLES)), None)):
         raise UsageError("Building for Android needs its NDK. Give the folder with --ndk.")
-    folder = user_path(output)
+    chips = [find_chip(name) for names in soc or () for name in names.split(",")]
+    source = None
+    if sdk:
+        paths = [path for chip in chips for path in phone_libraries(user_path(sdk), chip, ANDROID_QAIRT)]
+        source = runtime.Sdk(user_path(sdk), paths)
+    folder, ndk_folder = user_path(output), user_path(ndk) if ndk else None
     with Lines() as progress:
-        runtime.build_runtime(folder, user_path(ndk) if ndk else None, progress, with_libraries=libraries)
+        runtime.build_runtime(folder, ndk_folder, progress, with_libraries=libraries, chips=chips, sdk=source)
     print(folder)
 
 

@@ -6,31 +6,40 @@ INTERNET permission to an app, and a component that starts its telemetry with th
 
 import hashlib
 import io
+import json
 import shutil
 import subprocess
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from xml.etree import ElementTree
 
 from filelock import FileLock
 
+from qnn_llama.bundle.chips import CHIPS
 from qnn_llama.errors import CompileError, UnsupportedHost
 from qnn_llama.files import cache_folder, replacing, replacing_folder
 from qnn_llama.progress import Progress
+from qnn_llama.targets.native.hexagon import is_skel, skel_name
+from qnn_llama.targets.native.libraries import PLUGIN, RUNTIME
 
 SOURCES = (Path(__file__).parents[2] / "runner" / "android" / "library").resolve()
+# Phone.kt knows both. The second is as long as ONNX Runtime's own name, which it overwrites in the library.
+ASSETS, RENAMED_RUNTIME = "assets/qnn-llama", "libqnnllamaort.so"
 _POM_NAMESPACE = "http://maven.apache.org/POM/4.0.0"
 _JVM_OPTIONS = b"-XX:TieredStopAtLevel=1"  # a run is too short to repay the JVM's optimizing compiler
 
 
-def write_repository(folder: Path, libraries: Iterable[Path], progress: Progress) -> Path:
+def write_repository(
+    folder: Path, libraries: Mapping[str, Path], notices: Mapping[str, bytes], progress: Progress
+) -> Path:
     """Returns the AAR. Other files in `folder`, such as other versions, stay."""
     pom = _published_pom()
     group, name, version = (pom.findtext(f"{{*}}{tag}", "") for tag in ("groupId", "artifactId", "version"))
     archive = {file: (SOURCES / file).read_bytes() for file in ("AndroidManifest.xml", "proguard.txt")}
     archive |= {"classes.jar": compiled_classes(progress), "R.txt": b""}
-    archive |= {f"jni/arm64-v8a/{path.name}": path.read_bytes() for path in libraries}
+    archive |= library_entries(libraries)
+    archive |= {f"{ASSETS}/licenses/{name}": content for name, content in notices.items()}
     sources = {f"qnn/llama/{path.name}": path.read_bytes() for path in SOURCES.glob("src/*.kt")}
     files = {
         ".aar": _zipped(archive),
@@ -43,6 +52,31 @@ def write_repository(folder: Path, libraries: Iterable[Path], progress: Progress
         with replacing(folder / f"{name}-{version}{ending}") as scratch:
             scratch.write_bytes(content)
     return folder / f"{name}-{version}.aar"
+
+
+def library_entries(libraries: Mapping[str, Path]) -> dict[str, bytes]:
+    """By their paths in the AAR, with the index that Phone.kt reads.
+
+    Skels are assets. They are the NPU's code and aligned for its 4 KB pages, which Google Play refuses under lib/.
+    """
+    contents = {name: path.read_bytes() for name, path in sorted(libraries.items())}
+    skels = {name: content for name, content in contents.items() if is_skel(name)}
+    # An app may have its own ONNX Runtime. Two files of one name fail its build, and with one SONAME, the linker
+    # would give the app's Java binding whichever was loaded first.
+    for name in contents.keys() & {RUNTIME, PLUGIN}:
+        contents[name] = contents[name].replace(f"{RUNTIME}\0".encode(), f"{RENAMED_RUNTIME}\0".encode())
+    native = {
+        RENAMED_RUNTIME if name == RUNTIME else name: contents[name] for name in contents if name not in skels
+    }
+    index = {
+        "libraries": list(native),
+        "skels": {name: len(content) for name, content in skels.items()},
+        "digest": hashlib.sha256(b"".join(skels.values())).hexdigest()[:16],
+        "chips": [{"name": chip.name, "parts": chip.parts, "skel": skel_name(chip)} for chip in CHIPS],
+    }
+    entries = {f"jni/arm64-v8a/{name}": content for name, content in native.items()}
+    entries |= {f"{ASSETS}/skels/{name}": content for name, content in skels.items()}
+    return entries | {f"{ASSETS}/index.json": json.dumps(index).encode()}
 
 
 def compiled_classes(progress: Progress) -> bytes:

@@ -26,6 +26,10 @@ QNN_PACKAGE = {f"com.qualcomm.qti:qnn-runtime:{ANDROID_QAIRT}": "libQnnHtp.so"}
 _NEEDED = re.compile(
     r"libonnxruntime(_providers_\w+)?\.so|libQnn(System|Htp(V\d+(Stub|Skel))?)\.so|libqnnhtpv\d+\.cat"
 )
+NOTICE = re.compile(
+    r"(\w+[_-]|ThirdParty|un)?(licen[cs]e|notices?|copying|copyright)([._-].*)?", re.IGNORECASE
+)
+_NOTICES_FOLDER = "notices"
 
 
 def host_libraries() -> dict[str, Path]:
@@ -41,9 +45,9 @@ def host_libraries() -> dict[str, Path]:
 
 def android_libraries(packages: dict[str, str], progress: Progress) -> list[Path]:
     """Fetched once, by Maven, so that the user's own mirror and proxy settings hold."""
-    folders = {package: cache_folder() / "android" / package.replace(":", "_") for package in packages}
+    folders = {package: _folder(package) for package in packages}
     for package, folder in folders.items():
-        if not folder.is_dir():
+        if not (folder / _NOTICES_FOLDER).is_dir():
             with replacing_folder(folder) as scratch:
                 progress.note(f"Fetching {package}")
                 _unpack(_fetch(package, scratch), scratch)
@@ -51,7 +55,16 @@ def android_libraries(packages: dict[str, str], progress: Progress) -> list[Path
                     raise UnsupportedHost(
                         f"{package} has no {packages[package]} for arm64. Upgrade qnn-llama."
                     )
-    return [path for folder in folders.values() for path in sorted(folder.iterdir())]
+    return [path for folder in folders.values() for path in sorted(folder.glob("lib*"))]
+
+
+def package_notices(package: str) -> list[Path]:
+    """The licence notices in a package that android_libraries has fetched."""
+    return sorted((_folder(package) / _NOTICES_FOLDER).iterdir())
+
+
+def _folder(package: str) -> Path:
+    return cache_folder() / "android" / package.replace(":", "_")
 
 
 def _package(name: str) -> Path:
@@ -81,8 +94,11 @@ def _fetch(package: str, folder: Path) -> Path:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
+    (folder / _NOTICES_FOLDER).mkdir()
     with zipfile.ZipFile(archive) as opened:
-        for member in map(PurePosixPath, opened.namelist()):
+        for member in (PurePosixPath(item.filename) for item in opened.infolist() if not item.is_dir()):
             if member.parent.name == "arm64-v8a" and _NEEDED.fullmatch(member.name):
                 (folder / member.name).write_bytes(opened.read(str(member)))
+            elif NOTICE.fullmatch(member.name):
+                (folder / _NOTICES_FOLDER / member.name).write_bytes(opened.read(str(member)))
     archive.unlink()

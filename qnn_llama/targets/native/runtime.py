@@ -2,28 +2,54 @@
 
 import os
 import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from qnn_llama.bundle.chips import CHIPS, Chip
 from qnn_llama.errors import UsageError
-from qnn_llama.files import replacing
+from qnn_llama.files import readable_size, replacing
 from qnn_llama.progress import Progress
+from qnn_llama.targets.native import hexagon
 from qnn_llama.targets.native.aar import write_repository
-from qnn_llama.targets.native.cargo import SOURCES, compiled, find_cargo, ndk_linker
+from qnn_llama.targets.native.cargo import SOURCES, android_metadata, compiled, find_cargo, ndk_linker
 from qnn_llama.targets.native.libraries import ONNX_PACKAGES, QNN_PACKAGE, android_libraries, host_libraries
+from qnn_llama.targets.native.notices import crate_notices, library_notices
 
 HEADER, PROGRAM, LIBRARY = "include/qnn_llama.h", "bin/qnn-chat", "lib/libqnn_llama.so"
 
 
-def build_runtime(output: Path, ndk: Path | None, progress: Progress, *, with_libraries: bool = True) -> None:
-    """For Android if there is an NDK. Other files in `output` stay."""
+@dataclass(frozen=True)
+class Sdk:
+    """A QAIRT SDK, and those of its libraries that take the place of the Maven package's."""
+
+    folder: Path
+    libraries: Sequence[Path]
+
+
+def build_runtime(
+    output: Path,
+    ndk: Path | None,
+    progress: Progress,
+    *,
+    with_libraries: bool = True,
+    chips: Sequence[Chip] = (),
+    sdk: Sdk | None = None,
+) -> None:
+    """For Android if there is an NDK, and then for `chips`, or for all. The user's own files in `output` stay."""
     find_cargo()
     if ndk:
         ndk_linker(ndk)
     if output.exists() and not output.is_dir():
         raise UsageError(f"{output} is a file. Give a folder with -o.")
-    libraries = {}
-    if with_libraries and ndk:
-        libraries = {path.name: path for path in android_libraries(ONNX_PACKAGES | QNN_PACKAGE, progress)}
+    libraries: dict[str, Path] = {}
+    notices: dict[str, bytes] = {}
+    if for_app := bool(ndk and with_libraries):
+        packages = ONNX_PACKAGES | ({} if sdk else QNN_PACKAGE)
+        paths = [*android_libraries(packages, progress), *(sdk.libraries if sdk else ())]
+        libraries = {path.name: path for path in paths}
+        libraries = hexagon.for_chips(libraries, chips) if chips else libraries
+        notices = library_notices(packages, sdk.folder if sdk else None, progress)
     elif with_libraries:
         libraries = host_libraries()
     # The header comes first, as it marks the folder as ours even if the rest is interrupted.
@@ -40,5 +66,32 @@ def build_runtime(output: Path, ndk: Path | None, progress: Progress, *, with_li
             with replacing(output / name) as scratch:
                 shutil.copyfile(source, scratch)
                 scratch.chmod(0o644 if name == HEADER else 0o755)
-    if ndk and with_libraries:
-        write_repository(output / "maven", [output / LIBRARY, *libraries.values()], progress)
+        if for_app:
+            notices["crates.txt"] = crate_notices(android_metadata())
+    if for_app:
+        for earlier in (output / "lib").iterdir():
+            if hexagon.version_of(earlier.name) and earlier.name not in libraries:
+                earlier.unlink()
+        _write_notices(output / "licenses", notices)
+        libraries[Path(LIBRARY).name] = output / LIBRARY
+        archive = write_repository(output / "maven", libraries, notices, progress)
+        progress.note(_describe(archive, libraries, is_chosen=bool(chips)))
+
+
+def _write_notices(folder: Path, notices: Mapping[str, bytes]) -> None:
+    for name, content in notices.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / name) as scratch:
+            scratch.write_bytes(content)
+
+
+def _describe(archive: Path, libraries: Mapping[str, Path], *, is_chosen: bool) -> str:
+    versions = ", ".join(
+        f"v{hexagon.version_of(name)}" for name in sorted(libraries) if hexagon.is_skel(name)
+    )
+    text = f"The library adds about {readable_size(archive.stat().st_size)} to an APK, and runs on Hexagon {versions}."
+    if is_chosen:
+        return text
+    if lacking := [chip.name for chip in CHIPS if hexagon.skel_name(chip) not in libraries]:
+        text += f" Qualcomm's Maven package has no skel for {', '.join(lacking)}: those need --sdk."
+    return f"{text} It is smaller if you name your packs' chips with --soc."

@@ -12,7 +12,13 @@ android {
         versionCode = 1
     }
 
-    // The NPU's loader reads its libraries as files, so they must be unpacked from the APK.
+    buildTypes.getByName("release") {
+        isMinifyEnabled = true
+        proguardFiles(getDefaultProguardFile("proguard-android-optimize.txt"))
+        signingConfig = signingConfigs.getByName("debug")
+    }
+
+    // The runtime opens ONNX Runtime and QNN by their paths, so they must be unpacked from the APK.
     packaging.jniLibs.useLegacyPackaging = true
 }
 

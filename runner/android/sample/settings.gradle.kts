@@ -1,7 +1,7 @@
 pluginManagement {
     repositories {
-        google()
         mavenCentral()
+        google()
     }
 }
 
@@ -11,8 +11,8 @@ val runtime = providers.gradleProperty("runtime").orNull
 dependencyResolutionManagement {
     repositories {
         maven(settingsDir.resolve(runtime).resolve("maven"))
-        google()
         mavenCentral()
+        google()
     }
 }
 

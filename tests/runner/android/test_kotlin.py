@@ -4,7 +4,6 @@ import dataclasses
 import json
 import re
 import shutil
-import subprocess
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
@@ -124,42 +123,21 @@ def junit(runtime, emulator_pack, python, seeing_export, tmp_path_factory):
     """The folder in which one JVM ran all the cases, and what it printed."""
     folder = tmp_path_factory.mktemp("jvm")
     (folder / "scratch").mkdir()
+    environment = kotlin.install_library(runtime, folder / "app", hexagons=(73, 75, 79))
     shutil.copytree(emulator_pack, folder / "pack")
     relabel(shutil.copytree(emulator_pack, folder / "two-chips"), ["SM8550", "SM8750"])
     shutil.copytree(seeing_export.pack, folder / "scratch/seeing")
     with qnn_llama.load(seeing_export.bundle, "htp") as model:
         answers = python_answers(python, folder) | seeing_answers(model, folder)
     (folder / "python.json").write_text(json.dumps(answers))
-    options = ["-Xcheck:jni", "-XX:TieredStopAtLevel=1", f"-Djava.library.path={runtime / 'lib'}"]
-    classes = {f"tests.{name}" for name, _ in CASES}
-    done = subprocess.run(
-        [
-            shutil.which("java"),
-            *options,
-            "-cp",
-            kotlin.class_path(),
-            "org.junit.runner.JUnitCore",
-            *sorted(classes),
-        ],
-        cwd=folder,
-        env={"LC_ALL": "C.UTF-8"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-        timeout=600,
-    )
-    assert re.search(rf"^(OK \({len(CASES)} tests\)|Tests run: {len(CASES)},)", done.stdout, re.M), (
-        done.stdout
-    )
-    return folder, done
+    options = ["-Xcheck:jni", f"-Djava.library.path={runtime / 'lib'}"]
+    classes = sorted({f"tests.{name}" for name, _ in CASES})
+    return folder, kotlin.junit(classes, len(CASES), kotlin.class_path(), options, folder, environment)
 
 
 @pytest.mark.parametrize(("group", "name"), CASES)
 def test_kotlin(junit, group, name):
-    _, done = junit
-    failure = re.search(rf"^\d+\) {re.escape(name)}\(tests\.{group}\)(\n.+){{1,12}}", done.stdout, re.M)
-    assert not failure, failure[0]
+    kotlin.assert_passed(junit[1], group, name)
 
 
 def test_the_jvm_finds_no_misuse_of_jni_and_ends_well(junit):
@@ -188,7 +166,7 @@ def test_the_sample_and_the_docs_compile_against_android():
 
 def test_the_repository_has_what_the_docs_and_the_sample_depend_on(tmp_path):
     (library := tmp_path / "libqnn_llama.so").write_bytes(b"ELF")
-    archive = aar.write_repository(tmp_path / "maven", [library], Progress())
+    archive = aar.write_repository(tmp_path / "maven", {library.name: library}, {}, Progress())
     for user in (kotlin.ROOT / "docs/android.md", kotlin.SAMPLE / "build.gradle.kts"):
         group, name, release = re.search(r'implementation\("(.+):(.+):(.+)"\)', user.read_text()).groups()
         assert archive == tmp_path.joinpath(

@@ -1,4 +1,4 @@
-"""build-runtime and build-agent. With no NDK here, scripts stand in for cargo and Maven in the builds for Android."""
+"""build-runtime and build-agent. Scripts stand in for cargo and Maven; tests/runner/android builds in earnest."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from qnn_llama.cli import main
 from qnn_llama.targets.adb import build
 from qnn_llama.targets.adb.device import DeviceError
 from qnn_llama.targets.adb.sdk import agent_libraries
-from qnn_llama.targets.native import aar
+from qnn_llama.targets.native import aar, notices
 from qnn_llama.targets.native.cargo import SOURCES
 from support.android import fake_sdk
 from support.phone import script
@@ -23,6 +23,9 @@ from support.phone import script
 CARGO = """
 import json, os, sys
 from pathlib import Path
+if sys.argv[1] == "metadata":
+    print(json.dumps({"packages": [], "resolve": {"root": "own", "nodes": [{"id": "own", "deps": []}]}}))
+    sys.exit()
 work = Path(os.environ["CARGO_TARGET_DIR"])
 (work / "call.json").write_text(json.dumps([sys.argv[1:], dict(os.environ)]))
 (built := work / "aarch64-linux-android/release").mkdir(parents=True, exist_ok=True)
@@ -35,9 +38,11 @@ artifact = next(word for word in sys.argv if word.startswith("-Dartifact=")).spl
 names = {
     "onnxruntime-android": ["onnxruntime", "onnxruntime4j_jni"],
     "onnxruntime-android-qnn": ["onnxruntime_providers_qnn"],
-    "qnn-runtime": ["QnnHtp", "QnnSystem", "QnnHtpPrepare", "QnnGpu", "QnnHtpV75Stub", "QnnHtpV75Skel"],
+    "qnn-runtime": ["QnnHtp", "QnnSystem", "QnnHtpPrepare", "QnnGpu", "QnnHtpV75Stub", "QnnHtpV75Skel"]
+    + ["QnnHtpV73Stub", "QnnHtpV73Skel"],
 }[artifact]
 with zipfile.ZipFile(f"{artifact}.aar", "w") as archive:
+    archive.writestr("NOTICE.txt", artifact)
     for abi in ("arm64-v8a", "x86_64"):
         for name in names:
             archive.writestr(f"jni/{abi}/lib{name}.so", abi)
@@ -72,20 +77,64 @@ def ndk(tmp_path):
     return tmp_path / "my ndk"
 
 
-def test_android_gets_the_ndks_linker_and_only_the_libraries_that_run_a_pack(command, ndk, tmp_path):
-    status, _, errors = command("build-runtime", "-o", tmp_path / "out", "--target", "android", "--ndk", ndk)
+def android_build(command, ndk, output, *arguments):
+    """Its notes, and the AAR."""
+    status, _, errors = command(
+        "build-runtime", "-o", output, "--target", "android", "--ndk", ndk, *arguments
+    )
     assert status == 0, errors
-    assert {path.name for path in (tmp_path / "out/lib").iterdir()} == {
-        "libqnn_llama.so"
-    } | ONNX_RUNTIME | QNN
+    return " ".join(errors.split()), zipfile.Path(next(output.glob("maven/**/*.aar")))
+
+
+def names(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def test_android_gets_the_ndks_linker_and_only_the_libraries_that_run_a_pack(command, ndk, tmp_path):
+    _, archive = android_build(command, ndk, tmp_path / "out", "--soc", "8 Gen 3")
+    assert names(tmp_path / "out/lib") == {"libqnn_llama.so"} | ONNX_RUNTIME | QNN
     assert (tmp_path / "out/lib/libQnnHtp.so").read_text() == "arm64-v8a"
-    with zipfile.ZipFile(next(tmp_path.glob("out/maven/**/*.aar"))) as archive:
-        packed = {path.name: path.read_bytes() for path in zipfile.Path(archive, "jni/arm64-v8a/").iterdir()}
-    assert packed == {path.name: path.read_bytes() for path in (tmp_path / "out/lib").iterdir()}
+    assert names(archive / "jni/arm64-v8a") == {aar.RENAMED_RUNTIME} | names(tmp_path / "out/lib") - {
+        "libonnxruntime.so",
+        "libQnnHtpV75Skel.so",
+    }
+    assert names(archive / aar.ASSETS / "skels") == {"libQnnHtpV75Skel.so"}
+    assert (archive / aar.ASSETS / "licenses/qualcomm/qnn-runtime/NOTICE.txt").read_text() == "qnn-runtime"
+    assert (tmp_path / "out/licenses/onnxruntime/onnxruntime-android/NOTICE.txt").is_file()
     assert os.access(tmp_path / "out/bin/qnn-chat", os.X_OK)
     arguments, environment = json.loads((tmp_path / "cache/qnn-llama/cargo/call.json").read_text())
     assert arguments[-2:] == ["--target", "aarch64-linux-android"]
     assert Path(environment["CARGO_TARGET_AARCH64_LINUX_ANDROID_LINKER"]).is_relative_to(ndk)
+
+
+def test_by_default_it_ships_every_skel_and_says_which_chips_have_none(command, ndk, tmp_path):
+    notes, archive = android_build(command, ndk, tmp_path / "out")
+    assert names(archive / aar.ASSETS / "skels") == {"libQnnHtpV73Skel.so", "libQnnHtpV75Skel.so"}
+    assert "runs on Hexagon v73, v75" in notes and "--soc" in notes
+    lacking = notes.partition("has no skel for")[2]
+    assert "SM8750" in lacking and "SM8650" not in lacking
+    android_build(command, ndk, tmp_path / "out", "--soc", "SM8650")
+    assert names(tmp_path / "out/lib") == {"libqnn_llama.so"} | ONNX_RUNTIME | QNN
+
+
+def test_a_skel_that_maven_lacks_comes_from_an_sdk(command, ndk, tmp_path):
+    arguments = ["-o", tmp_path / "out", "--target", "android", "--ndk", ndk, "--soc", "SM8650,SM8750"]
+    status, _, errors = command("build-runtime", *arguments)
+    assert status == 1 and not (tmp_path / "out").exists()
+    assert "has no libQnnHtpV79Skel.so. Give a QAIRT SDK that has it with --sdk" in " ".join(errors.split())
+    sdk = fake_sdk(tmp_path / "my sdk", "2.51.0")
+    (sdk / "LICENSE.pdf").write_text("terms")
+    _, archive = android_build(command, ndk, tmp_path / "out", "--soc", "SM8650", "--sdk", sdk)
+    for name in ("jni/arm64-v8a/libQnnHtp.so", f"{aar.ASSETS}/skels/libQnnHtpV75Skel.so"):
+        assert (archive / name).read_text() == "2.51.0"
+    assert (archive / aar.ASSETS / "licenses/qualcomm/qairt/LICENSE.pdf").read_text() == "terms"
+
+
+def test_a_host_without_the_notices_is_told_where_they_are(command, ndk, tmp_path, monkeypatch):
+    monkeypatch.setattr(notices, "find_spec", lambda name: None)
+    monkeypatch.setattr(notices, "package_notices", lambda package: [])
+    notes, _ = android_build(command, ndk, tmp_path / "out")
+    assert "Add those in the wheel of onnxruntime_qnn" in notes
 
 
 def test_the_agent_takes_qnn_from_maven_or_from_an_sdk(command, ndk, tmp_path):
@@ -114,6 +163,13 @@ def test_mistakes_are_refused_at_once(command, ndk, tmp_path):
         (["build-agent", "--ndk", ndk, "--sdk", ndk], "isn't a QAIRT SDK"),
         (["build-runtime", "-o", tmp_path / "out", "--target", "android"], "needs its NDK"),
         (["build-runtime", "-o", tmp_path / "out", "--ndk", ndk], "Add --target android"),
+        (["build-runtime", "-o", tmp_path / "out", "--soc", "SM8650"], "Add --target android"),
+        (
+            ["build-runtime", "-o", tmp_path / "out", *android, "--soc", "SM8650"],
+            "choose among the libraries",
+        ),
+        (["build-runtime", "-o", tmp_path / "out", *android[:-1], "--soc", "SM8651"], "Unknown chip"),
+        (["build-runtime", "-o", tmp_path / "out", *android[:-1], "--sdk", ndk], "with --soc"),
         (["build-runtime", "-o", tmp_path / "tools/mvn"], "is a file"),
         (["build-runtime", "-o", tmp_path / "mine", *android], "build-runtime didn't write it"),
     ]:

@@ -1,12 +1,14 @@
 package qnn.llama
 
 import android.content.Context
-import android.os.Build
+import kotlinx.coroutines.sync.Mutex
+import kotlinx.coroutines.sync.withLock
+import kotlinx.coroutines.withContext
 import org.json.JSONObject
 import java.io.File
 
 /** A pack that is loaded onto the NPU. Any thread may use it, and its sessions take turns on the NPU. */
-class Model private constructor(private val handle: Long, info: JSONObject) : AutoCloseable {
+class Model private constructor(private val handle: Handle, info: JSONObject) : AutoCloseable {
     val name: String = info.getString("name")
 
     /** The chip whose binaries were loaded, such as SM8650. */
@@ -27,6 +29,9 @@ class Model private constructor(private val handle: Long, info: JSONObject) : Au
     /** True on x86, where Qualcomm's emulator stands in for the NPU. */
     val emulated = info.getBoolean("emulated")
 
+    /** False if the device can't share memory with the NPU, so that each call copies the KV cache. */
+    val sharedMemory = info.getBoolean("shared_memory")
+
     val loadSeconds = info.getDouble("load_seconds")
 
     /**
@@ -44,49 +49,68 @@ class Model private constructor(private val handle: Long, info: JSONObject) : Au
     ): Session {
         val options =
             jsonOf("system" to system, "overflow" to overflow, "adapter" to adapter, "template_args" to templateArgs)
-        return Session(Native.open("open_session", jsonOf("model" to handle, "options" to options)).getLong("handle"))
+        val arguments = jsonOf("model" to handle.id, "options" to options)
+        val opened = Handle.open { handle.using { Native.call("open_session", arguments) } }
+        return Session(Handle(opened.getLong("handle"), handle))
     }
 
     /** The ids of plain text. */
     suspend fun tokenize(text: String): List<Int> =
-        Native.await("tokenize", jsonOf("model" to handle, "text" to text)).list("tokens")
+        handle.await("tokenize", jsonOf("model" to handle.id, "text" to text)).list("tokens")
 
-    /** Closes the model and its sessions, as [Session.close] does. Closing again does nothing. */
+    /**
+     * Closes the model and its sessions, as [Session.close] does. Another thread frees them, and the next [load]
+     * waits for that. Closing again does nothing.
+     */
     override fun close() {
-        Native.call("close", handle)
+        handle.close()
     }
 
     companion object {
+        private val loading = Mutex()
+
         /**
          * Finds the pack for this phone's chip, checks it, and loads it onto the NPU. There is no CPU fallback.
          *
          * @param folders Each is a pack, a folder of packs for different chips, or a further part of the pack.
          */
-        suspend fun load(context: Context, vararg folders: File, options: LoadOptions = LoadOptions()): Model {
-            if (Build.VERSION.SDK_INT < Build.VERSION_CODES.S) {
-                unusable("qnn-llama needs Android 12, and this device has ${Build.VERSION.RELEASE}.")
-            }
-            val soc = options.soc ?: Build.SOC_MODEL.takeIf { it != Build.UNKNOWN }
-            // The runtime also gives this folder to the NPU's own loader, as ADSP_LIBRARY_PATH.
-            val libraries = File(context.applicationInfo.nativeLibraryDir)
-            if (!File(libraries, "libqnn_llama.so").isFile) {
-                unusable(
-                    "$libraries lacks libqnn_llama.so. The app must run as arm64-v8a, and as the NPU can't read " +
-                        "libraries from an APK, its build must set packaging.jniLibs.useLegacyPackaging = true.",
-                )
-            }
-            return load(folders.asList(), options.copy(soc = soc), libraries)
-        }
+        suspend fun load(context: Context, vararg folders: File, options: LoadOptions = LoadOptions()): Model =
+            load(folders.asList()) { Phone.prepare(context, options) }
 
         /** The same for a desktop JVM, with the lib folder of `qnn-llama build-runtime` as java.library.path. */
-        suspend fun load(vararg folders: File, options: LoadOptions = LoadOptions()) =
-            load(folders.asList(), options, null)
+        suspend fun load(vararg folders: File, options: LoadOptions = LoadOptions()): Model =
+            load(folders.asList()) { options.toJson(null) }
 
-        private suspend fun load(folders: List<File>, options: LoadOptions, libraries: File?): Model {
-            val loaded = Native.open("load", jsonOf("folders" to folders, "options" to options.toJson(libraries)))
-            return Model(loaded.getLong("handle"), loaded.getJSONObject("info"))
+        /**
+         * Loads the pack as [load] does, runs a stored prompt, and frees it again. What fails is told on the page,
+         * and not thrown. Close your own model first, or the NPU must hold both.
+         */
+        suspend fun selfTest(context: Context, vararg folders: File, options: LoadOptions = LoadOptions()): SelfTest {
+            val phone = Phone.describe()
+            return try {
+                val answer = afterFreeing {
+                    withContext(Native.threads) {
+                        request("self_test", folders.asList(), Phone.prepare(context, options))
+                    }
+                }
+                SelfTest(answer.getBoolean("passed"), "${answer.getString("page").trimEnd()}\n$phone")
+            } catch (error: QnnLlamaException) {
+                SelfTest(false, "qnn-llama's self-test couldn't start: ${error.message}\n$phone")
+            }
         }
 
-        private fun unusable(message: String): Nothing = throw QnnLlamaException(QnnLlamaException.Kind.ENGINE, message)
+        private suspend fun load(folders: List<File>, options: () -> JSONObject): Model {
+            val loaded = afterFreeing { Handle.open { request("load", folders, options()) } }
+            return Model(Handle(loaded.getLong("handle")), loaded.getJSONObject("info"))
+        }
+
+        /** One at a time, as a cancelled load holds the NPU's memory until it ends. */
+        private suspend fun afterFreeing(load: suspend () -> JSONObject) = loading.withLock {
+            Handle.awaitFreed()
+            load()
+        }
+
+        private fun request(name: String, folders: List<File>, options: JSONObject) =
+            Native.call(name, jsonOf("folders" to folders, "options" to options))
     }
 }

@@ -1,6 +1,5 @@
 package qnn.llama
 
-import kotlinx.coroutines.CancellationException
 import kotlinx.coroutines.asCoroutineDispatcher
 import kotlinx.coroutines.withContext
 import org.json.JSONObject
@@ -43,17 +42,6 @@ internal object Native {
     }
 
     suspend fun await(name: String, arguments: Any) = withContext(threads) { call(name, arguments) }
-
-    /** For a call that makes a handle. A cancelled caller never gets the handle, so it is closed here. */
-    suspend fun open(name: String, arguments: Any): JSONObject {
-        var opened: JSONObject? = null
-        try {
-            return withContext(threads) { call(name, arguments).also { opened = it } }
-        } catch (cancelled: CancellationException) {
-            opened?.let { call("close", it.getLong("handle")) }
-            throw cancelled
-        }
-    }
 }
 
 /** Takes the pieces of a reply, or gives the rows of an image that the runtime asks for. */

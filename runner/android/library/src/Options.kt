@@ -75,9 +75,32 @@ data class LoadOptions(
     val soc: String? = null,
     /** False skips the checksums, which read every file once. Sizes are checked either way. */
     val verify: Boolean = true,
+    /** The NPU's mode while a reply runs. It is lowered a second after the last call. */
+    val power: Power = Power.BURST,
+    /** Passed as they are to ONNX Runtime's QNN plugin. */
+    val providerOptions: Map<String, String> = emptyMap(),
 ) {
-    internal fun toJson(libraries: File?) =
-        jsonOf("kv_updater" to kvUpdater, "soc" to soc, "verify" to verify, "library_folder" to libraries)
+    internal fun toJson(libraries: File?) = jsonOf(
+        "kv_updater" to kvUpdater,
+        "soc" to soc,
+        "verify" to verify,
+        "power" to power,
+        "provider_options" to providerOptions,
+        "library_folder" to libraries,
+    )
+}
+
+/** QNN's performance modes. */
+enum class Power {
+    BURST,
+    SUSTAINED_HIGH_PERFORMANCE,
+    HIGH_PERFORMANCE,
+    BALANCED,
+    LOW_BALANCED,
+    HIGH_POWER_SAVER,
+    POWER_SAVER,
+    LOW_POWER_SAVER,
+    EXTREME_POWER_SAVER,
 }
 
 /** How new entries reach the KV cache. Only [SMART_MASK] shares the cache's memory with the NPU. */

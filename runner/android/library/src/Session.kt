@@ -20,7 +20,7 @@ import java.io.File
  * Cancelling a coroutine ends its reply after the NPU's running call. What the model had written stays in the
  * conversation, and [undo] takes that turn back.
  */
-class Session internal constructor(private val handle: Long) : AutoCloseable {
+class Session internal constructor(private val handle: Handle) : AutoCloseable {
     private val turn = Mutex()
 
     /**
@@ -34,14 +34,14 @@ class Session internal constructor(private val handle: Long) : AutoCloseable {
         options: Options = Options(),
         images: List<Bitmap> = emptyList(),
         onPiece: suspend (Piece) -> Unit = {},
-    ) = generate(onPiece) { request("message" to message, options, images.map { Image(it).idIn(handle) }) }
+    ) = generate(onPiece) { request("message" to message, options, images.map { Image(it).idIn(handle.id) }) }
 
     /**
      * The same for a whole conversation, which replaces the session's. What the cache holds of it isn't computed
      * again, so this is how to edit a turn, retry one, or give a tool's result.
      */
     suspend fun chat(messages: List<Message>, options: Options = Options(), onPiece: suspend (Piece) -> Unit = {}) =
-        generate(onPiece) { request("messages" to messages.map { it.toJson(handle) }, options) }
+        generate(onPiece) { request("messages" to messages.map { it.toJson(handle.id) }, options) }
 
     /** Continues text with no chat template. The conversation's messages aren't used or changed. */
     suspend fun complete(text: String, options: Options = Options(), onPiece: suspend (Piece) -> Unit = {}) =
@@ -55,27 +55,27 @@ class Session internal constructor(private val handle: Long) : AutoCloseable {
 
     /** Ends the running reply, if there is one. Its call returns as usual, with [FinishReason.CANCELLED]. */
     fun cancel() {
-        Native.call("cancel", handle)
+        handle.signal("cancel")
     }
 
-    suspend fun messages() = inTurn("state", handle).objects("messages", ::Message)
+    suspend fun messages() = inTurn("state", handle.id).objects("messages", ::Message)
 
     /** Takes back the user's last message and all after it, and returns that message. */
-    suspend fun undo(): String = inTurn("undo", handle).getString("message")
+    suspend fun undo(): String = inTurn("undo", handle.id).getString("message")
 
     /** Forgets everything but the system prompt. */
     suspend fun reset() {
-        inTurn("reset", handle)
+        inTurn("reset", handle.id)
     }
 
     /** Writes the conversation and its cache, atomically. It replaces no file but a saved session. */
     suspend fun save(file: File) {
-        inTurn("save", jsonOf("session" to handle, "path" to file))
+        inTurn("save", jsonOf("session" to handle.id, "path" to file))
     }
 
     /** Becomes a session that was saved with the same model and adapter, here or by Python, with no prefill. */
     suspend fun restore(file: File) {
-        inTurn("restore", jsonOf("session" to handle, "path" to file))
+        inTurn("restore", jsonOf("session" to handle.id, "path" to file))
     }
 
     /**
@@ -83,26 +83,30 @@ class Session internal constructor(private val handle: Long) : AutoCloseable {
      * for [cancel] and [close], which do nothing.
      */
     override fun close() {
-        Native.call("close", handle)
+        handle.close()
     }
 
-    private suspend fun inTurn(name: String, arguments: Any) = turn.withLock { Native.await(name, arguments) }
+    private suspend fun inTurn(name: String, arguments: Any): JSONObject {
+        handle.checkOpen()
+        return turn.withLock { handle.await(name, arguments) }
+    }
 
     private fun textOf(reply: suspend (suspend (Piece) -> Unit) -> Reply): Flow<String> = flow {
         reply { piece -> if (piece.text.isNotEmpty()) emit(piece.text) }
     }
 
     private fun request(prompt: Pair<String, Any>, options: Options, images: List<String> = emptyList()) =
-        jsonOf("session" to handle, "prompt" to jsonOf(prompt), "options" to options.toJson(images))
+        jsonOf("session" to handle.id, "prompt" to jsonOf(prompt), "options" to options.toJson(images))
 
     /** `request` hands its images to the runtime, so it runs in the reply's turn, and off the caller's thread. */
     private suspend fun generate(onPiece: suspend (Piece) -> Unit, request: () -> JSONObject): Reply {
+        handle.checkOpen()
         val pieces = Channel<Piece>(Channel.UNLIMITED)
         val listener = Listener { piece ->
             pieces.trySend(Piece(piece))
             null
         }
-        val call = { Reply(Native.call("generate", request(), listener)) }
+        val call = { handle.using { Reply(Native.call("generate", request(), listener)) } }
         return coroutineScope {
             // Undispatched, so that the reply takes its place in the queue before any later call can.
             val reply = async(start = CoroutineStart.UNDISPATCHED) { turn.withLock { cancellable(call) } }
@@ -114,7 +118,7 @@ class Session internal constructor(private val handle: Long) : AutoCloseable {
 
     /** Returns only when the runtime has, even if it is cancelled, so the next call finds the session free. */
     private suspend fun cancellable(call: () -> Reply): Reply {
-        Native.call("begin", handle)
+        handle.signal("begin")
         return withContext(Native.threads) {
             val reply = async { call() }
             try {

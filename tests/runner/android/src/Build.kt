@@ -6,6 +6,10 @@ package android.os
 object Build {
     @JvmField var SOC_MODEL = "SM8650"
 
+    @JvmField var MANUFACTURER = "Acme"
+
+    @JvmField var MODEL = "One"
+
     object VERSION {
         @JvmField var SDK_INT = 31
 

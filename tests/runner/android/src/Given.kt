@@ -3,6 +3,7 @@ package tests
 import android.content.Context
 import android.content.ContextWrapper
 import android.content.pm.ApplicationInfo
+import android.content.res.AssetManager
 import kotlinx.coroutines.CoroutineScope
 import kotlinx.coroutines.runBlocking
 import kotlinx.coroutines.withTimeout
@@ -40,8 +41,15 @@ inline fun assertRefused(kind: QnnLlamaException.Kind, reason: String, block: ()
     assertEquals(kind, error.kind)
 }
 
-fun context(libraries: String = System.getProperty("java.library.path")): Context = object : ContextWrapper(null) {
+/** Where Android would have put the AAR's native libraries. */
+val installed = File("app/jni/arm64-v8a")
+
+fun context(libraries: File = installed, home: File = File("scratch")): Context = object : ContextWrapper(null) {
     override fun getFilesDir() = File(".")
 
-    override fun getApplicationInfo() = ApplicationInfo().apply { nativeLibraryDir = libraries }
+    override fun getNoBackupFilesDir() = home
+
+    override fun getAssets() = AssetManager(File("app/assets"))
+
+    override fun getApplicationInfo() = ApplicationInfo().apply { nativeLibraryDir = libraries.path }
 }

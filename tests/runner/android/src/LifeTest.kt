@@ -14,6 +14,7 @@ import qnn.llama.Overflow
 import qnn.llama.QnnLlamaException
 import qnn.llama.QnnLlamaException.Kind
 import java.io.File
+import java.lang.management.ManagementFactory
 import kotlin.random.Random
 import kotlin.test.Test
 import kotlin.test.assertContains
@@ -84,11 +85,31 @@ class LifeTest {
         val (idle, others) = own.session() to model.session()
         assertTrue(isOpen(folder))
         assertEquals(FinishReason.CANCELLED, session.complete("Once", ENDLESS) { own.close() }.finishReason)
-        assertFalse(isOpen(folder))
+        assertFreedBeforeALoad(folder)
         own.close()
         assertRefused(Kind.USAGE, "closed") { idle.reset() }
         assertRefused(Kind.USAGE, "closed") { own.session() }
         assertEquals(emptyList(), others.messages())
+    }
+
+    @Test fun `a model is freed on another thread, and calls fail before that`() = test {
+        val threads = ManagementFactory.getThreadMXBean()
+        fun spent() = Thread.getAllStackTraces().keys.filter { it.name.startsWith("qnn-llama") }
+            .associate { it.id to threads.getThreadCpuTime(it.id) }
+        // The JVM loads classes in the first round.
+        val (own, others) = List(2) {
+            val (own, folder) = ownModel()
+            val session = own.session()
+            val before = spent()
+            val start = threads.currentThreadCpuTime
+            own.close()
+            val closing = threads.currentThreadCpuTime - start
+            val refused = async(start = CoroutineStart.UNDISPATCHED) { runCatching { session.reset() } }
+            assertTrue(refused.isCompleted && refused.await().isFailure)
+            while (isOpen(folder)) delay(5)
+            closing to spent().entries.sumOf { (id, time) -> time - (before[id] ?: 0) }
+        }.last()
+        assertTrue(own < others, "close took $own ns on the caller's thread, and $others ns on the library's")
     }
 
     @Test fun `a cancelled load leaves nothing loaded`() = test {
@@ -96,7 +117,7 @@ class LifeTest {
         val job = launch(start = CoroutineStart.UNDISPATCHED) { Model.load(folder) }
         while (!isOpen(folder)) Thread.sleep(1) // without suspending, so the job can't go on
         job.cancelAndJoin()
-        assertFalse(isOpen(folder))
+        assertFreedBeforeALoad(folder)
     }
 
     @Test fun `random calls from many threads either work or find the session closed`() = test {
@@ -125,10 +146,16 @@ class LifeTest {
             }
             jobs.joinAll()
         }
-        assertFalse(isOpen(folder))
+        assertFreedBeforeALoad(folder)
     }
 
     private suspend fun ownModel() = newFolder().also { pack.copyRecursively(it) }.let { Model.load(it) to it }
+
+    /** A load that fails at once leaves no time to free the model, unless it waits for that. */
+    private suspend fun assertFreedBeforeALoad(folder: File) {
+        assertRefused(Kind.PACK, "doesn't exist") { Model.load(File("absent")) }
+        assertFalse(isOpen(folder))
+    }
 
     /** The runtime holds a pack's embedding open for as long as it is loaded. */
     private fun isOpen(folder: File) = File("/proc/self/fd").listFiles()!!.any {

@@ -6,10 +6,12 @@ import docs.android.download
 import qnn.llama.LoadOptions
 import qnn.llama.Model
 import qnn.llama.Pack
+import qnn.llama.Power
 import qnn.llama.QnnLlamaException.Kind
 import java.io.File
 import kotlin.test.AfterTest
 import kotlin.test.Test
+import kotlin.test.assertContains
 import kotlin.test.assertEquals
 import kotlin.test.assertFalse
 import kotlin.test.assertTrue
@@ -40,12 +42,34 @@ class PhoneTest {
     }
 
     @Test fun `a phone that can't run the pack is told why`() = test {
-        assertRefused(Kind.ENGINE, "useLegacyPackaging") { Model.load(context(newFolder().path), pack) }
+        assertRefused(Kind.ENGINE, "useLegacyPackaging") { Model.load(context(newFolder()), pack) }
         Build.SOC_MODEL = "Tensor G4"
-        assertRefused(Kind.PACK, "SM8650, and this device has Tensor G4") { Model.load(context(), pack, twoChips) }
+        assertRefused(Kind.ENGINE, "Tensor G4, which is no Snapdragon") { Model.load(context(), pack, twoChips) }
         Model.load(context(), pack, options = LoadOptions(soc = "SM8650")).close()
         Build.VERSION.SDK_INT = 30
         assertRefused(Kind.ENGINE, "needs Android 12") { Model.load(context(), pack) }
+    }
+
+    @Test fun `the self-test gives a page whether it passes, the load fails, or it can't start`() = test {
+        val options = LoadOptions(power = Power.LOW_BALANCED, providerOptions = mapOf("rpc_control_latency" to "9"))
+        val passed = Model.selfTest(context(), pack, options = options)
+        assertTrue(passed.passed, passed.page)
+        assertContains(passed.page, """power low_balanced, provider options ["rpc_control_latency"]""")
+        val failed = mapOf(
+            "doesn't exist" to Model.selfTest(context(), File("absent")),
+            "useLegacyPackaging" to Model.selfTest(context(newFolder()), pack),
+        )
+        for ((cause, result) in failed) {
+            assertFalse(result.passed)
+            assertContains(result.page, cause)
+            assertContains(result.page, "Android 12 on Acme One, chip SM8650")
+        }
+    }
+
+    @Test fun `the runtime knows every power mode`() = test {
+        for (power in Power.entries) {
+            Model.load(pack, options = LoadOptions(power = power)).use { assertFalse(it.sharedMemory) }
+        }
     }
 
     @Test fun `folders with no pack, a damaged one or two that fit are refused`() = test {

@@ -1,6 +1,9 @@
 package qnn.llama.sample
 
 import android.app.Activity
+import android.app.AlertDialog
+import android.content.Intent
+import android.graphics.Typeface
 import android.os.Bundle
 import android.view.ViewGroup.LayoutParams.MATCH_PARENT
 import android.view.ViewGroup.LayoutParams.WRAP_CONTENT
@@ -9,10 +12,13 @@ import android.widget.EditText
 import android.widget.LinearLayout
 import android.widget.ScrollView
 import android.widget.TextView
+import kotlinx.coroutines.Job
 import kotlinx.coroutines.MainScope
 import kotlinx.coroutines.awaitCancellation
 import kotlinx.coroutines.cancel
+import kotlinx.coroutines.cancelAndJoin
 import kotlinx.coroutines.launch
+import qnn.llama.FinishReason
 import qnn.llama.Model
 import qnn.llama.Options
 import qnn.llama.Overflow
@@ -22,7 +28,7 @@ import qnn.llama.Stats
 import java.io.File
 
 /** Where `adb push` puts a pack, or several for different chips. */
-private val PACKS = File("/data/local/tmp/packs")
+private val PUSHED = File("/data/local/tmp/packs")
 
 /** A chat on one screen. It builds its views in code, so that it needs no library but qnn-llama. */
 class ChatActivity : Activity() {
@@ -32,27 +38,54 @@ class ChatActivity : Activity() {
     private val scroller by lazy { ScrollView(this).apply { addView(transcript) } }
     private val input by lazy { EditText(this).apply { hint = "Message" } }
     private val button by lazy { Button(this).apply { text = "Send" } }
+    private val testButton by lazy { Button(this).apply { text = "Self-test" } }
+    private val packs by lazy { File(filesDir, "packs").takeIf { it.isDirectory } ?: PUSHED }
+    private lateinit var chat: Job
     private var replying = false
 
     override fun onCreate(savedInstanceState: Bundle?) {
         super.onCreate(savedInstanceState)
         setContentView(layout())
-        button.isEnabled = false
-        status.text = "Loading from $PACKS"
-        launchShowingErrors {
-            Model.load(this, PACKS).use { model ->
-                val session = model.session(overflow = Overflow.SLIDE)
-                status.text = "%s on %s, loaded in %.1f s".format(model.name, model.soc, model.loadSeconds)
-                button.setOnClickListener { if (replying) session.cancel() else send(session) }
-                button.isEnabled = true
-                awaitCancellation() // by onDestroy, upon which `use` closes the model
-            }
-        }
+        testButton.setOnClickListener { selfTest() }
+        chat = startChat()
     }
 
     override fun onDestroy() {
         scope.cancel()
         super.onDestroy()
+    }
+
+    private fun startChat(): Job {
+        button.isEnabled = false
+        status.text = "Loading from $packs"
+        transcript.text = ""
+        return launchShowingErrors {
+            Model.load(this, packs).use { model ->
+                val session = model.session(overflow = Overflow.SLIDE)
+                status.text = "%s on %s, loaded in %.1f s".format(model.name, model.soc, model.loadSeconds)
+                button.setOnClickListener { if (replying) session.cancel() else send(session) }
+                button.isEnabled = true
+                awaitCancellation() // upon which `use` closes the model
+            }
+        }
+    }
+
+    private fun selfTest() = scope.launch {
+        button.isEnabled = false
+        testButton.isEnabled = false
+        chat.cancelAndJoin() // the test loads the model itself
+        status.text = "Testing"
+        val result = Model.selfTest(this@ChatActivity, packs)
+        val share = Intent(Intent.ACTION_SEND).setType("text/plain").putExtra(Intent.EXTRA_TEXT, result.page)
+        AlertDialog.Builder(this@ChatActivity)
+            .setTitle(if (result.passed) "Passed" else "Failed")
+            .setMessage(result.page)
+            .setPositiveButton("Share") { _, _ -> startActivity(Intent.createChooser(share, null)) }
+            .setNegativeButton("Close", null)
+            .show()
+            .findViewById<TextView>(android.R.id.message)?.typeface = Typeface.MONOSPACE
+        testButton.isEnabled = true
+        chat = startChat()
     }
 
     private fun send(session: Session) = launchShowingErrors {
@@ -62,7 +95,7 @@ class ChatActivity : Activity() {
         setReplying(true)
         try {
             val reply = session.chat(message, Options(temperature = 0.7, topP = 0.9)) { show(it.text) }
-            status.text = describe(reply.stats)
+            status.text = describe(reply.stats) + if (reply.finishReason == FinishReason.CANCELLED) ". Stopped" else ""
         } finally {
             show("\n\n")
             setReplying(false)
@@ -98,6 +131,7 @@ class ChatActivity : Activity() {
         val row = LinearLayout(context).apply {
             addView(input, LinearLayout.LayoutParams(0, WRAP_CONTENT, 1f))
             addView(button)
+            addView(testButton)
         }
         for (view in listOf(status, transcript, row)) view.setPadding(margin, margin, margin, margin)
         orientation = LinearLayout.VERTICAL
