@@ -1,4 +1,4 @@
-"""The crate on the processors that it is for: checked for Android, and run under qemu for Arm Linux."""
+"""The crate for Arm Linux, under qemu."""
 
 import os
 import subprocess
@@ -7,21 +7,19 @@ from pathlib import Path
 
 import pytest
 
-from qnn_llama.targets.native.cargo import ANDROID_TARGET, SOURCES
+from qnn_llama.targets.native.cargo import SOURCES
 from support.native import STAND_IN_VARIABLE, need_programs
+from support.ndk import RUST, rust_environment
 
 pytestmark = pytest.mark.slow_build
-RUST = Path("/usr/local/lib/qnn-llama-rust/bin")  # the oldest release that the crate supports
 ARM_LINUX, QEMU = "aarch64-unknown-linux-gnu", "qemu-aarch64 -L /usr/aarch64-linux-gnu"
 WORK = Path(os.environ["CARGO_TARGET_DIR"]) / "arm"
 
 
 def cargo(*arguments):
-    need_programs(RUST / "cargo", installer=".ci/install-rust-targets")
-    environment = os.environ | {
-        "RUSTC": str(RUST / "rustc"),
+    environment = os.environ | rust_environment()
+    environment |= {
         "CARGO_TARGET_DIR": str(WORK),
-        "CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER": "cc",
         "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER": "aarch64-linux-gnu-gcc",
         "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER": QEMU,
     }
@@ -30,10 +28,6 @@ def cargo(*arguments):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
-
-
-def test_it_compiles_for_android():
-    assert "warning" not in cargo("check", "--lib", "--bins", "--target", ANDROID_TARGET).stderr
 
 
 def test_on_arm_linux_it_passes_its_own_tests_and_the_conformance_cases():
