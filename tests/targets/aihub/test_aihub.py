@@ -122,7 +122,9 @@ def test_an_interrupted_wait_resumes(hub, command, monkeypatch):
 def test_a_failed_job_is_explained_and_alone_is_repeated(hub, command):
     hub.failures = {"layers_0_2_prefill_w32_c256": "Failed to map weights: err 1002"}
     message = refusal(command)
-    assert all(part in message for part in ("prefill_w32_c256", "err 1002", "--shards", f"{hub.url}/jobs/"))
+    assert all(
+        part in message for part in ("prefill_w32_c256", "err 1002", "--cache-bits 8", f"{hub.url}/jobs/")
+    )
     hub.failures = {}
     assert command("bench")[0] == 0
     assert (len(hub.models), len(hub.jobs)) == (2, GRAPHS + 1)

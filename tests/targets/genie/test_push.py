@@ -45,7 +45,7 @@ def test_a_pack_is_pushed_once_and_prompts_arrive_unchanged(phone, legible, sdk,
     script(sdk / PROGRAM, "echo 'Could not create context from binary: err 1002' >&2; exit 3")
     code, out, err = pack(legible, output, "--push", "--sdk", sdk)
     assert (code, out) == (1, "")
-    assert all(part in err for part in ("status 3", "err 1002", "--shards"))
+    assert all(part in err for part in ("status 3", "err 1002", "--cache-bits 8"))
 
 
 @pytest.mark.parametrize(
