@@ -14,7 +14,7 @@
  *     qnn_llama_session_close(session);
  *     qnn_llama_model_close(model);
  *
- * Text      Strings are UTF-8, and end with a zero byte. Paths are the system's bytes.
+ * Text      Strings are UTF-8, and end with a zero byte. Paths are the system's bytes, or on Windows UTF-8.
  * Options   They are JSON objects, with the names of the Python API. NULL, and a null value, stand for the
  *           defaults. An unknown name is refused. So a later release adds options, and fields of results,
  *           without changing a function or a struct's earlier fields.

@@ -8,6 +8,7 @@ mod error;
 pub mod files;
 pub mod images;
 pub mod npu;
+pub mod os;
 
 #[cfg(feature = "sessions")]
 pub mod sampling;

@@ -19,7 +19,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["agent"] => {
             let runtime = Runtime::new(|| Machine { emulated: true, soc: None }, probe::loader);
-            Ok(frames::serve(stdin(), agent::take_stdout()?, |frame, exchange| {
+            Ok(frames::serve(stdin(), qnn_llama::os::take_stdout()?, |frame, exchange| {
                 probe::answer(frame).unwrap_or_else(|| agent::answer(&runtime, frame, exchange))
             })?)
         }

@@ -2,8 +2,7 @@
 #![allow(clippy::missing_safety_doc)]
 
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::{ptr, slice};
 
@@ -11,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::handles::Handle;
 use super::requests::{Event, OptionsJson, RUNTIME, Request, caught};
-use crate::{Canceller, Prompt, Result, ensure, error};
+use crate::{Canceller, Prompt, Result, ensure, error, os};
 
 #[derive(Clone, Copy)]
 pub struct CModel {
@@ -104,7 +103,8 @@ unsafe fn text<'a>(pointer: *const c_char) -> Result<&'a str> {
 }
 
 unsafe fn path(pointer: *const c_char) -> Result<PathBuf> {
-    Ok(OsStr::from_bytes(unsafe { bytes(pointer) }?.to_bytes()).into())
+    os::path_of(unsafe { bytes(pointer) }?.to_bytes())
+        .ok_or_else(|| error!(Usage, "The path isn't valid text. Give it as UTF-8."))
 }
 
 unsafe fn token_ids(ids: *const u32, count: usize) -> Vec<u32> {

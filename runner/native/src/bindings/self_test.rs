@@ -9,7 +9,7 @@ use super::packs;
 use crate::engines::backend::{Facts, Loader};
 use crate::engines::trial::Trial;
 use crate::files::pack::Machine;
-use crate::{LoadOptions, Model, Result, ensure, npu};
+use crate::{LoadOptions, Model, Result, ensure, npu, os};
 
 struct Page(String);
 
@@ -45,7 +45,9 @@ pub fn run(
 fn without_paths(mut text: String, named: impl Iterator<Item = (PathBuf, &'static str)>) -> String {
     let mut spellings = Vec::new();
     for (folder, name) in named {
-        for path in std::path::absolute(&folder).into_iter().chain([folder]) {
+        let absolute = std::path::absolute(&folder).ok();
+        let short = absolute.as_deref().and_then(|folder| os::plugin_folder(folder).ok());
+        for path in [absolute, short, Some(folder)].into_iter().flatten() {
             spellings.push((
                 path.display().to_string().trim_end_matches(std::path::is_separator).to_owned(),
                 name,

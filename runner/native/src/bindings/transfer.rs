@@ -1,14 +1,12 @@
 //! Carries a saved session to or from a caller on another machine, through a file that is gone afterwards.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::{env, process};
 
 use tempfile::TempDir;
 
-use crate::{Error, Result, Session, error};
+use crate::{Error, Result, Session, error, os};
 
 const PREFIX: &str = "qnn-llama-transfer-";
 const PART_BYTES: u64 = 4 << 20;
@@ -47,7 +45,7 @@ pub fn clean_up() {
     for entry in fs::read_dir(env::temp_dir()).into_iter().flatten().flatten() {
         let name = entry.file_name();
         let owner = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split('-').next());
-        if owner.is_some_and(|process| !Path::new("/proc").join(process).exists()) {
+        if owner.is_some_and(os::has_ended) {
             let _ = fs::remove_dir_all(entry.path()); // another process may be at it too
         }
     }
@@ -62,6 +60,5 @@ fn failed(cause: io::Error) -> Error {
 
 /// A private folder, named after this process, that is deleted when it is dropped.
 fn scratch_folder() -> Result<TempDir> {
-    let (prefix, private) = (format!("{PREFIX}{}-", process::id()), Permissions::from_mode(0o700));
-    tempfile::Builder::new().prefix(&prefix).permissions(private).tempdir().map_err(failed)
+    os::private_folder(&format!("{PREFIX}{}-", process::id())).map_err(failed)
 }

@@ -18,6 +18,8 @@ const FORMAT: &str = "qnn-llama-pack";
 const FORMAT_VERSION: u64 = 2;
 const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 const REMEDY: &str = "Copy the pack again, or make it again with `qnn-llama pack --for app`.";
+const X64_REMEDY: &str =
+    " On a Snapdragon, build the runtime for aarch64-pc-windows-msvc: this x64 one can't reach the NPU.";
 
 /// What the runtime runs on.
 #[derive(Clone)]
@@ -125,8 +127,9 @@ impl Pack {
             !(machine.emulated && binaries.iter().any(|binary| binary.shared_weights)),
             Pack,
             "{} shares weights between graphs, which only a device can load, and this machine has Qualcomm's \
-             emulator. Make a pack for it with `qnn-llama pack BUNDLE --for app --emulator`.",
-            self.folders[0].display()
+             emulator. Make a pack for it with `qnn-llama pack BUNDLE --for app --emulator`.{}",
+            self.folders[0].display(),
+            if cfg!(windows) { X64_REMEDY } else { "" }
         );
         for binary in &mut binaries {
             (binary.file, binary.hexagon) = (self.file(&binary.file)?, manifest.chips[soc].hexagon);

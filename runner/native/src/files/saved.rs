@@ -7,7 +7,6 @@ use std::collections::HashSet;
 use std::error::Error;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -17,6 +16,7 @@ use super::description::Plan;
 use super::older;
 use super::state::{Message, State, image_keys};
 use super::tensors::{Checksum, Dtype, Tensor, TensorFile, floats, integers};
+use crate::os::lock_folder;
 use crate::{Result, ensure, error};
 
 const FORMAT: &str = "qnn-llama session";
@@ -199,20 +199,18 @@ impl safetensors::View for &LazyTensor<'_> {
 
 /// Beside `path`, and locked while it is in use. Those that killed saves left are deleted, as in qnn_llama/files.py.
 fn scratch_folder(path: &Path) -> io::Result<(TempDir, Option<File>)> {
-    // SAFETY: the descriptor is open.
-    let lock = |file: &File| unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) == 0 };
     let prefix = format!(".{}.", path.file_name().unwrap_or_default().display());
     for entry in fs::read_dir(folder_of(path)).into_iter().flatten().flatten() {
         let (left, name) = (entry.path(), entry.file_name().display().to_string());
         let is_ours = name.starts_with(&prefix) && name.ends_with(".scratch");
         // An empty one may be about to be locked.
         let is_filled = || fs::read_dir(&left).is_ok_and(|mut inside| inside.next().is_some());
-        if is_ours && is_filled() && File::open(&left).is_ok_and(|folder| lock(&folder)) {
+        if is_ours && is_filled() && lock_folder(&left).is_some() {
             let _ = fs::remove_dir_all(left);
         }
     }
     let folder = tempfile::Builder::new().prefix(&prefix).suffix(".scratch").tempdir_in(folder_of(path))?;
-    let held = File::open(folder.path()).ok().filter(lock);
+    let held = lock_folder(folder.path());
     Ok((folder, held))
 }
 
@@ -251,7 +249,7 @@ pub fn save<'a>(
         let scratch = folder.path().join("session");
         let named = tensors.iter().map(|each| (&each.name, each));
         safetensors::serialize_to_file(named, Some(metadata), &scratch)?;
-        File::open(&scratch)?.sync_all()?;
+        File::options().write(true).open(&scratch)?.sync_all()?; // Windows flushes only for a writer
         if let Ok(earlier) = path.metadata() {
             fs::set_permissions(&scratch, earlier.permissions())?;
         }

@@ -2,22 +2,23 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 pub use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use sha2::{Digest, Sha256};
 
+use crate::os::read_at;
 use crate::{Error, Result, error};
 
 const MAX_HEADER_BYTES: u64 = 100_000_000; // the format's own limit
 
 /// A file's size and the time of its last change, which a write into it alters and a rename doesn't.
-pub type Stamp = (u64, i64, i64);
+pub type Stamp = (u64, Option<SystemTime>);
 
 pub fn stamp(file: fs::Metadata) -> Stamp {
-    (file.len(), file.mtime(), file.mtime_nsec())
+    (file.len(), file.modified().ok())
 }
 
 pub fn changed(path: &Path) -> Error {
@@ -59,7 +60,7 @@ impl Tensor<'_> {
 
     pub fn read(self) -> Result<Vec<u8>> {
         let (TensorFile { file, path, stamp: opened, .. }, mut bytes) = (self.file, vec![0; self.size]);
-        let after = file.read_exact_at(&mut bytes, self.start).and_then(|()| file.metadata());
+        let after = read_at(file, &mut bytes, self.start).and_then(|()| file.metadata());
         if after.is_ok_and(|now| stamp(now) == *opened) { Ok(bytes) } else { Err(changed(path)) }
     }
 
@@ -75,13 +76,13 @@ impl TensorFile {
         }
         let (file, mut size) = (File::open(path)?, [0; 8]);
         let stamp = stamp(file.metadata()?);
-        file.read_exact_at(&mut size, 0)?;
+        read_at(&file, &mut size, 0)?;
         let size = u64::from_le_bytes(size);
         if size > stamp.0.min(MAX_HEADER_BYTES) {
             return Err(io::Error::other("it has no header"));
         }
         let mut json = vec![0; size as usize];
-        file.read_exact_at(&mut json, 8)?;
+        read_at(&file, &mut json, 8)?;
         // This checks that each tensor's shape agrees with its bytes, and that they follow each other.
         let header: Metadata = serde_json::from_slice(&json)?;
         if stamp.0 - 8 - size != header.data_len() as u64 {

@@ -12,7 +12,7 @@ use ort_sys::{OrtApi, OrtApiBase, OrtEnv, OrtEpDevice, OrtHardwareDeviceType, Or
 use super::api::{Owned, c_string, checked, ort, os_path, text};
 use super::log::{self, Listener};
 use super::machine::EMULATED;
-use crate::{Result, ensure, error};
+use crate::{Result, ensure, error, os};
 
 const PROVIDER: &CStr = c"QNNExecutionProvider";
 /// Where vendors keep the DSP's system libraries, which QNN's own need. The DSP's loader splits at semicolons.
@@ -178,6 +178,6 @@ fn set_variable(name: &str, value: &OsStr) {
     if env::var_os(name).is_none_or(|earlier| earlier != value) {
         // SAFETY: the libraries offer no other way. The Kotlin library has set the same values through Android, and
         // the C header tells callers to keep other threads from the environment during a load.
-        unsafe { env::set_var(name, value) }
+        unsafe { os::set_variable(name, value) }
     }
 }

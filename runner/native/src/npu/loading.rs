@@ -1,6 +1,7 @@
 //! Loads a model's binaries, and says why if it can't.
 
 use std::collections::BTreeMap;
+use std::env::consts::DLL_SUFFIX;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
@@ -15,6 +16,7 @@ use super::session::{Session, Sessions};
 use crate::engines::backend::{Facts, Loader};
 use crate::engines::wiring::Chain;
 use crate::files::description::{Binary, Graph, Port, Role};
+use crate::os::plugin_folder;
 use crate::{Result, ensure};
 
 const REUSE_OPTION: &str = "htp_reused_io_limit_mb";
@@ -31,10 +33,10 @@ pub fn loader(options: Options) -> Loader {
     Box::new(move |binaries, chains| {
         let would_crash = EMULATED && binaries.iter().any(|binary| binary.shared_weights);
         ensure!(!would_crash, Pack, "The emulator can't load binaries that share weights between graphs.");
-        let absolute = |folder: PathBuf| std::path::absolute(&folder).unwrap_or(folder);
-        let folder = absolute(options.library_folder.clone().unwrap_or_else(own_library_folder));
+        let absolute = |folder: PathBuf| plugin_folder(&std::path::absolute(&folder).unwrap_or(folder));
+        let folder = absolute(options.library_folder.clone().unwrap_or_else(own_library_folder))?;
         let mut loaded = LOADING.lock().unwrap_or_else(PoisonError::into_inner);
-        put_skels_first(&options.skel_folder.clone().map_or(folder.clone(), absolute));
+        put_skels_first(&options.skel_folder.clone().map_or(Ok(folder.clone()), absolute)?);
         let library = match *loaded {
             Some(library) => library,
             None => *loaded.insert(Box::leak(Box::new(Library::load(&folder)?))),
@@ -60,7 +62,9 @@ impl<'a> Load<'a> {
         let backend = folder.join(libloading::library_filename("QnnHtp")).to_string_lossy().into_owned();
         let allocator = match given.get(memory::OPTION).map(String::as_str) {
             None | Some("1") => {
-                let lacking = |_| "libcdsprpc.so is absent, or lacks a function that the plugin needs".into();
+                let lacking = |_| {
+                    format!("libcdsprpc{DLL_SUFFIX} is absent, or lacks a function that the plugin needs")
+                };
                 ALLOCATOR
                     .get_or_init(|| Allocator::new(library, backend.clone()).map(Arc::new).map_err(lacking))
                     .clone()

@@ -4,8 +4,9 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use crate::files::pack::Machine;
+use crate::os;
 
-/// No Snapdragon is an x86.
+/// No Snapdragon is an x86, and one that runs an x64 program for Windows gives it the x64 libraries' emulator.
 pub const EMULATED: bool = cfg!(target_arch = "x86_64");
 
 pub fn this_machine() -> Machine {
@@ -25,11 +26,12 @@ fn part_number() -> String {
     property(c"ro.soc.model")
 }
 
-/// Kernels give a part number such as QCS6490 here, or a code name, which says nothing about the NPU.
+/// A code name says nothing about the NPU, so only a word such as QCS6490 or X1E80100 counts. An x86's
+/// number is no part's.
 #[cfg(not(target_os = "android"))]
 fn part_number() -> String {
-    let name = std::fs::read_to_string("/sys/devices/soc0/machine").unwrap_or_default();
-    if name.matches(char::is_numeric).count() >= 4 { name.trim().to_owned() } else { String::new() }
+    let is_part = |word: &&str| !EMULATED && word.matches(char::is_numeric).count() >= 4;
+    os::processor_name().split_whitespace().find(is_part).unwrap_or_default().into()
 }
 
 /// For a bug report.
@@ -47,19 +49,8 @@ pub fn system_name() -> String {
 
 /// The folder of the library or program that this code is in, or for a program in bin/, the lib/ beside it.
 pub fn own_library_folder() -> PathBuf {
-    let library = own_file().filter(|path| path.extension() == Some(env::consts::DLL_EXTENSION.as_ref()));
+    let library = os::own_file().filter(|path| path.extension() == Some(env::consts::DLL_EXTENSION.as_ref()));
     let file = library.or_else(|| env::current_exe().ok()).unwrap_or_default();
     let folder = file.parent().unwrap_or(Path::new(""));
     if folder.ends_with("bin") { folder.with_file_name("lib") } else { folder.to_owned() }
-}
-
-fn own_file() -> Option<PathBuf> {
-    use std::ffi::{CStr, OsStr};
-    use std::os::unix::ffi::OsStrExt;
-    // SAFETY: dladdr fills `info`, with a name that lives as long as this code is loaded.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let found = libc::dladdr(own_file as *const _, &mut info) != 0 && !info.dli_fname.is_null();
-        found.then(|| PathBuf::from(OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes())))
-    }
 }

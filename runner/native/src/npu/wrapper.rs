@@ -6,10 +6,13 @@ use std::path::{Path, PathBuf};
 use super::api::c_string;
 use crate::engines::wiring::Chain;
 use crate::files::description::{Binary, Port, Role};
+use crate::os::plugin_folder;
 use crate::{Result, ensure, error};
 
 /// A step's wrapper names each binary behind a dot and slashes of this length.
 const FOLDER_ROOM: usize = 512;
+/// Field 13 of an AttributeProto.
+const DOC_STRING_TAG: u8 = 13 << 3 | 2;
 
 /// An input or output of the model, and the index of its memory among the chain's regions.
 pub struct Value {
@@ -33,12 +36,16 @@ impl Wrapper {
         let file = file.ok_or_else(|| error!(Pack, "it has no wrapper"))?;
         let mut bytes = std::fs::read(file).map_err(|cause| error!(Pack, "{}: {cause}", file.display()))?;
 
-        let files = chain.iter().map(|call| std::path::absolute(&binaries[call.binary].file));
-        let files = files.collect::<std::io::Result<Vec<_>>>().map_err(|cause| error!(Pack, "{cause}"))?;
+        let files = chain.iter().map(|call| {
+            let file =
+                std::path::absolute(&binaries[call.binary].file).map_err(|cause| error!(Pack, "{cause}"))?;
+            Ok(plugin_folder(file.parent().expect("a file"))?.join(file.file_name().expect("a file")))
+        });
+        let files = files.collect::<Result<Vec<_>>>()?;
         let mut folders = files[0].ancestors().skip(1);
-        let folder =
-            folders.find(|folder| files.iter().all(|file| file.starts_with(folder))).expect("a root");
-        for file in files.iter().filter(|file| file.parent() != Some(folder)) {
+        let folder = folders.find(|folder| files.iter().all(|file| file.starts_with(folder)));
+        let folder = folder.ok_or_else(|| error!(Pack, "its parts must lie on one drive"))?;
+        for file in &files {
             relocate(&mut bytes, file.strip_prefix(folder).expect("a file in the folder"))?;
         }
 
@@ -60,15 +67,22 @@ impl Wrapper {
     }
 }
 
-/// Writes a binary's folder into the room before its name. The plugin takes only a relative path without "..".
+/// Writes a binary's path in place of the room and its name. The plugin takes only a relative path without "..".
+///
+/// Windows may refuse a path of over 260 characters, so the rest of the room becomes the attribute's doc_string,
+/// and no message around it changes its size.
 fn relocate(model: &mut [u8], file: &Path) -> Result<()> {
-    let [folder, name] = [file.parent().map(Path::as_os_str), file.file_name()];
-    let (folder, name) =
-        (folder.unwrap_or_default().as_encoded_bytes(), name.unwrap_or_default().as_encoded_bytes());
-    ensure!(folder.len() < FOLDER_ROOM, Pack, "the pack's folders lie too far apart");
-    let path = [b".", &[b'/'; FOLDER_ROOM - 1][..], name].concat();
-    let start = model.windows(path.len()).position(|bytes| bytes == path);
-    let start = start.ok_or_else(|| error!(Pack, "its wrapper doesn't name {}", file.display()))?;
-    model[start..][..folder.len()].copy_from_slice(folder);
+    let (path, name) = (file.as_os_str().as_encoded_bytes(), file.file_name().unwrap_or_default());
+    let sized = |bytes: &[u8]| [&[bytes.len() as u8 | 0x80, (bytes.len() >> 7) as u8], bytes].concat();
+    let old = sized(&[b".", &[b'/'; FOLDER_ROOM - 1][..], name.as_encoded_bytes()].concat());
+    let Some(start) = model.windows(old.len()).position(|bytes| bytes == old) else {
+        // That of a single graph has the name alone.
+        ensure!(file == name, Pack, "its wrapper doesn't name {}", file.display());
+        return Ok(());
+    };
+    let rest = old.len().checked_sub(path.len() + 5);
+    let rest = rest.ok_or_else(|| error!(Pack, "the pack's folders lie too far apart"))?;
+    let new = [sized(path), vec![DOC_STRING_TAG], sized(&vec![b' '; rest])].concat();
+    model[start..][..old.len()].copy_from_slice(&new);
     Ok(())
 }

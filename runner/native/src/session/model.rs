@@ -20,9 +20,9 @@ use crate::files::continuations::Continuations;
 use crate::files::pack::{Machine, Pack};
 use crate::files::saved::{Owner, SavedSession};
 use crate::files::state::State;
+use crate::os::wall_clock;
 use crate::sampling::grammar::Grammars;
 use crate::text::checks::TextCheck;
-use crate::text::jinja::wall_clock;
 use crate::text::tokenizer::Tokenizer;
 use crate::{Result, ensure, error, npu};
 

@@ -11,6 +11,7 @@ use super::pattern;
 use super::python_json::{invalid, to_json};
 use super::python_values::{center, escape, python_method, python_str, trim};
 use crate::error;
+use crate::os::{strftime, wall_clock};
 
 /// Instructions that one rendering may take. A thousand messages take under a million in real templates.
 const FUEL: u64 = 20_000_000;
@@ -88,24 +89,7 @@ impl io::Write for LimitedText {
     }
 }
 
-/// Seconds from 1970 to what the clock on the wall shows. It has no zone, so travel changes no stored date.
-pub fn wall_clock() -> i64 {
-    // SAFETY: each call gets memory of the type that it takes.
-    unsafe {
-        let (now, mut local) = (libc::time(std::ptr::null_mut()), std::mem::zeroed());
-        libc::localtime_r(&now, &mut local);
-        now + local.tm_gmtoff
-    }
-}
-
 fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
     let date = state.lookup(DATE).and_then(|date| date.as_i64()).unwrap_or_else(wall_clock);
-    let (format, mut text) = (CString::new(format).map_err(|cause| invalid(cause.to_string()))?, [0u8; 1024]);
-    // SAFETY: each call gets memory of the size that it is told.
-    let length = unsafe {
-        let mut now = std::mem::zeroed();
-        libc::gmtime_r(&date, &mut now);
-        libc::strftime(text.as_mut_ptr().cast(), text.len(), format.as_ptr(), &now)
-    };
-    Ok(String::from_utf8_lossy(&text[..length]).into_owned())
+    Ok(strftime(date, &CString::new(format).map_err(|cause| invalid(cause.to_string()))?))
 }

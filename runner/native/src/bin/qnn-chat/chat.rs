@@ -1,7 +1,6 @@
 //! A session at a terminal. Mirrors qnn_llama/cli/chat.py.
 
-use std::fs::File;
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::sync::Mutex;
 
 use qnn_llama::session::FinishReason;
@@ -30,7 +29,8 @@ Ctrl-C ends a reply. End a line with \\ to go on in the next. Begin with // to s
 pub struct Chat {
     pub session: Session,
     pub arguments: Arguments,
-    pub output: File,
+    pub output: Box<dyn Write + Send>,
+    pub on_terminal: bool,
 }
 
 impl Chat {
@@ -53,8 +53,8 @@ impl Chat {
     }
 
     fn answer(&mut self, prompt: Prompt) -> Result<FinishReason> {
-        let (mut output, json, canceller) = (&self.output, self.arguments.json, self.session.canceller());
-        let on_terminal = output.is_terminal();
+        let (output, json, canceller) = (&mut self.output, self.arguments.json, self.session.canceller());
+        let on_terminal = self.on_terminal;
         let (mut options, mut printed, mut reasoning) =
             (reply_options(&self.arguments.reply)?, Ok(()), false);
         if matches!(prompt, Prompt::Message(_)) {
@@ -64,7 +64,7 @@ impl Chat {
         }
         let mut print = |text: &str| {
             let shown = if on_terminal { &harmless(text) } else { text };
-            if let Err(cause) = output.write_all(shown.as_bytes()) {
+            if let Err(cause) = output.write_all(shown.as_bytes()).and_then(|()| output.flush()) {
                 printed = Err(error!(Usage, "The reply can't be written: {cause}."));
                 canceller.cancel();
             }
@@ -200,8 +200,7 @@ static REPLY: Mutex<Option<Canceller>> = Mutex::new(None);
 pub fn handle_interrupts() -> Result<()> {
     let on_interrupt = || match REPLY.lock().expect("no panic").take() {
         Some(reply) => reply.cancel(),
-        // SAFETY: it runs no exit handlers, which would tear QNN down under the thread that is using it.
-        None => unsafe { libc::_exit(130) },
+        None => qnn_llama::os::exit_at_once(130),
     };
     ctrlc::set_handler(on_interrupt).map_err(|cause| error!(Internal, "Ctrl-C can't be handled: {cause}."))
 }

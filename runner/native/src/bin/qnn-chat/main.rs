@@ -5,23 +5,24 @@ mod chat;
 mod images;
 mod inputs;
 
-use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
 use chat::Chat;
 use inputs::read_text;
-use qnn_llama::bindings::agent;
 use qnn_llama::bindings::requests::RUNTIME;
 use qnn_llama::files::saved;
 use qnn_llama::session::{FinishReason, Overflow};
 use qnn_llama::text::messages::message;
-use qnn_llama::{Model, Result, ensure, error};
+use qnn_llama::{Model, Result, ensure, error, os};
 
 fn main() -> ExitCode {
     // SAFETY: this restores the default, by which a closed pipe ends the program quietly.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    #[cfg(unix)]
+    unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL)
+    };
     let outcome = arguments::parse().and_then(|command| match command {
         Command::Run(arguments) if arguments.self_test => self_test(*arguments),
         Command::Run(arguments) => run(*arguments),
@@ -36,8 +37,8 @@ fn main() -> ExitCode {
     })
 }
 
-fn results() -> Result<File> {
-    agent::take_stdout().map_err(|cause| error!(Usage, "There is no standard output: {cause}."))
+fn results() -> Result<Box<dyn Write + Send>> {
+    os::take_stdout().map_err(|cause| error!(Usage, "There is no standard output: {cause}."))
 }
 
 fn self_test(arguments: Arguments) -> Result<ExitCode> {
@@ -69,7 +70,7 @@ fn run(mut arguments: Arguments) -> Result<ExitCode> {
         arguments.session.overflow = Overflow::Slide;
     }
 
-    let output = results()?;
+    let (on_terminal, output) = (io::stdout().is_terminal(), results()?);
     let mut session = Model::load(&arguments.pack, &arguments.load)?.session(arguments.session.clone())?;
     if let Some(file) = arguments.file.as_deref().filter(|file| file.exists()) {
         session.restore(file)?;
@@ -79,7 +80,7 @@ fn run(mut arguments: Arguments) -> Result<ExitCode> {
         ensure!(agrees, Usage, "{name} has another system prompt. Leave out --system, or start anew.");
     }
     chat::handle_interrupts()?;
-    let mut chat = Chat { session, arguments, output };
+    let mut chat = Chat { session, arguments, output, on_terminal };
     match prompt {
         Some(prompt) if chat.ask(&prompt)? == FinishReason::Cancelled => return Ok(130.into()),
         Some(_) => {}
