@@ -1,11 +1,12 @@
 """Renders a chat template as transformers does, in Jinja's sandbox and within limits on time and size."""
 
 import json
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -46,13 +47,24 @@ def as_datetime(date: int) -> datetime:
     return _EPOCH + timedelta(seconds=date)
 
 
+def _strftime(date: datetime, form: str) -> str:
+    """Templates are written for glibc, whose %-d Windows refuses."""
+
+    def unpadded(found: re.Match[str]) -> str:
+        return str(int(date.strftime(f"%{found[1]}"))) if found[1] else found[0]
+
+    return date.strftime(re.sub(r"%%|%-([deHIjmMSUWy])", unpadded, form))
+
+
 def render(source: str, variables: Mapping[str, Any], now: datetime | None = None) -> str:
     """`now` is the time that the template's strftime_now prints, by default the present."""
     _deadline.set(time.thread_time() + MAX_SECONDS)
     parts, length = [], 0
     try:
         template = _compiled(source)
-        for part in template.generate({"strftime_now": (now or datetime.now()).strftime, **variables}):
+        for part in template.generate(
+            {"strftime_now": partial(_strftime, now or datetime.now()), **variables}
+        ):
             parts.append(part)
             _check_size(length := length + len(part))
     except RunawayTemplate:

@@ -57,6 +57,16 @@ def test_the_date_can_be_fixed():
     assert tokenizer.decode(tokenizer.encode_chat(MESSAGES, now=datetime(2024, 7, 26))) == "26 Jul 2024"
 
 
+def test_a_date_without_padding_needs_no_glibc():
+    class WindowsDate(datetime):
+        def strftime(self, form):
+            assert "%-" not in form.replace("%%", "")
+            return super().strftime(form)
+
+    source = "{{ strftime_now('%-d %-m %-M %d %%-d') }}"
+    assert template.render(source, {}, WindowsDate(2024, 7, 4)) == "4 7 0 04 %-d"
+
+
 def test_an_arguments_text_stays_text():
     tokenizer = ours(tiny.byte_tokenizer("{{ note }}"))
     assert (

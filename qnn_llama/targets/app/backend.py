@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from qnn_llama.runner.engines.compiled import input_codes
 from qnn_llama.runner.engines.host import Feed
 from qnn_llama.runner.remote.qnn_errors import explain_log
 from qnn_llama.targets.app.options import NpuOptions
+from qnn_llama.targets.app.paths import plugin_folder, without_room
 from qnn_llama.targets.app.plugin import REINSTALL, SHARED_MEMORY_OPTION, load_plugin
 from qnn_llama.targets.app.power import Power
 
@@ -54,6 +56,7 @@ class NpuBackend:
             options,
             load_plugin(emulated),
         )
+        self._folder = plugin_folder(pack.path)
         self.cache_encodings, self._chains = cache_encodings(binaries), _chains(pack, binaries)
         given = options.provider_options
         self._allocates = given.get(SHARED_MEMORY_OPTION, "1") == "1" and self._plugin.allocator is not None
@@ -149,17 +152,20 @@ class NpuBackend:
     def _open(self, call: Call, lines: list[str]) -> Any:
         """Without the hint, QNN counts a cache once for every graph that reads it. Some chips refuse the hint."""
         (wrapper, chain), options = self._chains[call], self._options
+        names = [PurePosixPath(binary.file).name for binary, _ in chain]
+        model = without_room((self._pack.path / wrapper.file).read_bytes(), names)
         settings = {"session.disable_cpu_ep_fallback": "1", "ep.share_ep_contexts": "1"}
+        settings["ep.context_file_path"] = str(self._folder / wrapper.file)  # the binaries lie beside it
         # In microseconds: the CPU must not sleep deeply between two calls.
         provider = {"htp_performance_mode": options.power, "rpc_control_latency": "100"}
         provider |= options.provider_options | {SHARED_MEMORY_OPTION: str(int(self._allocates))}
         if self._hints_reuse:
             hint = {REUSE_OPTION: str(math.ceil(max(_bytes_in_use(binary) for binary, _ in chain) / 2**20))}
             with suppress(Exception):
-                return self._plugin.session(self._pack.path / wrapper.file, settings, provider | hint)
+                return self._plugin.session(model, settings, provider | hint)
             self._hints_reuse = False
         lines.clear()
-        return self._plugin.session(self._pack.path / wrapper.file, settings, provider)
+        return self._plugin.session(model, settings, provider)
 
     def _vote(self, mode: str) -> None:
         """Only a session that has loaded a binary holds a vote. The others ignore this, and a failure costs speed."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from qnn_llama.bundle.chips import chip_of_part
 from qnn_llama.bundle.embedding import StoredEmbedding
 from qnn_llama.bundle.pack import Pack
-from qnn_llama.errors import UsageError
+from qnn_llama.errors import UnsupportedHost, UsageError
 from qnn_llama.runner.engines.host import Engine
 from qnn_llama.targets.app.backend import NpuBackend
 from qnn_llama.targets.app.options import NpuOptions
@@ -39,6 +39,11 @@ def npu_engine(pack: Pack, options: NpuOptions) -> Engine:
 
 def _choose_chip(pack: Pack, emulated: bool) -> str:
     if emulated:
+        if not pack.manifest.emulator and "Snapdragon" in _processor_name():
+            raise UnsupportedHost(
+                "This is an x64 Python, which Windows emulates on this Snapdragon. To reach the NPU, install "
+                "qnn-llama in a Python for ARM64."
+            )
         if not pack.manifest.emulator:
             raise UsageError(
                 f"{pack.path} is for a Snapdragon, and this x86 machine has only Qualcomm's emulator, which can't "

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from qnn_llama.errors import EngineError, UnsupportedHost
+from qnn_llama.targets.app.paths import plugin_folder
 
 SHARED_MEMORY_OPTION = "enable_htp_shared_memory_allocator"
 # An ONNX model with no nodes, for which the plugin starts no back end. runner/native/src/npu/memory.rs has it too.
@@ -45,11 +46,9 @@ class Plugin:
         import onnxruntime
         import onnxruntime_qnn as package
 
-        self._runtime, self.backend_path, name = (
-            onnxruntime,
-            package.get_qnn_htp_path(),
-            package.get_ep_name(),
-        )
+        self._runtime, name = onnxruntime, package.get_ep_name()
+        paths = map(Path, (package.get_library_path(), package.get_qnn_htp_path()))
+        library, self.backend_path = (str(plugin_folder(path.parent) / path.name) for path in paths)
         self._log_file, self._errors = os.environ.get("QNN_LLAMA_LOG"), list[str]()
         self._listeners, self._lock = 0, threading.Lock()
         self._allocated: WeakValueDictionary[int, NDArray[Any]] = WeakValueDictionary()  # by address
@@ -69,7 +68,7 @@ class Plugin:
         if not devices():  # the program may have registered the plugin itself
             try:
                 with self.listening():  # the plugin notes the level now, and never passes on a line below it
-                    onnxruntime.register_execution_provider_library(name, package.get_library_path())
+                    onnxruntime.register_execution_provider_library(name, library)
             except Exception as error:  # its errors share no narrower class
                 raise EngineError(f"ONNX Runtime's QNN plugin didn't load: {error} {REINSTALL}") from error
             if not devices():
@@ -100,7 +99,7 @@ class Plugin:
                     self._runtime.set_default_logger_callback(None)
                     self._runtime.set_default_logger_severity(_ERROR)
 
-    def session(self, model: Path | bytes, settings: Mapping[str, str], provider: Mapping[str, str]) -> Any:
+    def session(self, model: bytes, settings: Mapping[str, str], provider: Mapping[str, str]) -> Any:
         options = self._runtime.SessionOptions()
         options.intra_op_num_threads = 1  # the CPU runs no op, so a pool of threads would only spin
         options.log_severity_level = _VERBOSE if self._log_file else _ERROR

@@ -12,11 +12,9 @@ from onnx import helper
 from qnn_llama.bundle.manifest import Binary, CompiledGraph, CompiledPort, Wrapper, find_graph
 from qnn_llama.files import replacing
 from qnn_llama.model.plan import Plan
+from qnn_llama.targets.app.paths import FOLDER_ROOM
 
 Calls = Sequence[tuple[Binary, CompiledGraph]]
-# A step's wrapper names each binary behind this, which means the wrapper's own folder. It leaves room for the
-# native runtime to write another folder there, when a store has delivered the binaries in several.
-_FOLDER_ROOM = "." + "/" * 511
 
 
 def write_wrappers(folder: Path, plan: Plan, binaries: Sequence[Binary], emulator: bool) -> list[Binary]:
@@ -77,7 +75,7 @@ def _model(calls: Calls, shares_spills: bool) -> onnx.ModelProto:
             source="QNN",
             main_context=1,
             embed_mode=0,
-            ep_cache_context=(_FOLDER_ROOM if len(calls) > 1 else "") + PurePosixPath(binary.file).name,
+            ep_cache_context=(FOLDER_ROOM if len(calls) > 1 else "") + PurePosixPath(binary.file).name,
             io_name_overrides="".join(f"{ours}={own};" for own, ours in names.items() if ours != own),
             max_size=binary.spill_buffer_bytes if shares_spills else 0,  # the one buffer gets the largest
         )

@@ -91,7 +91,7 @@ def test_a_system_prompt_is_cached_ahead(bundle, packed, tmp_path):
     assert reply.stats.prefill_tokens == len("Hi#\n#assistant\n")
 
 
-def test_a_devices_pack_holds_its_binaries_and_little_else(bundle, tmp_path, capsys, no_runtime):
+def test_a_devices_pack_holds_its_binaries_and_little_else(bundle, tmp_path, capsys, no_runtime, monkeypatch):
     assert pack(bundle, tmp_path / "pack") == 0
     assert {"Download", "Memory", "Next"} < set(capsys.readouterr().out.split())
     source, made = Bundle(bundle), Pack(tmp_path / "pack")
@@ -107,6 +107,9 @@ def test_a_devices_pack_holds_its_binaries_and_little_else(bundle, tmp_path, cap
         ".sha256",
     }
     with pytest.raises(qnn_llama.UsageError, match=r"weight-shared.*--emulator"):
+        qnn_llama.load(made.path)
+    monkeypatch.setattr(npu, "_processor_name", lambda: "Snapdragon(R) X Elite - X1E80100")
+    with pytest.raises(qnn_llama.UnsupportedHost, match="Python for ARM64"):
         qnn_llama.load(made.path)
 
 
