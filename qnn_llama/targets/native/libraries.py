@@ -35,6 +35,8 @@ _NOTICES_FOLDER = "notices"
 def host_libraries() -> dict[str, Path]:
     """By their paths from the folder that is to hold them."""
     runtime, plugin = _package("onnxruntime"), _package("onnxruntime_qnn")
+    if sys.platform == "win32":
+        return _windows_libraries(runtime, plugin)
     qnn = library_folder() if platform.machine() == "x86_64" else plugin
     libraries = {path.name: path for path in sorted(qnn.iterdir()) if _NEEDED.fullmatch(path.name)}
     libraries |= {RUNTIME: next(runtime.glob(f"capi/{RUNTIME}.*")), PLUGIN: plugin / PLUGIN}
@@ -67,12 +69,23 @@ def _folder(package: str) -> Path:
     return cache_folder() / "android" / package.replace(":", "_")
 
 
+def _windows_libraries(runtime: Path, plugin: Path) -> dict[str, Path]:
+    qnn = plugin / "libs" / "amd64" if platform.machine() == "AMD64" else plugin
+    if not (qnn / "QnnHtp.dll").is_file():
+        raise UnsupportedHost(
+            "This is an x64 Python on Windows on Arm, with x64 libraries. Install qnn-llama in a Python for ARM64."
+        )
+    paths = [runtime / "capi" / "onnxruntime.dll", *sorted(qnn.iterdir())]
+    as_on_linux = {path: re.sub(r"(.*)\.dll", r"lib\1.so", path.name) for path in paths}
+    return {path.name: path for path in paths if _NEEDED.fullmatch(as_on_linux[path])}
+
+
 def _package(name: str) -> Path:
-    spec = find_spec(name) if sys.platform == "linux" else None
+    spec = find_spec(name) if sys.platform in ("linux", "win32") else None
     if not (spec and spec.origin):
         raise UnsupportedHost(
-            f"The runtime for this host needs Linux, with {name} installed. Use --target android, or on "
-            "Windows the npu engine."
+            f"The runtime for this host needs Linux or Windows, with {name} installed. Elsewhere, use "
+            "--target android."
         )
     return Path(spec.origin).parent
 

@@ -17,6 +17,7 @@ from qnn_llama.targets.native.libraries import ONNX_PACKAGES, QNN_PACKAGE, andro
 from qnn_llama.targets.native.notices import crate_notices, library_notices
 
 HEADER, PROGRAM, LIBRARY = "include/qnn_llama.h", "bin/qnn-chat", "lib/libqnn_llama.so"
+_BUILT_ON_WINDOWS = ("bin/qnn-chat.exe", "lib/qnn_llama.dll", "lib/qnn_llama.dll.lib")
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,14 @@ def build_runtime(
     # The header comes first, as it marks the folder as ours even if the rest is interrupted.
     files = {HEADER: SOURCES / HEADER}
     files |= {os.path.normpath(f"lib/{name}"): path for name, path in libraries.items()}
-    taken = [name for name in (*files, PROGRAM, LIBRARY) if (output / name).exists()]
+    own = _BUILT_ON_WINDOWS if os.name == "nt" and not ndk else (PROGRAM, LIBRARY)
+    taken = [name for name in (*files, *own) if (output / name).exists()]
     if taken and HEADER not in taken:
         raise UsageError(
             f"{output / taken[0]} exists, and build-runtime didn't write it. Choose another folder."
         )
     with compiled(ndk, progress) as built:
-        for name, source in (files | {name: built / Path(name).name for name in (PROGRAM, LIBRARY)}).items():
+        for name, source in (files | {name: built / Path(name).name for name in own}).items():
             (output / name).parent.mkdir(parents=True, exist_ok=True)
             with replacing(output / name) as scratch:
                 shutil.copyfile(source, scratch)
