@@ -74,6 +74,7 @@ class HashModel:
     contexts: tuple = (20, 48)
     prefill: int = 5
     adapter_rank: int = 0
+    narrowest: int = 1  # export leaves out width 1 to fit the NPU
     chained: bool = False  # a shard's hidden output has the encoding of the next one's input
     draft: "HashModel | None" = None  # in the folder draft
     table_of: tuple = ()  # ids, which it gets a table of continuations for
@@ -83,7 +84,9 @@ class HashModel:
         shards = (Stage("layers", 0, 2), Stage("layers", 2, len(config.layers)))
         heads = tuple(Stage("head", *span) for span in even_spans(config.vocab_size, 2, 32))
         self.layout = Layout(
-            step_shapes(self.contexts, self.prefill),
+            tuple(
+                shape for shape in step_shapes(self.contexts, self.prefill) if shape.width >= self.narrowest
+            ),
             shards,
             heads,
             adapter_rank=self.adapter_rank,

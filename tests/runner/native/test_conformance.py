@@ -65,6 +65,7 @@ MODELS = {
         ours(byte_tokenizer()).spec,
         {"config": sharing_config(288), "contexts": (32, 64, 160), "chained": True},
     ),
+    "no decode graph": lambda: (ours(byte_tokenizer()).spec, {"narrowest": 2}),
     "a table": lambda: (ours(byte_tokenizer()).spec, {"table_of": (64, 65, 66, 220)}),
     "a draft model": lambda: (ours(byte_tokenizer()).spec, {"draft": {"config": sharing_config(256)}}),
     "every shortcut": lambda: (
@@ -203,6 +204,7 @@ SAYS = st.sampled_from([["a", "b"], ["a", " ", "é", "\n", *TAGS], ["a", "b", "<
         "must think",
         "states",
         "a shared ring",
+        "no decode graph",
         "a table",
         "a draft model",
         "every shortcut",

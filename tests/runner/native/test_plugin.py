@@ -276,10 +276,11 @@ def test_another_makers_chip_gets_no_advice_to_export_for_it(runtime, sharded, s
 )
 def test_the_self_tests_page(runtime, sharded, fastrpc, phone, reason):
     page = run([runtime / "bin/qnn-chat", sharded[0], "--self-test"], **fastrpc[phone]).stdout
+    version = os.environ.get("QNN_LLAMA_TEST_ONNXRUNTIME", "").partition(".so.")[2] or "1.32.0"
     for expected in (
         "SM8650 (Hexagon v75)",
         "9 graphs in 3 binaries",
-        "ONNX Runtime 1.",
+        f"ONNX Runtime {version}",
         "QNN v2.51",
         reason,
         "PASSED",

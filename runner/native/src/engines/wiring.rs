@@ -79,7 +79,7 @@ impl Wiring {
 
         let shapes: HashSet<_> = wiring.steps.iter().map(|step| (step.width, step.context)).collect();
         let whole = shapes.iter().all(|a| shapes.iter().all(|b| shapes.contains(&(a.0, b.1))));
-        ensure!(whole && shapes.iter().any(|shape| shape.0 == 1), Pack, "a context lacks one of the widths");
+        ensure!(whole, Pack, "a context lacks one of the widths");
         // A graph that is loaded and never opened would stay in ONNX Runtime's pool, for another model to get.
         let mut called: Vec<_> =
             wiring.chains.iter().flatten().map(|call| (call.binary, call.graph)).collect();
