@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from qnn_llama.errors import ContextOverflow, UsageError
-from qnn_llama.text.schema_keywords import malformed_keyword
+from qnn_llama.text.schemas.keywords import malformed_keyword
 
 Message = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None

@@ -68,8 +68,8 @@ void qnn_llama_free(char *text);
  * On x86 it runs Qualcomm's emulator, and needs a pack made with --emulator.
  *
  *     kv_updater        "smart_mask" (the default, and the one that shares its cache with the NPU) or "shift_pointer"
- *     library_folder    Where ONNX Runtime and QNN are. By default beside this library. ONNX Runtime and its plugin
- *                       stay those of the first load that finds them.
+ *     library_folder    Where ONNX Runtime and QNN are. By default beside this library. A process keeps the first
+ *                       copies that it loads.
  *     skel_folder       Where QNN's libraries for the DSP are. By default in library_folder.
  *     more_folders      Folders with the pack's other files, if a store delivers it in parts
  *     soc               The chip, such as "SM8650", for a device that doesn't name it

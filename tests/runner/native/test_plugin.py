@@ -136,13 +136,15 @@ def test_only_a_real_npu_takes_a_power_mode(bundle):
         (PLUGIN, "other", "CreateEpFactories"),
         ("libQnnHtp.so", "missing", "libQnnHtp.so: cannot open shared object file"),
         ("libQnnHtp.so", "other", "QnnInterface_getProviders"),
-        ("libQnnSystem.so", "missing", "libQnnSystem.so: cannot open shared object file"),
+        ("libQnnSystem.so", "missing", "libQnnSystem.so is missing"),
     ],
 )
 def test_a_wrong_library_is_named_twice_and_the_remedy_works(
     runtime, stand_in, sharded, fastrpc, name, fault, line, tmp_path
 ):
     folder = shutil.copytree(runtime, tmp_path / "runtime", copy_function=os.link) / "lib"
+    (folder / "libQnnHtp.so").unlink()
+    shutil.copy(runtime / "lib/libQnnHtp.so", folder)  # the loader would take a link for the same library
     (folder / name).unlink()
     if fault == "garbage":
         (folder / name).write_text("no library" * 99)
@@ -158,6 +160,8 @@ def test_a_wrong_library_is_named_twice_and_the_remedy_works(
             with pytest.raises(EngineError, match=f"(?s){line}.*build-runtime"):
                 load(folder)
         assert load(runtime / "lib")["info"]["context"] == 64
+        with pytest.raises(EngineError, match="start the program again"):
+            load(folder)
 
 
 def test_shared_memory_outlives_the_sessions_that_were_loaded_with_it(

@@ -16,14 +16,16 @@ use super::session::{Session, Sessions};
 use crate::engines::backend::{Facts, Loader};
 use crate::engines::wiring::Chain;
 use crate::files::description::{Binary, Graph, Port, Role};
-use crate::os::plugin_folder;
-use crate::{Result, ensure};
+use crate::os::{is_loaded, plugin_folder};
+use crate::{Result, ensure, error};
 
 const REUSE_OPTION: &str = "htp_reused_io_limit_mb";
 
 /// The plugin pools a binary's graphs by name, for the whole process, until each is opened. So one model loads
 /// at a time, and opens all the graphs of a binary before those of the next.
 static LOADING: Mutex<Option<&'static Library>> = Mutex::new(None);
+/// The copy of QNN's back end that was last tried.
+static BACKEND: Mutex<Option<PathBuf>> = Mutex::new(None);
 /// Or why there is none.
 static ALLOCATOR: OnceLock<std::result::Result<Arc<Allocator>, String>> = OnceLock::new();
 
@@ -41,8 +43,34 @@ pub fn loader(options: Options) -> Loader {
             Some(library) => library,
             None => *loaded.insert(Box::leak(Box::new(Library::load(&folder)?))),
         };
-        Ok(Box::new(Load::new(library, &folder, &options).finish(binaries, chains, refusal.clone())?))
+        let load = Load::new(library, &folder, &options);
+        check_backend(load.provider["backend_path"].as_ref())?;
+        Ok(Box::new(load.finish(binaries, chains, refusal.clone())?))
     })
+}
+
+/// QNN's back end stays in the process even if its set-up fails, and a second copy would end the process.
+fn check_backend(path: &Path) -> Result<()> {
+    let mut tried = BACKEND.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(earlier) = tried.as_deref().filter(|earlier| is_loaded(earlier) && !is_loaded(path)) {
+        let remedy = "Name the first one's folder, or start the program again.";
+        return Err(error!(
+            Engine,
+            "{} is loaded, so {} can't be. {remedy}",
+            earlier.display(),
+            path.display()
+        ));
+    }
+    let system = path.with_file_name(libloading::library_filename("QnnSystem"));
+    ensure!(
+        system.is_file() || !path.is_file(),
+        Engine,
+        "{} is missing. {}",
+        system.display(),
+        library::REMEDY
+    );
+    *tried = Some(path.into());
+    Ok(())
 }
 
 struct Load<'a> {

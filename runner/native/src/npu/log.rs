@@ -61,7 +61,7 @@ pub unsafe extern "system" fn hear(
     let (heard, is_error) = (&mut *heard(), level as u32 >= ERROR as u32 || line.contains("<E>"));
     let line = String::from_iter(line.chars().take(MAX_LINE));
     if heard.listeners == 0 {
-        if is_error {
+        if level as u32 >= ERROR as u32 {
             let _ = writeln!(std::io::stderr(), "{line}"); // of the app's own use of ONNX Runtime
         }
     } else if is_error && heard.errors.len() < MAX_ERRORS && !heard.errors.contains(&line) {

@@ -53,6 +53,11 @@ pub fn own_file() -> Option<PathBuf> {
     }
 }
 
+pub fn is_loaded(library: &Path) -> bool {
+    // SAFETY: with this flag nothing is loaded, so no code runs.
+    unsafe { libloading::os::unix::Library::open(Some(library), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }.is_ok()
+}
+
 /// Kernels give a part number such as QCS6490, or a code name.
 pub fn processor_name() -> String {
     std::fs::read_to_string("/sys/devices/soc0/machine").unwrap_or_default()

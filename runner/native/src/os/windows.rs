@@ -135,3 +135,7 @@ pub fn strftime(date: i64, format: &CStr) -> String {
     let _ = date.format_with_items(StrftimeItems::new_lenient(&format)).write_to(&mut text);
     text
 }
+
+pub fn is_loaded(library: &Path) -> bool {
+    libloading::os::windows::Library::open_already_loaded(library).is_ok()
+}

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde_json::{Map, Value, json};
 
 use super::exact_json::check_integers;
-use super::schema_keywords::malformed_keyword;
+use super::schemas::keywords::malformed_keyword;
 pub use crate::files::state::{Message, has_role, image_keys};
 use crate::{Result, ensure, error};
 

@@ -9,7 +9,6 @@ mod python_calls;
 pub mod python_json;
 mod python_values;
 pub mod reasoning;
-mod schema_keywords;
 pub mod schemas;
 pub mod streaming;
 pub mod token_trie;

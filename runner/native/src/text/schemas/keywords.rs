@@ -1,4 +1,4 @@
-//! Finds a keyword of a tool's schema whose value can't be read. Mirrors qnn_llama/text/schema_keywords.py.
+//! Finds a keyword of a tool's schema whose value can't be read. Mirrors qnn_llama/text/schemas/keywords.py.
 
 use serde_json::Value;
 

@@ -1,6 +1,8 @@
 //! Reads a tool's JSON schema: whether a value fits it, and which kinds of value it leaves open.
 //!
-//! Mirrors qnn_llama/text/schemas.py. A schema that is left out is null, which allows anything.
+//! Mirrors qnn_llama/text/schemas/. A schema that is left out is null, which allows anything.
+
+pub mod keywords;
 
 use std::cell::{Cell, OnceCell};
 use std::cmp::Ordering;
@@ -11,7 +13,7 @@ use regex::{Captures, Regex};
 use serde_json::{Value, json};
 use tokenizers::utils::SysRegex;
 
-use super::pattern;
+use crate::text::pattern;
 
 const MAX_STEPS: usize = 200_000;
 const MAX_DEPTH: usize = 100;
