@@ -30,6 +30,7 @@ from qnn_llama.model.layout import Layout, Stage
 from qnn_llama.model.quantized import Encoding, is_half
 
 _BINARY = TypeAdapter(Binary)
+_MOST_TOGETHER_BYTES = 11e9  # with this process, an export stays within 13 GB
 _RESERVED_BYTES = 2e9  # for this process and everything else on the host
 
 
@@ -77,7 +78,7 @@ def _cores() -> int:
 
 def parallel_compilers(peaks: Sequence[float]) -> int:
     """For stages that need this much memory. Several together leave half of the host's to everything else."""
-    room = min(total_memory() / 2, psutil.virtual_memory().available - _RESERVED_BYTES)
+    room = min(total_memory() / 2, _MOST_TOGETHER_BYTES, psutil.virtual_memory().available - _RESERVED_BYTES)
     totals = accumulate(sorted(peaks, reverse=True)[: _cores()])
     return max(1, sum(total <= room for total in totals))
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from qnn_llama.errors import UsageError
 from qnn_llama.htp.compiler import unshared_note
 from qnn_llama.model.layout import Layout, default_contexts, default_shapes, step_shapes
 from qnn_llama.model.positions import position_tables
@@ -91,6 +92,8 @@ class Design:
         earlier, rank = self._origin.earlier, self._request.adapter_rank
         if rank is None:
             rank = max([earlier.layout.adapter_rank if earlier else 0, *given])
+        if (needed := max(given, default=0)) > rank:
+            raise UsageError(f"An adapter has rank {needed}. Give --adapter-rank {needed}, or leave it out.")
         for chip in self._request.chips if rank else ():
             check_adapters_fit(chip, self.recipe)
         return rank

@@ -111,7 +111,7 @@ def test_is_accepted_and_sized(name):
     layout, _ = plan_layout(config, recipe, Layout.whole(config, step_shapes((4096,), 128)), chips, None)
     stages = forecasts(config, recipe, layout)
     assert max(stage.file_bytes(chips[0]) for stage in stages) < 1.5e9
-    assert estimate_needs(stages, chips, choose_methods(config, recipe, "fast")).host_bytes < 14e9
+    assert estimate_needs(stages, chips, choose_methods(config, recipe, "fast")).host_bytes <= 13e9
 
 
 def test_gemma_3s_windows_take_a_third_of_the_memory_of_whole_caches():

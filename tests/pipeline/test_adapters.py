@@ -272,3 +272,10 @@ def test_the_server_takes_an_adapters_name_as_its_model(adapted):
             )
         with pytest.raises(openai.NotFoundError, match="tiny, all, some"):
             client.completions.create(model="al", prompt="a")
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_rank_below_an_adapters_is_refused(checkpoint, loras, dry_run, tmp_path):
+    options = {"adapter": {"all": loras[0] / "all"}, "adapter_rank": 2, "dry_run": dry_run}
+    with pytest.raises(qnn_llama.UsageError, match="--adapter-rank 4"):
+        qnn_llama.export(checkpoint, soc="SM8650", output=tmp_path / "b", **options)

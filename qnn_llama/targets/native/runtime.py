@@ -58,6 +58,10 @@ def build_runtime(
     files |= {os.path.normpath(f"lib/{name}"): path for name, path in libraries.items()}
     own = _BUILT_ON_WINDOWS if os.name == "nt" and not ndk else (PROGRAM, LIBRARY)
     taken = [name for name in (*files, *own) if (output / name).exists()]
+    # Skels and stubs of other chips are deleted below.
+    taken += [
+        f"lib/{path.name}" for path in output.glob("lib/*") if for_app and hexagon.version_of(path.name)
+    ]
     if taken and HEADER not in taken:
         raise UsageError(
             f"{output / taken[0]} exists, and build-runtime didn't write it. Choose another folder."

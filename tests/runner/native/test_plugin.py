@@ -230,7 +230,7 @@ def test_python_loads_after_a_load_that_was_interrupted(sharded, monkeypatch):
 
     def interrupted(self, model, *arguments):
         session = real(self, model, *arguments)
-        if interrupts and isinstance(model, Path):
+        if interrupts and "ep.share_ep_contexts" in arguments[0]:
             os.kill(os.getpid(), interrupts.pop())
         return session
 

@@ -117,6 +117,16 @@ def test_by_default_it_ships_every_skel_and_says_which_chips_have_none(command, 
     assert names(tmp_path / "out/lib") == {"libqnn_llama.so"} | ONNX_RUNTIME | QNN
 
 
+def test_a_users_own_skel_is_never_deleted(command, ndk, tmp_path):
+    (skel := tmp_path / "mine/lib/libQnnHtpV85Skel.so").parent.mkdir(parents=True)
+    skel.write_text("mine")
+    errors = command(
+        "build-runtime", "-o", tmp_path / "mine", "--target", "android", "--ndk", ndk, "--soc", "SM8650"
+    )[2]
+    assert "didn't write it" in " ".join(errors.split())
+    assert skel.read_text() == "mine"
+
+
 def test_a_skel_that_maven_lacks_comes_from_an_sdk(command, ndk, tmp_path):
     arguments = ["-o", tmp_path / "out", "--target", "android", "--ndk", ndk, "--soc", "SM8650,SM8750"]
     status, _, errors = command("build-runtime", *arguments)

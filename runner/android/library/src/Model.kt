@@ -95,7 +95,10 @@ class Model private constructor(private val handle: Handle, info: JSONObject) : 
                 }
                 SelfTest(answer.getBoolean("passed"), "${answer.getString("page").trimEnd()}\n$phone")
             } catch (error: QnnLlamaException) {
-                SelfTest(false, "qnn-llama's self-test couldn't start: ${error.message}\n$phone")
+                // These paths have the app's name.
+                val own = listOf("${context.noBackupFilesDir}", context.applicationInfo.nativeLibraryDir)
+                val cause = own.fold("${error.message}") { text, folder -> text.replace(folder, "LIBRARIES") }
+                SelfTest(false, "qnn-llama's self-test couldn't start: $cause\n$phone")
             }
         }
 

@@ -60,21 +60,18 @@ internal object Phone {
             val skel = File(folder, name)
             if (skel.length() != index.getJSONObject("skels").getLong(name)) unpack(context, skel)
         }
-        for (name in index.list<String>(
-            "libraries",
-        )) {
-            link(File(folder, USUAL_NAMES[name] ?: name), File(installed, name))
-        }
+        val libraries = index.list<String>("libraries")
+        libraries.forEach { link(File(folder, USUAL_NAMES[it] ?: it), File(installed, it)) }
         return folder
     }
 
-    /** The first of `socs` that is a known chip decides. With none, the NPU gets every skel to choose from. */
+    /** The first of `socs` that is a known chip decides. A device that names none gets every skel to choose from. */
     private fun skelsFor(socs: List<String>, index: JSONObject): List<String> {
         val shipped = index.getJSONObject("skels").keys().asSequence().sorted().toList()
         val chips = index.list<JSONObject>("chips")
         val chip = socs.firstNotNullOfOrNull { soc ->
             chips.find { chip -> chip.list<String>("parts").any { soc.startsWith(it, ignoreCase = true) } }
-        } ?: return shipped
+        } ?: return if (socs.isEmpty()) shipped else emptyList() // no pack is for such a chip
         val (name, skel) = chip.getString("name") to chip.getString("skel")
         if (skel !in shipped) {
             unusable(

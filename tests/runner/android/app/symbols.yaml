@@ -6,7 +6,7 @@ libm.so: >
   cos cosf exp exp2 exp2f expf expm1 expm1f fmod fmodf log log10 log10f log1p log1pf log2 log2f logf pow powf sin
   sincos sincosf sinf tan tanf tanh tanhf
 libdl.so: >
-  dladdr dlerror dlopen dlsym
+  dladdr dlclose dlerror dlopen dlsym
 liblog.so: ""
 libunwind.a: >
   _Unwind_Backtrace _Unwind_DeleteException _Unwind_FindEnclosingFunction _Unwind_GetCFA _Unwind_GetDataRelBase

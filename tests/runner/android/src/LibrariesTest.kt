@@ -48,6 +48,18 @@ class LibrariesTest {
         assertEquals(setOf("v73", "v75", "v79"), skels.values.toSet())
     }
 
+    @Test fun `another maker's phone stores no skel`() = test {
+        Build.SOC_MODEL = "Tensor G4"
+        assertRefused(Kind.ENGINE, "no Snapdragon") { load() }
+        assertEquals(emptyMap(), skels)
+    }
+
+    @Test fun `a self-test that can't start names no folder of the app`() = test {
+        File(home, "qnn-llama").writeText("in the way")
+        val page = Model.selfTest(context(installed, home), pack).page
+        assertEquals(true to false, ("LIBRARIES/qnn-llama" in page) to ("$home" in page), page)
+    }
+
     @Test fun `a skel that wasn't shipped or can't be unpacked gives the remedy`() = test {
         File(home, "qnn-llama").writeText("in the way")
         assertRefused(Kind.ENGINE, "Free some storage") { load() }
