@@ -55,6 +55,6 @@ def test_it_follows_a_phone_from_ready_to_broken(phone, doctor, tmp_path, monkey
 
 
 def test_it_explains_error_numbers(doctor):
-    assert "ADSP_LIBRARY_PATH" in doctor(14001)
+    assert "Skel.so" in doctor(14001)
     assert "another chip" in json.loads(doctor(5005, "--json"))["advice"]
     assert "only on 1002" in doctor(42, status=1)
