@@ -186,11 +186,12 @@ def _chains(
 ) -> dict[Call, tuple[Wrapper, list[tuple[Binary, CompiledGraph]]]]:
     """By their first calls."""
     plan, chains = pack.plan, {}
-    wrappers = {wrapper.graphs: wrapper for binary in binaries for wrapper in binary.wrappers}
+    # Shards may have graphs of the same names.
+    wrappers = {(b.stage.name, *wrapper.graphs): wrapper for b in binaries for wrapper in b.wrappers}
     for calls in (*(route.calls for route in plan.steps + plan.heads), plan.encoder):
-        whole = tuple(call.graph for call in calls) in wrappers
+        whole = calls and (calls[0].stage, *(call.graph for call in calls)) in wrappers
         for chain in [calls] if whole else [(call,) for call in calls]:
-            wrapper = wrappers[tuple(call.graph for call in chain)]
+            wrapper = wrappers[chain[0].stage, *(call.graph for call in chain)]
             chains[chain[0]] = wrapper, [find_graph(binaries, call) for call in chain]
     return chains
 
