@@ -44,6 +44,7 @@ def test_the_wheel_holds_every_source_and_data_file_under_one_name(installed):
 
 
 @pytest.mark.htp
+@pytest.mark.slow_build
 def test_the_wheel_exports_and_runs_outside_the_checkout(installed, checkpoint, tmp_path):
     def python(*arguments):
         return subprocess.check_output(

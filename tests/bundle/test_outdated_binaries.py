@@ -16,7 +16,7 @@ from support.logits import kl, some_ids
 from support.releases import checked_out
 from support.vision import save_seeing_model
 
-pytestmark = pytest.mark.htp
+pytestmark = [pytest.mark.htp, pytest.mark.slow_build]
 EXPORT = """
 import qnn_llama
 from qnn_llama.cli import main

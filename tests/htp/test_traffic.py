@@ -48,6 +48,7 @@ def test_a_row_of_logits_isnt_padded(small):
     assert small.manifest.binaries[-1].graphs[0].traffic.write_bytes < 2 * 2 * VOCAB
 
 
+@pytest.mark.slow_build
 def test_a_large_vocabulary_doesnt_spill(tmp_path):
     checkpoint = tiny.save_checkpoint(tmp_path / "model", tiny.tiny_model(vocab_size=128_256))
     bundle = Bundle(qnn_llama.export(checkpoint, soc="SM8650", context=256, output=tmp_path / "bundle"))

@@ -189,6 +189,7 @@ def test_compiling_again_keeps_the_fingerprint_of_a_bundle_with_unused_encodings
     assert again.fingerprint == Bundle(earlier).fingerprint and again.manifest.quality
 
 
+@pytest.mark.slow_build
 def test_an_export_interrupted_at_every_stage_resumes_to_the_same_weights(
     checkpoint, earlier, tmp_path, monkeypatch
 ):
