@@ -4,13 +4,15 @@ import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from qnn_llama import DEFAULT_MODEL
 from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle, is_bundle
-from qnn_llama.bundle.chips import Chip, find_chip
+from qnn_llama.bundle.chips import CPU, Chip, find_chip
+from qnn_llama.bundle.hub import locate
 from qnn_llama.bundle.manifest import Quality
 from qnn_llama.bundle.pack import Pack, is_pack
 from qnn_llama.errors import UsageError
@@ -18,6 +20,7 @@ from qnn_llama.evaluation.report.report_file import check_report_path
 from qnn_llama.files import user_path
 from qnn_llama.model.layout import default_contexts, default_shapes
 from qnn_llama.progress import Progress
+from qnn_llama.runner.engines.cpu import thread_count
 from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.session.interface import Model
 from qnn_llama.runner.session.model import Drafting, HostModel
@@ -148,24 +151,40 @@ def load(
     tokenizer: File | None = None,
     power: str | None = None,
     provider_options: Mapping[str, str] | None = None,
+    threads: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Load a bundle (on sim, unless told), a pack (on npu, or adb), or a checkpoint on the float engine.
+    """Load a bundle or a pack, from a folder or a Hugging Face id, or a checkpoint on the float engine.
 
+    Unless told, a bundle runs on sim, or on cpu if it is for that alone. A pack takes an NPU that fits, or else cpu.
     `context`, `prefill`, `params` and `tokenizer` are for a checkpoint. `checkpoint` says where a bundle's has moved.
-    `power` and `provider_options` are for a real NPU: see docs/device.md.
+    `power` and `provider_options` are for a real NPU: see docs/device.md. `threads` is for cpu.
     """
-    packed, started = is_pack(user_path(path)), time.perf_counter()
-    check_engine_name(engine := engine or ("npu" if packed else "sim"))
+    from qnn_llama.targets.app.engines import choose_chip, pack_engine
+
+    if engine is not None:
+        check_engine_name(engine)
     progress, options = progress or Progress(), NpuOptions.checked(power, provider_options)
-    if (power or provider_options) and engine not in ("npu", "adb"):
+    thread_count(threads)
+    options = replace(options, threads=threads)
+    if engine != "float":
+        path = locate(
+            path, lambda pack: pack.chips if engine == "adb" else [choose_chip(pack, str(path), engine)]
+        )
+    packed, started = is_pack(user_path(path)), time.perf_counter()
+    if (power or provider_options) and (engine not in ("npu", "adb") if engine else not packed):
         raise UsageError("A power mode and provider options are for the npu and adb engines. Leave them out.")
     if packed:
-        from qnn_llama.targets.app.npu import npu_engine
-
-        if engine not in ("npu", "adb") or context or prefill or checkpoint or params or tokenizer:
+        if (
+            engine not in (None, "npu", "cpu", "adb")
+            or context
+            or prefill
+            or checkpoint
+            or params
+            or tokenizer
+        ):
             raise UsageError(
-                f"{path} is a pack, which runs only on the npu and adb engines, and as it was made. "
+                f"{path} is a pack, which runs only on the npu, cpu and adb engines, and as it was made. "
                 "Leave the other options out, or give the bundle that it came from."
             )
         pack = Pack(path)
@@ -175,8 +194,8 @@ def load(
             raise UsageError(
                 "A serial names a device for the adb engine. Choose that engine, or leave it out."
             )
-        spec = pack.tokenizer
-        opened, drafting = _open_engines(pack, pack.draft, partial(npu_engine, options=options))
+        spec, soc = pack.tokenizer, choose_chip(pack.manifest, str(pack.path), engine)
+        opened, drafting = _open_engines(pack, pack.draft, partial(pack_engine, soc=soc, options=options))
         return HostModel(
             opened, spec, kv_updater, time.perf_counter() - started, pack.system_session, drafting
         )
@@ -198,8 +217,11 @@ def load(
         )
     if engine == "adb":
         return adb_model(bundle, kv_updater, options, serial, progress)
+    engine = engine or ("cpu" if bundle.chip == CPU else "sim")
+    if threads and engine != "cpu":
+        raise UsageError("threads is for the cpu engine. Choose that engine, or leave it out.")
     spec = bundle.tokenizer
-    opener = partial(open_engine, name=engine, checkpoint=checkpoint, progress=progress)
+    opener = partial(open_engine, name=engine, checkpoint=checkpoint, threads=threads, progress=progress)
     opened, drafting = _open_engines(bundle, None if engine == "float" else bundle.draft, opener)
     return HostModel(opened, spec, kv_updater, time.perf_counter() - started, drafting=drafting)
 
@@ -302,26 +324,26 @@ def _subject(
 
 def verify(
     bundle: File,
-    engine: str = "htp",
+    engine: str | None = None,
     *,
     checkpoint: File | None = None,
     serial: str | None = None,
     adapter: str | None = None,
     progress: Progress | None = None,
 ) -> "Verification":
-    """Compare each form of the model with the one before it, as far as `engine`."""
-    check_engine_name(engine)
+    """Compare each form of the model with the one before it, as far as `engine`: htp, or cpu if there is no NPU."""
     opened = Bundle(bundle, checksums=False)  # it reports a damaged file, and goes on to locate the damage
+    check_engine_name(name := engine or ("cpu" if opened.chip == CPU else "htp"))
 
     check_torch("verify")
     from qnn_llama.evaluation.verify.verification import verify_bundle
 
     def opener() -> Engine:
-        if engine == "adb":
+        if name == "adb":
             return adb_engine(opened, serial, progress or Progress())
-        return open_engine(opened, engine, progress=progress)
+        return open_engine(opened, name, progress=progress)
 
-    return verify_bundle(opened, engine, opener, checkpoint, adapter, progress or Progress())
+    return verify_bundle(opened, name, opener, checkpoint, adapter, progress or Progress())
 
 
 def _model_name(model: File) -> str:
@@ -338,7 +360,7 @@ def _paths(files: File | Sequence[File]) -> tuple[Path, ...]:
 
 def _chips(soc: str | Sequence[str]) -> tuple[Chip, ...]:
     names = ",".join([soc] if isinstance(soc, str) else soc).split(",")
-    return tuple(dict.fromkeys(map(find_chip, names)))
+    return tuple(sorted(dict.fromkeys(map(find_chip, names)), key=lambda chip: chip == CPU))
 
 
 def _contexts(context: int | Sequence[int] | None) -> tuple[int, ...] | None:

@@ -5,6 +5,7 @@ import hashlib
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from qnn_llama.bundle.adapters import Adapters
-from qnn_llama.bundle.chips import Chip, find_chip
+from qnn_llama.bundle.chips import CPU, Chip, find_chip
 from qnn_llama.bundle.folder import CheckedFolder, starts_with_mark
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, FORMAT, MANIFEST, REMEDY, Binary, read_manifest
 from qnn_llama.bundle.older import OBSOLETE_IN_BUNDLE
@@ -34,10 +35,11 @@ ENCODINGS = TypeAdapter(dict[str, Encoding])
 RANGES = TypeAdapter(dict[str, Range])
 TWIN_FOLDER = "emulator"
 _OWN_FILES = re.compile(
-    r"draft(/weights|/binaries(/[A-Z][A-Z0-9]+)?)?"
+    r"draft(/weights|/binaries(/([A-Z][A-Z0-9]+|cpu))?)?"
     r"|(draft/)?((manifest|tokenizer|encodings|ranges)\.json|(transforms|continuations)\.safetensors"
     r"|emulator(/.*)?|weights/(embedding|head|(layer|encoder)_\d+)\.safetensors"
-    r"|binaries(/[A-Z][A-Z0-9]+)?/(layers|head|encoder)_\d+_\d+\.bin)"
+    r"|binaries(/[A-Z][A-Z0-9]+)?/(layers|head|encoder)_\d+_\d+\.bin"
+    r"|binaries/cpu/(layers|head|encoder)_\d+_\d+\.(bin|onnx))"
 )
 
 
@@ -69,15 +71,28 @@ class Bundle(CheckedFolder):
         if chip.name not in self.socs:
             raise UsageError(
                 f"{self.path} is for {', '.join(self.socs)}. Compile it for {chip} with "
-                f"`qnn-llama export {shlex.quote(str(self.path))} --soc {chip.name}`."
+                f"`qnn-llama export {shlex.quote(str(self.path))} --soc {','.join((*self.socs, chip.name))}`."
             )
         other = copy.copy(self)
         other.chip = chip
         return other
 
+    def for_npu(self, purpose: str) -> "Bundle":
+        if self.chip == CPU:
+            raise UsageError(
+                f"{purpose} needs an NPU's binaries, not those for cpu. "
+                f"Add a chip with `qnn-llama export {shlex.quote(str(self.path))} --soc SM8650,cpu`, and choose it."
+            )
+        return self
+
+    @property
+    def is_compiled(self) -> bool:
+        """Any host writes the CPU's binaries, and only some can compile an NPU's."""
+        return any(binary.soc == self.chip.name for binary in self.manifest.binaries)
+
     @property
     def binaries(self) -> tuple[Binary, ...]:
-        if not self.manifest.binaries:
+        if not self.is_compiled:
             raise BundleError(
                 f"{self.path} isn't compiled yet. On x86-64 Linux, run `{self.compile_command}`."
             )
@@ -115,6 +130,14 @@ class Bundle(CheckedFolder):
     def encodings(self) -> dict[str, Encoding]:
         """By Tensor.encoding_name, for all graphs alike."""
         return ENCODINGS.validate_json(self.file(ENCODINGS_FILE).read_bytes())
+
+    @property
+    def kept_encodings(self) -> dict[str, Encoding]:
+        """Of each cache and state on an NPU."""
+        narrowest = replace(self.layout, shapes=self.layout.shapes[:1])
+        graphs = (graph for stage in self.layout.shards for graph in narrowest.graphs(self.config, stage))
+        outputs = ((graph.ports[name], tensor) for graph in graphs for name, tensor in graph.outputs.items())
+        return {port.source: self.encodings[tensor.encoding_name] for port, tensor in outputs if port.source}
 
     @cached_property
     def ranges(self) -> dict[str, Range]:

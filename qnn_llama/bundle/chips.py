@@ -44,6 +44,13 @@ class Chip:
         return f"{self.name} ({self.marketing_names[0]})" if self.marketing_names else self.name
 
 
+class _Cpu(Chip):
+    """Any processor that ONNX Runtime runs on. It takes every format."""
+
+    has_blocks = has_half = has_wide_products = True
+
+
+CPU: Chip = _Cpu("cpu", soc_model=0, hexagon=0, vtcm_mb=0)
 CHIPS = (
     Chip("SM8350", 30, 68, 4, ("Snapdragon 888", "Snapdragon 888+")),
     Chip("SM8450", 36, 69, 8, ("Snapdragon 8 Gen 1",), other_parts=("QCS8450",)),
@@ -99,11 +106,11 @@ _VARIANT = r"[a-z]{0,2}(\d?a[a-f])?|\d{5}"
 
 def find_chip(text: str) -> Chip:
     """The chip with this part number or marketing name, in any letter case and spacing."""
-    chips = {_key(name): chip for chip in CHIPS for name in (*chip.parts, *chip.marketing_names)}
+    chips = {_key(name): chip for chip in (*CHIPS, CPU) for name in (*chip.parts, *chip.marketing_names)}
     key = _key(text)
     if chip := chips.get(key) or next((c for c in CHIPS if _is_variant(key, c.parts)), None):
         return chip
-    supported = f"Supported: {', '.join(chip.name for chip in CHIPS)}."
+    supported = f"Supported: {', '.join(chip.name for chip in CHIPS)}, and cpu for any device."
     for reason, names in _REFUSED.items():
         if _is_variant(key, names):
             raise UsageError(f"{text.strip()} {reason}. {supported}")

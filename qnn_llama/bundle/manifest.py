@@ -30,8 +30,9 @@ REMEDY = "Copy the bundle again, or export it again."
 
 @dataclass(frozen=True, kw_only=True)
 class CompiledPort(Port):
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # on the CPU, the largest
     encoding: Encoding
+    stored: Encoding | None = None  # on the CPU: that of an adapter's file, or of a cache once it is saved
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Wrapper:
 
 @dataclass(frozen=True)
 class Binary:
-    """One stage's context binary for one chip."""
+    """One stage's context binary for one chip. For the CPU it has only weights, and its wrapper has the ops."""
 
     soc: str
     stage: Stage
@@ -74,7 +75,12 @@ class Binary:
     compiler_seconds: float
     spill_buffer_bytes: int = 0  # scratch memory that its graphs need, which a device's binaries can share
     npu_bytes: int = 0  # by QNN's own count; 0 if the release that compiled it didn't record that
-    wrappers: tuple[Wrapper, ...] = ()  # in a pack: those that start with one of its graphs
+    wrappers: tuple[Wrapper, ...] = ()  # those that start with one of its graphs. An NPU's are only in a pack
+    cpu_bytes: int = 0  # of its weights, once ONNX Runtime has repacked them
+
+    @property
+    def files(self) -> list[str]:
+        return [self.file, *(wrapper.file for wrapper in self.wrappers)]
 
 
 def find_graph(binaries: Sequence[Binary], call: Call) -> tuple[Binary, CompiledGraph]:
@@ -97,7 +103,9 @@ def calls_bytes(binaries: Sequence[Binary], calls: Sequence[Call]) -> int:
 
 def cache_encodings(binaries: Sequence[Binary]) -> dict[str, Encoding]:
     ports = (port for binary in binaries for port in binary.graphs[0].outputs)
-    return {str(port.source): port.encoding for port in ports if port.role in ("cache", "state")}
+    return {
+        str(port.source): port.stored or port.encoding for port in ports if port.role in ("cache", "state")
+    }
 
 
 @dataclass(frozen=True)

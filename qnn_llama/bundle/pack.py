@@ -4,7 +4,7 @@ import gzip
 import hashlib
 import json
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ class PackedChip:
     soc_model: int
     parts: tuple[str, ...]  # a device has this chip if its part number starts with one of these
     estimated_seconds: dict[str, float]  # of each step, for `show`
+    plan: Plan | None = None  # in place of the pack's
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class PackManifest:
     checks: tuple[TextCheck, ...] = ()
     ruin: str | None = None  # the finding, if quantizing ruined the model
     expectation: Expectation | None = None
+    # The adapters that it was packed with, for a download. A pack loads without them.
+    optional_files: dict[str, FileRecord] = field(default_factory=dict)
 
 
 _ADAPTER = TypeAdapter(PackManifest)
@@ -108,6 +111,17 @@ def parse_pack_manifest(folder: Path, content: dict[str, Any]) -> PackManifest:
         raise BundleError(f"{folder / MANIFEST} is damaged: {error.errors()[0]['loc']}. {REMEDY}") from error
 
 
+def current_manifest(folder: Path) -> PackManifest:
+    content = read_pack_content(folder)
+    if (version := content["format_version"]) < FORMAT_VERSION:
+        check_convertible(folder, content)
+        raise BundleError(
+            f"{folder} has the older pack format {version}. "
+            f"Convert it with `qnn-llama upgrade {shlex.quote(str(folder))}`."
+        )
+    return parse_pack_manifest(folder, content)
+
+
 def read_tokenizer(path: Path, chat: Chat) -> TokenizerSpec:
     with gzip.open(path) as file:
         return chat.with_tokenizer(file.read(MAX_TOKENIZER_BYTES).decode())
@@ -118,14 +132,7 @@ class Pack(CheckedFolder):
 
     def __init__(self, path: str | Path) -> None:
         path = user_path(path).absolute()
-        content = read_pack_content(path)
-        if (version := content["format_version"]) < FORMAT_VERSION:
-            check_convertible(path, content)
-            raise BundleError(
-                f"{path} has the older pack format {version}. "
-                f"Convert it with `qnn-llama upgrade {shlex.quote(str(path))}`."
-            )
-        self.manifest = parse_pack_manifest(path, content)
+        self.manifest = current_manifest(path)
         super().__init__(path, self.manifest.files, REMEDY)
         self.check_present(name for name in self.manifest.files if not name.endswith((".bin", ".onnx")))
         self.plan, self.socs = self.manifest.plan, tuple(self.manifest.chips)
@@ -133,6 +140,9 @@ class Pack(CheckedFolder):
 
     def binaries(self, soc: str) -> tuple[Binary, ...]:
         return tuple(binary for binary in self.manifest.binaries if binary.soc == soc)
+
+    def plan_for(self, soc: str) -> Plan:
+        return self.manifest.chips[soc].plan or self.plan
 
     @cached_property
     def tokenizer(self) -> TokenizerSpec:

@@ -188,7 +188,9 @@ def command_line(*words: object) -> str:
 
 
 def export_time_line(facts: dict[str, Any]) -> str:
-    compiler = f", with {facts['compiler_seconds']:.0f} s in Qualcomm's compiler" if facts["compiled"] else ""
+    compiler = (
+        f", with {facts['compiler_seconds']:.0f} s in Qualcomm's compiler" if facts["qairt_version"] else ""
+    )
     return f"{facts['export_seconds']:.0f} s{compiler}"
 
 

@@ -11,6 +11,7 @@ from filelock import FileLock
 from pydantic import TypeAdapter
 
 from qnn_llama.bundle import TWIN_FOLDER, Bundle
+from qnn_llama.bundle.chips import CPU
 from qnn_llama.bundle.manifest import Binary, Programs
 from qnn_llama.bundle.weights import stage_files
 from qnn_llama.errors import BundleError, UsageError
@@ -27,7 +28,7 @@ _WHOLE_STAGE_BYTES = 4e9  # of the compiler's memory
 
 def programs_for(bundle: Bundle, emulator: bool, progress: Progress) -> Programs:
     """The twin's binaries, or the bundle's own once they are found to be sound."""
-    if emulator:
+    if emulator and bundle.chip != CPU:
         return emulator_twin(bundle, progress, whole=True)
     if fault := bundle.binaries_fault:
         raise BundleError(fault)
@@ -37,7 +38,8 @@ def programs_for(bundle: Bundle, emulator: bool, progress: Progress) -> Programs
                 f"This bundle shares its weights between graphs, which {bundle.chip} can't load. "
                 f"Compile it again with `{bundle.compile_command}`."
             )
-        bundle.file(binary.file)
+        for name in binary.files:
+            bundle.file(name)
     return Programs(bundle.path, bundle.binaries)
 
 
@@ -47,7 +49,7 @@ def emulator_twin(bundle: Bundle, progress: Progress | None = None, *, whole: bo
     With a copy of the weights in each graph, a large shard takes several times the memory that it took export.
     So each of its graphs gets a binary of its own, unless the stages must stay `whole`, as in a pack.
     """
-    chips = (bundle.chip,)
+    chips = (bundle.for_npu("The emulator").chip,)
     build = Build(bundle.config, bundle.layout, bundle.encodings, bundle.file, chips, for_device=False)
     peak = max(build.compiler_peaks)
     if whole and peak > total_memory():

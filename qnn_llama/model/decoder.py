@@ -46,8 +46,9 @@ def head_graph(name: str, config: ModelConfig, ids: range, width: int) -> Graph:
     scope = Scope(config, width, slots=0)
     logits = head(scope, hidden_input(scope, len(config.layers)), ids)
     # The HTP writes whole tiles of 8 x 4 positions, so it would pad a single row of logits 32-fold.
-    tiled = logits if len(ids) % 32 else scope.graph.reshape(logits, (width, 8, 4, len(ids) // 32))
-    scope.graph.output(replace(LOGITS, first_id=ids.start), tiled)
+    if not (scope.is_dynamic or len(ids) % 32):
+        logits = scope.graph.reshape(logits, (width, 8, 4, len(ids) // 32))
+    scope.graph.output(replace(LOGITS, first_id=ids.start), logits)
     return scope.graph.finish(name)
 
 

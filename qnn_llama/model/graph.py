@@ -37,6 +37,10 @@ Op = Literal[
     "reshape",
     "convert",
     "gather",  # only compiled, for Genie: our own engines look tokens up on the host
+    # Only in a graph of any width, as a CPU has a kernel for each.
+    "rope",
+    "attention",
+    "delta_rule",
 ]
 # These only move values about, so their outputs keep the input's encoding.
 LAYOUT_OPS = frozenset({"concat", "split", "rows", "transpose", "reshape"})
@@ -139,6 +143,14 @@ class GraphBuilder:
 
     def unary(self, op: Op, x: Tensor, quantity: str, **attributes: Any) -> Tensor:
         return self._append(op, [x], x.shape, quantity, **attributes)
+
+    def fused(
+        self, op: Op, inputs: Sequence[Tensor], like: Sequence[Tensor], **attributes: Any
+    ) -> tuple[Tensor, ...]:
+        """An op with an output for each tensor that it is `like`."""
+        outputs = tuple(self._tensor(each.shape, each.quantity, each) for each in like)
+        self._nodes.append(Node(op, tuple(inputs), outputs, attributes))
+        return outputs
 
     def convert(self, x: Tensor, region: str) -> Tensor:
         """Enter another region. It costs nothing where both have the same bit width."""

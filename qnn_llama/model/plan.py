@@ -1,10 +1,15 @@
 """A model as a runtime sees it: which graphs to call for each step, and which caches to keep."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qnn_llama.model.images import ImageFormat
 from qnn_llama.model.ports import KvCache, State
 from qnn_llama.model.steps import StepShape
+
+# A wider graph is a prefill graph, which costs more than drafts win back.
+MAX_DRAFT_WIDTH = 32
+_DYNAMIC_DRAFT_WIDTH = 16
+_DYNAMIC_ROW_COST = 0.2
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,37 @@ class Plan:
     encoder: tuple[Call, ...] = ()  # from a tile's pixels to its embeddings, passing the hidden state along
     states: tuple[State, ...] = ()
     embedding_size: int | None = None  # of a token's row, if it has more columns than the hidden state
+    # A route's width is the most rows that it takes. Its graphs read only the cache slots that are in use, and
+    # write their new entries into the cache themselves.
+    dynamic: bool = False
+    row_cost: float = 0.0  # what each further row of a step adds, as a share of a single token's time
+
+    def dynamic_form(self) -> "Plan":
+        """The plan of the same stages on a CPU, where each has one graph."""
+
+        def whole(route: Route, name: str, width: int) -> Route:
+            return Route(name, width, route.context, tuple(Call(c.stage, c.stage) for c in route.calls))
+
+        step = max(self.steps, key=lambda step: (step.context, step.width))
+        return replace(
+            self,
+            caches=tuple(cache.dynamic_form() for cache in self.caches),
+            steps=(whole(step, "step", step.width),),
+            heads=(whole(self.heads[0], "head", _DYNAMIC_DRAFT_WIDTH),),
+            dynamic=True,
+            row_cost=_DYNAMIC_ROW_COST,
+        )
+
+    @property
+    def draft_width(self) -> int | None:
+        """The most rows of a tree of drafts. None if it can't verify any."""
+        widths = (min(s.width, self.heads[-1].width) if self.dynamic else s.width for s in self.steps)
+        return min((w for w in widths if 1 < w <= MAX_DRAFT_WIDTH and self.can_rewind), default=None)
+
+    def shape_for(self, rows: int, context: int) -> StepShape | None:
+        """The cheapest that holds them."""
+        fitting = min((s for s in self.shapes if s.context == context and s.width >= rows), default=None)
+        return StepShape(rows, context) if fitting and self.dynamic else fitting
 
     @property
     def shapes(self) -> tuple[StepShape, ...]:
@@ -51,7 +87,8 @@ class Plan:
         return not self.states
 
     def step(self, shape: StepShape) -> Route:
-        return next(step for step in self.steps if (step.width, step.context) == (shape.width, shape.context))
+        fitting = (step for step in self.steps if step.context == shape.context and step.width >= shape.width)
+        return min(fitting, key=lambda step: step.width)
 
     def heads_for(self, rows: int) -> list[Route]:
         """The narrowest head that holds `rows`, after as many calls of the widest as it takes."""

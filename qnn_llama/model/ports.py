@@ -1,6 +1,6 @@
 """Ports, the inputs and outputs of a graph. They are named here; all other code goes by their role."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 Role = Literal[
@@ -85,6 +85,10 @@ class KvCache:
     def ring(self, context: int) -> int | None:
         """Its slots, if they are fewer than the context's. Position p then lies in slot p % slots."""
         return self.slots if self.slots and self.slots < context else None
+
+    def dynamic_form(self) -> "KvCache":
+        """As ONNX Runtime's attention takes it: keys like values, and no ring."""
+        return replace(self, axis=2, slots=None)
 
     def shape(self, tokens: int) -> tuple[int, ...]:
         return (self.heads, 1, self.size, tokens) if self.axis == 3 else (self.heads, 1, tokens, self.size)

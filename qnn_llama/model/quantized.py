@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from qnn_llama.model.steps import Floats
 
-DataType = Literal["uint8", "uint16", "float16"]
+NpuDataType = Literal["uint8", "uint16", "float16"]
+DataType = Literal[NpuDataType, "float32"]
 # QNN takes larger blocks too, but what it compiles for them crashes at some sizes, such as 576 inputs in 64s.
 Format = Literal["int4", "int4_block16", "int4_block32", "int8", "int16", "float16"]
 BLOCK_LEVELS = 16  # LPBQ's block scales are whole numbers from 1 to this
@@ -35,7 +36,7 @@ class Range:
 
 @dataclass(frozen=True)
 class Encoding:
-    """real = scale * (code - zero_point). A float16 tensor has no use for either."""
+    """real = scale * (code - zero_point). A tensor of floats has no use for either."""
 
     dtype: DataType
     scale: float = 1.0

@@ -61,8 +61,8 @@ class Design:
     @property
     def device_bytes(self) -> int:
         """Like `npu_bytes`, on the chip that needs most."""
-        binaries = max(sum(each.file_bytes(chip) for each in self.stages) for chip in self._request.chips)
-        return self.cpu_bytes + binaries + sum(each.held_bytes() for each in self.stages)
+        chips = self._request.chips
+        return self.cpu_bytes + max(sum(each.device_bytes(chip) for each in self.stages) for chip in chips)
 
     @property
     def npu_bytes(self) -> int:
@@ -72,7 +72,7 @@ class Design:
     def notes(self) -> list[str]:
         origin, shapes = self._origin, self.layout.shapes
         weights, context = npu_weight_bytes(origin.config, self.recipe.matrices), shapes[-1].context
-        unshared = (unshared_note(chip, len(shapes), weights) for chip in self._request.chips)
+        unshared = (unshared_note(chip, len(shapes), weights) for chip in self._request.npus)
         notes = [*origin.notes, *filter(None, unshared), *self._layout_notes]
         if self.recipe != origin.recipe and not self._request.cache_bits:
             narrow = next(chip for chip in self._request.chips if not chip.has_wide_products)

@@ -25,7 +25,7 @@ class StepEstimate:
     name: str
     width: int
     context: int
-    estimated_seconds: float  # with its head, on the first chip
+    estimated_seconds: float  # with its head, on the first chip. There is none for the CPU
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,9 @@ def estimate_export(request: ExportRequest) -> DryRun:
         graphs=tuple(
             StepEstimate(s.name, s.width, s.context, sum(seconds[call] for call in plan.usual_calls(s)))
             for s in plan.steps
+            if request.npus
         ),
-        tile_estimated_seconds=sum(seconds[call] for call in plan.encoder) or None,
+        tile_estimated_seconds=sum(seconds[call] for call in plan.encoder if request.npus) or None,
         notes=tuple(dict.fromkeys(filter(None, notes))),
         **totals,
     )
@@ -98,7 +99,7 @@ def _sizes(request: ExportRequest, origin: Described, design: Design) -> dict[st
     adapter = sum(each.held_bytes(["adapter"]) for each in design.stages)
     beside = design.cpu_bytes + continuations + tokenizer + adapters * adapter
     return {
-        "graph_count": sum(len(each.graphs) for each in design.stages),
+        "graph_count": sum(len(each.graphs) if request.npus else 1 for each in design.stages),
         "download_bytes": _binary_bytes(request, design) + beside,
         "device_memory_bytes": design.device_bytes + continuations,
         "npu_memory_bytes": design.npu_bytes,

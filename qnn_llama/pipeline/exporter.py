@@ -10,6 +10,7 @@ from pathlib import Path
 
 from qnn_llama import bundle as files
 from qnn_llama.bundle import Bundle
+from qnn_llama.bundle.chips import CPU
 from qnn_llama.bundle.manifest import (
     DRAFT_FOLDER,
     Binary,
@@ -24,6 +25,7 @@ from qnn_llama.bundle.manifest import (
 from qnn_llama.bundle.npu_memory import npu_warning
 from qnn_llama.bundle.weights import load_weights
 from qnn_llama.checkpoint import Checkpoint
+from qnn_llama.cpu.stages import write_stage
 from qnn_llama.errors import BundleError, CheckpointError, RuinedError
 from qnn_llama.evaluation.quality.reference import source_checkpoint
 from qnn_llama.evaluation.quality.streaming import Simulation, held_out_samples, measure
@@ -119,15 +121,16 @@ class Export:
         written = sum(path.stat().st_size for path in staging_folder(self._output).rglob("*"))
         check_needs(self._design.needs, self._output, written)
         note(f"Exporting {origin.name} for {', '.join(map(str, chips))} as {origin.ptq}.")
-        if problem := host_problem():
+        if self._request.npus and (problem := host_problem()):
             note(
-                f"Qualcomm's compiler can't run here, as {problem}. The model will be quantized, not compiled."
+                f"Qualcomm's compiler can't run here, as {problem}. The model will be quantized, not compiled "
+                "for an NPU."
             )
         designs = [export._design for export in (self, self._draft) if export]
         device, counted = sum(each.device_bytes for each in designs), sum(each.npu_bytes for each in designs)
         note(
-            f"This needs {self._design.needs} here, and {readable_size(device)} of memory on the device. "
-            f"QNN counts {readable_size(counted)} for the NPU."
+            f"This needs {self._design.needs} here, and {readable_size(device)} of memory on the device."
+            + f" QNN counts {readable_size(counted)} for the NPU." * bool(counted)
         )
         for text in filter(None, [*self._design.notes, npu_warning(counted)]):
             note(text)
@@ -149,11 +152,12 @@ class Export:
         write_text(folder / files.TOKENIZER_FILE, origin.tokenizer.tokenizer_json)
 
         release_freed_memory()
-        build = Build(config, layout, encodings, folder.joinpath, self._request.chips, for_device=True)
+        build = Build(config, layout, encodings, folder.joinpath, self._request.npus, for_device=True)
         binaries, (quality, stage_errors, own_quality) = self._compile_and_measure(build, staging)
+        for_cpu = self._lower_for_cpu(build, folder)
         manifest = Manifest(
-            soc=build.chips[0].name,
-            other_socs=tuple(chip.name for chip in build.chips[1:]),
+            soc=self._request.chips[0].name,
+            other_socs=tuple(chip.name for chip in self._request.chips[1:]),
             qairt_version=qairt_version() if binaries else "",
             source=origin.source,
             config=config,
@@ -164,7 +168,7 @@ class Export:
             stage_errors=stage_errors,
             layout=layout,
             plan=layout.plan(config),
-            binaries=binaries,
+            binaries=binaries + for_cpu,
             files=file_records(folder),
             export_seconds=time.perf_counter() - self._started,
             draft=draft,
@@ -206,7 +210,7 @@ class Export:
         return " ".join([*sentences, ADAPTER_REMEDY]) if sentences else ""
 
     def _compile_and_measure(self, build: Build, staging: Staging) -> tuple[tuple[Binary, ...], Measured]:
-        if host_problem():
+        if host_problem() or not build.chips:
             shutil.rmtree(staging.bundle / "binaries", ignore_errors=True)
             return (), self._quality(build, staging.bundle, SharedCores(0, 0))
         cores = SharedCores(background_compilers(build.compiler_peaks), len(build.targets))
@@ -216,6 +220,11 @@ class Export:
                 measured = self._quality(build, staging.bundle, cores)
             release_freed_memory()
             return wait(), measured
+
+    def _lower_for_cpu(self, build: Build, folder: Path) -> tuple[Binary, ...]:
+        shutil.rmtree(folder / "binaries" / CPU.name, ignore_errors=True)  # an interrupted export's
+        stages = build.layout.stages if CPU in self._request.chips else ()
+        return tuple(write_stage(build.config, build.layout, build.encodings, s, folder) for s in stages)
 
     def _quality(self, build: Build, folder: Path, cores: SharedCores) -> Measured:
         origin, earlier = self._origin, self._origin.earlier

@@ -8,15 +8,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from qnn_llama.bundle.chips import Chip
+from qnn_llama.bundle.chips import CPU, Chip
 from qnn_llama.bundle.npu_memory import GraphSizes, counted_bytes, own_constant_bytes, ports_bytes
+from qnn_llama.cpu.products import loaded_bytes
+from qnn_llama.cpu.stages import dynamic_graph
 from qnn_llama.evaluation.report.footprint import HELD_ROLES
 from qnn_llama.htp.compiler import shares_weights
 from qnn_llama.htp.cost import compiler_bytes, stage_weights
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.graph import Graph, Tensor
 from qnn_llama.model.layout import Layout, Stage
-from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of, matrix_bytes
+from qnn_llama.model.quantized import Format
+from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of, block_of, matrix_bytes
 from qnn_llama.quantizers.rounding.encoder import encoder_format
 
 _CHANNEL_BYTES = 12  # that a binary holds for each output channel, beyond its scale
@@ -40,23 +43,43 @@ class Forecast:
     @cached_property
     def weight_bytes(self) -> int:
         """Of one copy, as a binary holds them."""
+        if self.stage.kind == "encoder":
+            return stage_weights(self.config, self.stage) * bits_of(encoder_format(self.recipe)) // 8
+        return sum(
+            matrix_bytes(shape, format) + shape[0] * _CHANNEL_BYTES for shape, format in self._matrices
+        )
+
+    @property
+    def _matrices(self) -> list[tuple[tuple[int, int], Format]]:
         config, stage, formats = self.config, self.stage, self.recipe.matrices
         if stage.kind == "encoder":
-            return stage_weights(config, stage) * bits_of(encoder_format(self.recipe)) // 8
+            return [((1, stage_weights(config, stage)), encoder_format(self.recipe))]
         if stage.kind == "head":
-            matrices = [((len(stage.span), config.hidden_size), formats["head"])]
-        else:
-            matrices = [
-                (shape, formats[f"layers.{index}.{matrix}"])
-                for index in stage.span
-                for matrix, shape in config.projection_shapes(index).items()
-            ]
-        return sum(matrix_bytes(shape, format) + shape[0] * _CHANNEL_BYTES for shape, format in matrices)
+            return [((len(stage.span), config.hidden_size), formats["head"])]
+        return [
+            (shape, formats[f"layers.{index}.{matrix}"])
+            for index in stage.span
+            for matrix, shape in config.projection_shapes(index).items()
+        ]
+
+    def device_bytes(self, chip: Chip) -> int:
+        """Once it is loaded, with one full conversation."""
+        if chip != CPU:
+            return self.file_bytes(chip) + self.held_bytes()
+        graph = dynamic_graph(self.config, self.layout, self.stage)
+        held = sum(
+            4 * math.prod(each.shape) for each in graph.inputs if graph.ports[each.name].role in HELD_ROLES
+        )
+        return held + sum(
+            loaded_bytes(math.prod(shape), bits_of(f), block_of(f)) for shape, f in self._matrices
+        )
 
     def copies(self, chip: Chip) -> int:
-        return 1 if shares_weights(chip) else self.layout.graph_count(self.stage)
+        return 1 if chip == CPU or shares_weights(chip) else self.layout.graph_count(self.stage)
 
     def compiler_bytes(self, chip: Chip) -> float:
+        if chip == CPU:
+            return 0
         shared = shares_weights(chip)
         return compiler_bytes(self.config, self.layout, self.stage, self.weight_bytes, shared=shared)
 
@@ -65,10 +88,14 @@ class Forecast:
         return self.layout.graphs(self.config, self.stage)
 
     def file_bytes(self, chip: Chip) -> int:
+        if chip == CPU:
+            return sum(matrix_bytes(shape, format) for shape, format in self._matrices)
         programs = sum(_GRAPH_FILE_BYTES + _STORED_SHARE * self._program_bytes(g) for g in self.graphs)
         return self.copies(chip) * self.weight_bytes + int(programs)
 
     def npu_bytes(self, chip: Chip) -> int:
+        if chip == CPU:
+            return 0
         shares = shares_weights(chip) and len(self.graphs) > 1
         constants = own_constant_bytes(self.stage, len({shape.context for shape in self.layout.shapes}))
         own, shared = (constants, self.weight_bytes) if shares else (self.weight_bytes, 0)

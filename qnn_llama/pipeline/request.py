@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qnn_llama.bundle import is_bundle
 from qnn_llama.bundle.adapters import check_name
-from qnn_llama.bundle.chips import Chip
+from qnn_llama.bundle.chips import CPU, Chip
 from qnn_llama.bundle.manifest import read_manifest
 from qnn_llama.errors import BundleError, UsageError
 from qnn_llama.evaluation.report.report_file import check_report_path
@@ -51,7 +51,7 @@ class QuantizationRequest:
 @dataclass(frozen=True, kw_only=True)
 class ExportRequest:
     model: str
-    chips: tuple[Chip, ...]
+    chips: tuple[Chip, ...]  # the CPU comes last
     quantization: QuantizationRequest
     output: Path | None = None
     contexts: tuple[int, ...] | None = None
@@ -66,6 +66,10 @@ class ExportRequest:
     image_size: int | None = None
     checkpoint: str | None = None  # the base of a model that is an adapter, or a bundle's moved checkpoint
     draft: str | None = None  # "" for none, even if the model is a bundle that has one
+
+    @property
+    def npus(self) -> tuple[Chip, ...]:
+        return tuple(chip for chip in self.chips if chip != CPU)
 
     def check(self) -> None:
         """Refuse what is wrong whatever the model is, before anything slow is imported or downloaded."""
@@ -83,7 +87,7 @@ class ExportRequest:
             check_destination(self.output.resolve())
         if self.report:
             check_report_path(self.report)
-        if not host_problem():
+        if self.npus and not host_problem():
             library_folder()
 
     def destination(self, source: str, ptq: str) -> Path:

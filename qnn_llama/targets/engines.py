@@ -4,14 +4,16 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from qnn_llama.bundle import Bundle
+from qnn_llama.bundle.chips import CPU
 from qnn_llama.errors import UnsupportedHost, UsageError
 from qnn_llama.htp.emulator import Emulator
 from qnn_llama.htp.twin import emulator_twin
 from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.compiled import CompiledBackend
+from qnn_llama.runner.engines.cpu import CpuBackend
 from qnn_llama.runner.engines.host import Engine, bundle_engine
 
-ENGINES = ("float", "sim", "htp", "adb", "npu")
+ENGINES = ("float", "sim", "cpu", "htp", "adb", "npu")
 
 
 def check_engine_name(name: str) -> None:
@@ -23,12 +25,17 @@ def check_torch(work: str) -> None:
     if not (find_spec("torch") and find_spec("transformers")):
         raise UnsupportedHost(
             f"{work} needs torch and transformers, which Arm Linux gets with the extra qnn-llama[export], and "
-            "Windows on Arm lacks. Without them, the npu engine runs a pack that was made elsewhere."
+            "Windows on Arm lacks. Without them, the npu and cpu engines run a pack that was made elsewhere."
         )
 
 
 def open_engine(
-    bundle: Bundle, name: str, *, checkpoint: str | Path | None = None, progress: Progress | None = None
+    bundle: Bundle,
+    name: str,
+    *,
+    checkpoint: str | Path | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
 ) -> Engine:
     """One that runs on this machine. torch takes seconds to import, so only the engines that need it do."""
     check_engine_name(name)
@@ -48,6 +55,9 @@ def open_engine(
         from qnn_llama.runner.engines.pytorch import sim_engine
 
         return sim_engine(bundle)
+    if name == "cpu":
+        bundle = bundle.for_chip(CPU)
+        return bundle_engine("cpu", bundle, CpuBackend(bundle, bundle.binaries, threads))
     assert name == "htp"
     twin = emulator_twin(bundle, progress)
     emulator = Emulator(twin.folder)

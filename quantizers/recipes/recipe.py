@@ -102,7 +102,7 @@ def resolve(config: ModelConfig, recipes: Sequence[Rules]) -> Recipe:
         for columns, old, new in changes
         if new != old
     )
-    recipe = Recipe(fitted, activations, thresholds[-1] if thresholds else None, notes)
+    recipe = Recipe(fitted, {**activations}, thresholds[-1] if thresholds else None, notes)
     _check_types(config, recipe)
     return recipe
 

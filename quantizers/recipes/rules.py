@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from qnn_llama.model.quantized import DataType, Format
+from qnn_llama.model.quantized import Format, NpuDataType
 
 
 class Rules(BaseModel):
@@ -12,7 +12,7 @@ class Rules(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
     weights: dict[str, Format] = {}
-    activations: dict[str, DataType] = {}
+    activations: dict[str, NpuDataType] = {}
     widen_above_kl: float | None = Field(default=None, ge=0, allow_inf_nan=False)
 
     @field_validator("weights", "activations", mode="before")

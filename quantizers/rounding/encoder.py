@@ -13,7 +13,7 @@ from qnn_llama.model.encoder import encoder_graph
 from qnn_llama.model.ports import HIDDEN_OUT
 from qnn_llama.model.pytorch.interpreter import Interpreter, Values
 from qnn_llama.model.pytorch.samples import Sample
-from qnn_llama.model.quantized import Range, Weight
+from qnn_llama.model.quantized import Format, Range, Weight
 from qnn_llama.quantizers.calibration.ranges import RangeRecorder
 from qnn_llama.quantizers.products import QuickWeights
 from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of
@@ -25,7 +25,7 @@ _HEADROOM = 1.5
 _READERS = frozenset({"q_proj", "k_proj", "v_proj", "up_proj"})
 
 
-def encoder_format(recipe: Recipe) -> str:
+def encoder_format(recipe: Recipe) -> Format:
     formats = (format for name, format in recipe.matrices.items() if name.startswith("layers."))
     widest = max(formats, key=bits_of)
     return widest if bits_of(widest) == 16 else "int8"

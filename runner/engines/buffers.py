@@ -25,7 +25,7 @@ class CacheBuffer:
     """
 
     def __init__(
-        self, cache: KvCache, view: CacheView, encoding: Encoding | None, allocate: Allocate = np.empty
+        self, cache: KvCache, view: CacheView, encoding: Encoding | None, allocate: Allocate = np.zeros
     ) -> None:
         self._ring = cache.ring(view.slots)
         slots, origin = (self._ring, 0) if self._ring else (view.slots, view.origin)
@@ -35,9 +35,10 @@ class CacheBuffer:
         self._slot_stride = 1 if cache.axis == 3 else cache.size
         zero = self._encoded(np.zeros(1, np.float32))
         # The NPU registers each shared address that it is given, so a view that moves must not be shared.
-        memory = allocate if slots and not origin else np.empty
+        memory = allocate if slots and not origin else np.zeros
         self._flat = memory(self._size + origin * self._slot_stride, zero.dtype)
-        self._flat.fill(zero[0])
+        if zero[0]:  # or else its pages take no memory until they are used
+            self._flat.fill(zero[0])
         self._slots = self._tokens_first(self.graph_input(origin))
 
     def graph_input(self, start: int) -> NDArray[Any]:
@@ -47,10 +48,11 @@ class CacheBuffer:
         needed_from = max(0, length - (self._cache.window or length + 1) + 1)
         return not length or needed_from >= self._oldest
 
-    def store(self, length: int, output: NDArray[Any], count: int) -> None:
-        """The first `count` entries of a graph's output, from position `length` on."""
+    def store(self, length: int, output: NDArray[Any] | None, count: int) -> None:
+        """The first `count` entries of a graph's output, from position `length` on. None if it wrote them itself."""
         self._oldest = self._oldest if length else 0
-        self._put(length, self._tokens_first(output)[:count])
+        if output is not None:
+            self._put(length, self._tokens_first(output)[:count])
 
     def move(self, source: int, target: int) -> None:
         self._slots[target % len(self._slots)] = self._slots[source % len(self._slots)]

@@ -5,7 +5,7 @@ tests/runner/engines/test_contract.py holds it to transformers on every backend.
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.adapters import AdapterCodes, Adapters, tensors_checksum
-from qnn_llama.bundle.manifest import Binary
+from qnn_llama.bundle.chips import CPU
+from qnn_llama.bundle.manifest import Binary, cache_encodings
 from qnn_llama.errors import EngineError, UsageError
 from qnn_llama.model.plan import Call, Plan
 from qnn_llama.model.ports import Port
@@ -22,6 +23,7 @@ from qnn_llama.model.positions import LONG, ancestry, attention_mask
 from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.steps import CacheEntries, CacheView, Floats, Step
 from qnn_llama.runner.engines.buffers import Allocate, CacheBuffer
+from qnn_llama.runner.engines.prefixes import Prefixes
 from qnn_llama.runner.engines.states import Held, States
 
 Feed = Callable[[Port], NDArray[Any]]
@@ -50,11 +52,15 @@ class Engine:
     adapter_files: Adapters | None = None
     settings: str = ""  # a hash of whatever else shapes the cache, and may be edited: a float engine's config
     timed_on_device: bool = False
-    allocate: Allocate = np.empty  # for caches: memory that the backend reads in place
+    allocate: Allocate = np.zeros  # for caches: zeroed memory that the backend reads in place
+    stored: Mapping[str, Encoding] = field(
+        default_factory=dict
+    )  # of the caches and states, once they are saved
 
     def __post_init__(self) -> None:
         self.lock = threading.Lock()  # a backend has one set of scratch buffers, or one worker process
         self.adapters = self.adapter_files.checksums() if self.adapter_files else {}
+        self.prefixes = Prefixes()
         self._loaded: dict[str, AdapterCodes] = {}
 
     def open_cache(self, adapter: str | None = None) -> "Cache":
@@ -90,24 +96,30 @@ class Engine:
         logits, done = np.empty((len(hidden), self.plan.vocabulary), np.float32), 0
         for head in self.plan.heads_for(len(hidden)):
             rows = hidden[done : done + head.width]
+            width = len(rows) if self.plan.dynamic else head.width
             for call in head.calls:
-                for port, part in self.backend.run(call, partial(_padded, rows, head.width)).items():
-                    part = part.reshape(head.width, -1)[: len(rows)]
+                for port, part in self.backend.run(call, partial(_padded, rows, width)).items():
+                    part = part.reshape(width, -1)[: len(rows)]
                     logits[done : done + len(rows), port.first_id :][:, : part.shape[1]] = part
             done += len(rows)
         return logits
 
 
 def bundle_engine(name: str, bundle: Bundle, backend: Backend) -> Engine:
+    """On the bundle's `chip`, except that sim has the NPU's graphs even where that is the CPU."""
+    plan = bundle.plan.dynamic_form() if name == "cpu" else bundle.plan
+    compiled = bundle.is_compiled and (bundle.chip == CPU) == plan.dynamic
     return Engine(
         name=name,
-        plan=bundle.plan,
+        plan=plan,
         fingerprint=bundle.fingerprint,
         backend=backend,
         embed=bundle.embed,
         tables=bundle.tables,
-        binaries=bundle.binaries if bundle.manifest.binaries else (),
+        binaries=bundle.binaries if compiled else (),
         adapter_files=bundle.adapters,
+        timed_on_device=plan.dynamic,
+        stored=cache_encodings(bundle.binaries) if plan.dynamic else bundle.kept_encodings,
     )
 
 
@@ -132,7 +144,7 @@ class Cache:
     def _run(self, step: Step) -> Floats:
         engine, view, shape, count = self._engine, step.view, step.shape, len(step.tokens)
         room = min(shape.width, view.slots - view.length)
-        if shape not in engine.plan.shapes or shape.context != view.slots or not 0 < count <= room:
+        if shape != engine.plan.shape_for(shape.width, view.slots) or not 0 < count <= room:
             raise EngineError(f"{count} tokens after {view.length} don't fit a {shape}.")
         if engine.plan.states and (step.parents or step.moves):
             raise EngineError("A model with states can't take drafts.")
@@ -147,7 +159,7 @@ class Cache:
             self._states.check_finite(outputs)
             logits = engine.run_head(hidden[list(step.rows)])
         for name, buffer in self._buffers.items():
-            buffer.store(view.length, outputs[name], count)
+            buffer.store(view.length, None if engine.plan.dynamic else outputs[name], count)
         self._states.advance(view.length, count, outputs)
         return logits
 
@@ -192,7 +204,8 @@ class Cache:
         """The last layer's output [T, hidden], and what the graphs gave for each cache and state."""
         engine, view, count, follows = self._engine, step.view, len(step.tokens), ancestry(step)
         positions = view.length + follows.sum(axis=1) - 1
-        mask = cache(lambda port: attention_mask(follows, port, view, count))
+        attended = replace(view, slots=view.length) if engine.plan.dynamic else view
+        mask = cache(lambda port: attention_mask(follows, port, attended, count))
         rows = engine.embed(step.tokens) if step.embeddings is None else step.embeddings
         embedded = _padded(rows, step.shape.width)
         hidden, states = embedded[..., : engine.plan.hidden_size], self._states.at(view.length)

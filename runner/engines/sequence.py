@@ -10,13 +10,11 @@ from qnn_llama.bundle.manifest import calls_bytes, moved_bytes
 from qnn_llama.errors import EngineError
 from qnn_llama.model.steps import CacheEntries, Floats, Step
 from qnn_llama.runner.engines.host import Engine
-from qnn_llama.runner.engines.policies import CachePolicy
+from qnn_llama.runner.engines.policies import CachePolicy, SmartMask
+from qnn_llama.runner.engines.prefixes import Prefix
 from qnn_llama.runner.engines.stats import Stats
 from qnn_llama.runner.images.store import StoredImage
 from qnn_llama.runner.images.tiles import Tile, patch_rows
-
-# A wider graph is a prefill graph, which costs more than drafts win back.
-MAX_DRAFT_WIDTH = 32
 
 
 def common_prefix(first: list[Any], second: list[Any]) -> int:
@@ -39,14 +37,13 @@ class CachedSequence:
         is_draft: bool = False,
     ) -> None:
         self.engine, self.ids, self.stats = engine, list[int](), Stats()
-        self._shapes, self._policy, self._is_draft = engine.plan.shapes, policy, is_draft
-        widths = sorted({shape.width for shape in self._shapes})
+        self._shapes, self._is_draft = engine.plan.shapes, is_draft
+        self._policy = SmartMask() if engine.plan.dynamic else policy  # whose view has no idle slots to shift
         self.capacity = max(shape.context for shape in self._shapes)
         # A call costs a pass over the weights whatever its width, so prefill takes the widest graph.
-        self.chunk = 1 if token_by_token else widths[-1]
-        drafting = (width for width in widths if 1 < width <= MAX_DRAFT_WIDTH and engine.plan.can_rewind)
-        self.draft_width = next(drafting, None)
-        self._cache = engine.open_cache(adapter)
+        self.chunk = 1 if token_by_token else max(self._shapes).width
+        self.draft_width = engine.plan.draft_width
+        self._adapter, self._cache = adapter, engine.open_cache(adapter)
         self._long_rope, self._slots = False, 0
         self._images: list[StoredImage] = []
         # The accepted drafts of a tree lie in the slots of their rows, until the next step moves them together.
@@ -59,7 +56,7 @@ class CachedSequence:
 
     def rewind(self, ids: list[int], at_most: int) -> None:
         """Get ready to feed `ids`: keep the entries that a fresh prefill of them would give as well."""
-        long_rope = self._is_long(len(ids))
+        long_rope = self.is_long(len(ids))
         self._truncate(min(common_prefix(self.ids, ids), at_most) if long_rope == self._long_rope else 0)
         self._long_rope = long_rope
         if self._moves and {self._context_for(n) for n in (self._moves[0][1], len(ids))} != {self._slots}:
@@ -111,8 +108,10 @@ class CachedSequence:
     def run(self, tokens: Sequence[int], rows: Sequence[int], parents: Sequence[int] | None = None) -> Floats:
         """One call, on the cheapest graph. A chain joins the cache; of a tree, what `accept` then names."""
         context = self._context_for(len(self.ids) + len(tokens))
+        shape = self.engine.plan.shape_for(len(tokens), context)
+        assert shape
         step = Step(
-            shape=min(s for s in self._shapes if s.context == context and s.width >= len(tokens)),
+            shape=shape,
             view=self._policy.view(len(self.ids), context),
             tokens=tuple(tokens),
             rows=tuple(rows),
@@ -154,9 +153,26 @@ class CachedSequence:
 
     def write(self, ids: list[int], entries: CacheEntries) -> None:
         self._truncate(0)
-        self._slots, self._long_rope = self._context_for(len(ids)), self._is_long(len(ids))
+        self._slots, self._long_rope = self._context_for(len(ids)), self.is_long(len(ids))
         self._cache.write(self._policy.view(len(ids), self._slots), entries)
         self.ids = list(ids)
+
+    def borrow_prefix(self, ids: list[int]) -> None:
+        """Takes the start of `ids` from another session, if one has shared more of it than this cache holds."""
+        prefix = self.engine.prefixes.find(self._adapter, ids[:-1])
+        if prefix and len(prefix.ids) > len(self.ids) and not self._long_rope:
+            self.write(prefix.ids, prefix.entries)
+
+    def share_prefix(self, length: int) -> None:
+        """Leaves a copy of its first `length` entries for other sessions, if it can still give them."""
+        if length <= len(self.ids) and self._cache.resumable(length) == length and not self._long_rope:
+            prefix = Prefix(self._adapter, self.ids[:length], self._cache.read(length))
+            self.engine.prefixes.add(prefix, self.capacity)
+
+    @property
+    def keeps_prefixes(self) -> bool:
+        """Whether later tokens leave the earlier ones' entries as they are: it has no state, and no ring."""
+        return not (self.engine.plan.states or any(cache.slots for cache in self.engine.plan.caches))
 
     def close(self) -> None:
         self._cache.close()
@@ -187,6 +203,6 @@ class CachedSequence:
         del self.ids[length:]
         self._moves = tuple(move for move in self._moves if move[1] < length)
 
-    def _is_long(self, length: int) -> bool:
+    def is_long(self, length: int) -> bool:
         switch = self.engine.plan.long_positions_after
         return switch is not None and length > switch

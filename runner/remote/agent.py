@@ -21,7 +21,8 @@ from qnn_llama.runner.remote.qnn_errors import explain_log
 MAGIC, MAX_BODY = b"QLAG", 1 << 30
 HEADER = struct.Struct("<4sIII")  # magic, serial, the size of the JSON, the size of JSON and data
 _STOP = b"null"
-_ERRORS = {"usage": UsageError, "pack": BundleError, "context_overflow": ContextOverflow}
+_ERRORS: dict[str, type[Exception]] = {"usage": UsageError, "context_overflow": ContextOverflow}
+_ERRORS |= dict.fromkeys(("pack", "unsupported", "missing", "damaged"), BundleError)
 _RETRY = "Try again: the model will be loaded anew, and the conversation restored."
 _DOCTOR = "If it happens again, run `qnn-llama doctor`."
 _EXIT_SECONDS = 5
@@ -127,7 +128,7 @@ class Agent:
                 self._last_words = self._log_end()  # only now has all of it arrived
                 self._log.close()
 
-    def refusal(self, kind: str, message: str) -> Exception:
+    def refusal(self, kind: str, message: str, **_: object) -> Exception:
         """The agent and its sessions are as they were."""
         return _ERRORS[kind](message) if kind in _ERRORS else EngineError(self._with_log(message))
 

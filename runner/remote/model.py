@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from qnn_llama.bundle.pack import Pack
+from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.steps import Floats
 from qnn_llama.runner.remote.connection import Connection
 from qnn_llama.runner.remote.session import RemoteSession
@@ -17,9 +18,10 @@ class RemoteModel(Model):
 
     def __init__(self, pack: Pack, adapters: Mapping[str, str], connection: Connection) -> None:
         self._connection, self.fingerprint, self.settings = connection, pack.manifest.fingerprint, ""
+        self.stored: dict[str, Encoding] = {}  # only the device saves caches
         super().__init__(
             engine_name="adb",
-            plan=pack.plan,
+            plan=pack.plan_for(connection.info["soc"]),
             tokenizer=pack.tokenizer,
             adapters=adapters,
             system=pack.manifest.system,

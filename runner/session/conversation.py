@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from qnn_llama.errors import UsageError
+from qnn_llama.errors import QnnLlamaError, UsageError
+from qnn_llama.runner.engines.sequence import common_prefix
 from qnn_llama.runner.images.store import ImageStore, StoredImage
 from qnn_llama.runner.session.state import State
-from qnn_llama.text.messages import Tools, check_length, checked_messages, text_of
+from qnn_llama.text.messages import Tools, check_length, checked_messages, image_keys, text_of
 from qnn_llama.text.reasoning import Phase, phase_after
 from qnn_llama.text.template import as_datetime
 from qnn_llama.text.tokenizer import TemplateArgs, Tokenizer
@@ -54,6 +55,22 @@ class Conversation:
             now=None if self.state.date is None else as_datetime(self.state.date),
         )
         return self.store.expand(marked, window)
+
+    @property
+    def shared_length(self) -> int:
+        """How many of its ids every conversation with this system prompt and these tools starts with."""
+        system = self.state.system
+        if not (system or self.tools) or image_keys(system):
+            return 0
+
+        def shared(text: str) -> int:
+            state = State([*system, {"role": "user", "content": text}], date=self.state.date)
+            try:
+                return common_prefix(replace(self, state=state, continues=False).ids, self.ids)
+            except QnnLlamaError:  # a template may refuse any conversation
+                return 0
+
+        return min(shared("A"), shared("b"), len(self.ids) - 1)
 
     @property
     def first_phase(self) -> Phase:

@@ -94,6 +94,32 @@ class Session(ABC):
     ) -> Stream:
         """Like chat, piece by piece. Leaving the stream early cancels the reply."""
         self._begin()
+        tools = None if options.get("tool_choice") == "none" else tools
+        whole = self._conversation(message, images, tools, template_args, continue_final_message)
+        return self._share(self._chat(whole, isinstance(message, str), options))
+
+    def count_tokens(
+        self,
+        message: str | Sequence[Message],
+        *,
+        images: ImageSource | Sequence[ImageSource] | None = None,
+        tools: Tools = None,
+        template_args: TemplateArgs = None,
+        continue_final_message: bool = False,
+    ) -> int:
+        """Of the prompt that chat would read, before any sliding. The session stays as it is."""
+        self._check_idle()
+        self._begin()
+        return len(self._conversation(message, images, tools, template_args, continue_final_message).ids)
+
+    def _conversation(
+        self,
+        message: str | Sequence[Message],
+        images: ImageSource | Sequence[ImageSource] | None,
+        tools: Tools,
+        template_args: TemplateArgs,
+        continues: bool,
+    ) -> Conversation:
         check_template_args(template_args)
         given = images if isinstance(images, list | tuple) else [] if images is None else [images]
         if appends := isinstance(message, str):
@@ -103,15 +129,12 @@ class Session(ABC):
             raise UsageError(
                 'In a list of messages, give an image as a part: {"type": "image", "image": FILE}.'
             )
-        tools = None if options.get("tool_choice") == "none" else checked_tools(tools)
-        arguments = self.template_args | dict(template_args or {})
+        tools, arguments = checked_tools(tools), self.template_args | dict(template_args or {})
         self._prepare()
         earlier, new = self._state.messages, checked_messages(self._images.attach(message))
         self._images.keep_only(earlier + new)
         state = self._model.dated(self._state.with_messages(earlier + new if appends else new), self.adapter)
-        tokenizer = self._model.tokenizer
-        whole = Conversation(tokenizer, self._images, state, tools, arguments, continue_final_message)
-        return self._share(self._chat(whole, appends, options))
+        return Conversation(self._model.tokenizer, self._images, state, tools, arguments, continues)
 
     def complete(self, prompt: str | Iterable[int], **options: Any) -> Reply:
         """Continue text or ids with no chat template. The messages aren't used or changed."""
@@ -154,7 +177,7 @@ class Session(ABC):
 
     @abstractmethod
     def restore(self, path: File) -> None:
-        """Become a saved session, with no prefill."""
+        """Become a saved session. That takes no prefill, unless the model has been updated since."""
 
     @abstractmethod
     def copy_from(self, other: "Session") -> None:

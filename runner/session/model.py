@@ -82,7 +82,7 @@ class HostModel(Model):
         adapter, drafting = options.adapter, self._drafting
         sequence = CachedSequence(self.engine, self.policy, adapter, token_by_token=options.token_by_token)
         # With another system prompt, the template's start is still of use.
-        if self._prefilled and not adapter:
+        if self._prefilled and self._prefilled.entries and not adapter:
             sequence.write(self._prefilled.state.tokens, self._prefilled.entries)
         draft = CachedSequence(drafting.engine, self.policy, is_draft=True) if drafting.engine else None
         draft_model = DraftModel(draft, drafting.cost) if draft else None

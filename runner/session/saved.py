@@ -1,12 +1,12 @@
 """A session on disk: one safetensors file with its ids, its cache and its images' embeddings.
 
-The metadata has the `messages`, and the rest of the State as `window`, both as JSON. `sha256` covers those two and
-the tensors.
+The metadata has the `messages`, the rest of the State as `window`, and the `encodings` of the tensors that hold codes,
+all as JSON. `sha256` covers those three and the tensors.
 """
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,13 +14,16 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
+from qnn_llama.bundle import ENCODINGS
 from qnn_llama.bundle.adapters import read_metadata, tensors_checksum
 from qnn_llama.errors import UsageError
 from qnn_llama.files import replacing
 from qnn_llama.model.plan import Plan
+from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.steps import CacheEntries, Floats
 from qnn_llama.runner.session import older
 from qnn_llama.runner.session.state import State
+from qnn_llama.text.messages import image_keys
 
 FORMAT, VERSION = "qnn-llama session", "3"
 
@@ -35,11 +38,14 @@ class Owner(Protocol):
     @property
     def adapters(self) -> Mapping[str, str]: ...
 
+    @property
+    def stored(self) -> Mapping[str, Encoding]: ...
+
 
 @dataclass(frozen=True)
 class SavedSession:
     state: State
-    entries: CacheEntries
+    entries: CacheEntries | None  # None if another release of the model saved it. It then has no tokens
     images: dict[tuple[str, str], Floats] = field(default_factory=dict)  # embeddings, by key and grid
 
 
@@ -53,10 +59,13 @@ def check_writable(path: Path) -> None:
 def save(path: Path, session: SavedSession, owner: Owner, adapter: str | None = None) -> None:
     state = dict(vars(session.state))
     tensors: dict[str, Any] = {"ids": np.array(state.pop("tokens"), np.int32)}
-    tensors |= {name: np.ascontiguousarray(values) for name, values in session.entries.items()}
+    encodings = {name: each for name, each in owner.stored.items() if each.dtype != "float32"}
+    for name, values in (session.entries or {}).items():
+        tensors[name] = np.ascontiguousarray(encodings[name].encode(values) if name in encodings else values)
     tensors |= {f"image:{key}:{grid}": rows for (key, grid), rows in session.images.items()}
     metadata = {"format": FORMAT, "version": VERSION, **_origin(owner, adapter)}
     metadata |= {"messages": json.dumps(state.pop("messages")), "window": json.dumps(state)}
+    metadata["encodings"] = ENCODINGS.dump_json(encodings).decode()
     try:
         with replacing(path) as scratch:
             save_file(tensors, scratch, metadata | {"sha256": _checksum(tensors, metadata)})
@@ -77,9 +86,12 @@ def load(path: Path, owner: Owner, adapter: str | None = None) -> SavedSession:
         raise UsageError(f"{path} is damaged: its checksum doesn't match. Restore another copy.")
     if version != VERSION:
         older.upgraded(metadata, tensors, owner.plan, owner.settings)
-    _check_origin(path, metadata, _origin(owner, adapter))
     messages, window = json.loads(metadata["messages"]), json.loads(metadata["window"])
     state = State(messages, tensors.pop("ids").tolist(), **window)
+    if not _is_own(path, metadata, _origin(owner, adapter), state):
+        return SavedSession(replace(state, tokens=[]), None)
+    for name, encoding in ENCODINGS.validate_json(metadata.get("encodings", "{}")).items():
+        tensors[name] = encoding.decode(tensors[name])
     named = [name.split(":") for name in tensors if name.startswith("image:")]
     images = {(key, grid): tensors.pop(f"image:{key}:{grid}") for _, key, grid in named}
     return SavedSession(state, tensors, images)
@@ -92,7 +104,9 @@ def date_of(path: Path) -> int | None:
 
 
 def _checksum(tensors: dict[str, Any], metadata: dict[str, str]) -> str:
-    return tensors_checksum(tensors, metadata.get("messages", "") + metadata.get("window", ""))
+    return tensors_checksum(
+        tensors, "".join(metadata.get(key, "") for key in ("messages", "window", "encodings"))
+    )
 
 
 def _origin(owner: Owner, adapter: str | None) -> dict[str, str]:
@@ -101,21 +115,16 @@ def _origin(owner: Owner, adapter: str | None) -> dict[str, str]:
     return {"model": model, "adapter": adapter or "", "settings": owner.settings}
 
 
-def _check_origin(path: Path, saved: dict[str, str], ours: dict[str, str]) -> None:
-    if saved.get("model", "").partition("+")[0] != ours["model"].partition("+")[0]:
-        raise UsageError(
-            f"{path} was saved with another bundle, or across float and quantized engines. "
-            "Restore it where it was saved."
-        )
-    if saved["model"] != ours["model"]:
-        name = saved.get("adapter", "")
-        if name == ours["adapter"]:
-            raise UsageError(
-                f"{path} was saved before the adapter {name!r} was replaced. Start a new session."
-            )
+def _is_own(path: Path, saved: dict[str, str], ours: dict[str, str], state: State) -> bool:
+    """Whether the file's cache is of use. After an update of the model or the adapter, only its conversation is."""
+    if all(saved.get(key, "") == ours[key] for key in ("model", "settings")):
+        return True
+    if (name := saved.get("adapter", "")) != ours["adapter"]:
         adapter = f"the adapter {name!r}" if name else "no adapter"
         raise UsageError(f"{path} was saved with {adapter}. Restore it in a session with {adapter}.")
-    if saved.get("settings", "") != ours["settings"]:
+    if (is_plain := state.tokens and not state.turns) or image_keys(state.messages):
+        what = "plain tokens" if is_plain else "what that one saw of its images"
         raise UsageError(
-            f"{path} was saved before the model's config.json was edited. Undo the edit, or start a new session."
+            f"{path} was saved with another model or adapter, and holds only {what}. Restore it where it was saved."
         )
+    return False

@@ -128,7 +128,7 @@ class HostSession(Session):
 
     def _turn(self, prompt: Conversation | list[int], options: dict[str, Any]) -> Turn:
         if not self._speculation:
-            drafter = Drafter(self._model.tokenizer.stop_ids, self._continuations)
+            drafter = Drafter(self._model.tokenizer.stop_ids, self._continuations, self._model.plan.row_cost)
             self._speculation = Speculation(drafter, self._draft_model)
         setup = Setup(self._model, prompt, options, self._slides)
         return Turn(setup, self._sequence, self._speculation, lambda: self._cancelled)
@@ -155,7 +155,8 @@ class HostSession(Session):
     def _become(self, session: saved.SavedSession) -> None:
         self._images.add(StoredImage(key, grid, rows=[rows]) for (key, grid), rows in session.images.items())
         self._sequence.set_images(self._images.of(session.state.window))
-        self._sequence.write(session.state.tokens, session.entries)
+        if session.entries is not None:
+            self._sequence.write(session.state.tokens, session.entries)
         self._state, self._system = session.state, session.state.system
 
     def _without_images(self, ids: list[int]) -> list[int]:

@@ -149,6 +149,13 @@ class Turn:
         sequence.rewind(ids, at_most=len(ids) - 1)
         if speculation and self._tokens and len(sequence.ids) == len(ids) - 1:
             return self._speculate(speculation)
+        unshared = self._borrow_prefix()
+        if unshared and not (sequence.keeps_prefixes or sequence.is_long(len(ids))):
+            for _ in sequence.prefill(ids[:unshared], read=0):
+                if self._cancelled() and len(sequence.ids) < unshared:
+                    return []
+            sequence.share_prefix(unshared)
+            unshared = 0
         if not sequence.encode_images(self._cancelled):
             return []
         # The draft model reads the prompt now, or the reply would stall after its first token.
@@ -156,10 +163,21 @@ class Turn:
             speculation.draft_model.catch_up(ids, self._cancelled)
         for logits in sequence.prefill(ids, read=1):
             if len(logits):
+                if unshared:
+                    sequence.share_prefix(unshared)
                 return [self._sample(logits[0], ids)]
             if self._cancelled():
                 break
         return []
+
+    def _borrow_prefix(self) -> int:
+        """Takes the system prompt's cache from another session. Returns its length if none had it, and else 0."""
+        sequence, conversation = self._sequence, self._conversation
+        if self._tokens or not conversation:
+            return 0
+        sequence.borrow_prefix(self._ids)
+        is_new = not sequence.ids or len(conversation.state.turns) == 1
+        return length if is_new and (length := conversation.shared_length) > len(sequence.ids) else 0
 
     def _speculate(self, speculation: Speculation) -> list[Sampled]:
         """Runs a tree of drafts, and samples down it for as long as they come true."""

@@ -5,7 +5,8 @@ fills the latter, and so does the model: each row of a tree, right or wrong, com
 would put after it. Those picks also look ahead, as in Jacobi decoding: what follows a wrong guess often follows the
 right token too. A draft model's predictions, if there are any, are mixed in.
 
-Every row costs the same bytes, so a tree takes the rows that are likeliest to come true.
+A tree takes the rows that are likeliest to come true. On an NPU it fills its graph, and on a CPU each row must pay
+for its own time.
 """
 
 import heapq
@@ -107,8 +108,10 @@ class Followers:
 
 
 class Drafter:
-    def __init__(self, stop_ids: frozenset[int], stored: Continuations | None = None) -> None:
-        self._stop_ids, self._stored = stop_ids, stored
+    def __init__(
+        self, stop_ids: frozenset[int], stored: Continuations | None = None, row_cost: float = 0.0
+    ) -> None:
+        self._stop_ids, self._stored, self._row_cost = stop_ids, stored, row_cost
         self._followers: defaultdict[Ngram, Followers] = defaultdict(Followers)
         self._read: list[int] = []
         self._lookahead = Followers()
@@ -137,6 +140,9 @@ class Drafter:
         while frontier and len(tree.tokens) < rows:
             cost, parent, token, level = heapq.heappop(frontier)
             row = len(tree.tokens)
+            # A row must add a larger share to the expected tokens than to the time.
+            if -cost * (1 + self._row_cost * (row - 1)) < self._row_cost * sum(tree.chances):
+                break
             tree.add(parent, (*tree.ngrams[parent], token)[-LONGEST:], -cost)
             if level < depth and row + 1 < rows:
                 branch, count = tree.branch(row), min(FOLLOWERS, rows - row - 1)

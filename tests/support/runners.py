@@ -20,7 +20,7 @@ from qnn_llama.errors import BundleError, CacheLost, ContextOverflow, EngineErro
 from qnn_llama.runner.engines.compiled import CompiledBackend
 from qnn_llama.runner.remote.agent import Agent
 from qnn_llama.runner.remote.model import RemoteModel
-from qnn_llama.targets.app import npu
+from qnn_llama.targets.app import engines
 from qnn_llama.text.spec import Chat
 from qnn_llama.text.tokenizer import Tokenizer
 from qnn_llama.text.tool_calls import parameters_of, split_calls
@@ -152,7 +152,7 @@ class Native(Runner):
                 with pytest.raises(type(refusal)):
                     self._request("generate", session, prompt={form: prompt}, options=options)
             raise
-        return result | {"reply": result["reply"] | {"engine": "npu"}}
+        return result | {"reply": result["reply"] | {"engine": self._loaded["info"]["engine"]}}
 
     def _request(self, name, session, data=b"", **fields):
         """Past the client."""
@@ -184,10 +184,10 @@ class Reference(Runner):
     def _load(self, pack, options, script):
         def hashing(_, binaries, *settings):
             backend = CompiledBackend(binaries, partial(hash_graph, **script), lambda: None)
-            backend.allocate = np.empty
+            backend.allocate = np.zeros
             return backend
 
-        with patch.object(npu, "NpuBackend", hashing):
+        with patch.object(engines, "NpuBackend", hashing):
             self.model = qnn_llama.load(pack, **options)
 
 

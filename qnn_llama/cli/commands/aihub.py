@@ -27,7 +27,7 @@ def bench_on_hub(bundle: str, as_json: bool) -> None:
     from qnn_llama.targets.aihub.profiling import profile_bundle
 
     with showing_progress() as progress:
-        result = profile_bundle(Bundle(bundle), progress)
+        result = profile_bundle(Bundle(bundle).for_npu("AI Hub"), progress)
     if as_json:
         print_json({"engine": "aihub"} | asdict(result))
         return
@@ -42,7 +42,7 @@ def verify_on_hub(bundle: str, as_json: bool) -> bool:
     from qnn_llama.targets.aihub.comparison import compare_with_sim
 
     with showing_progress() as progress:
-        result = compare_with_sim(Bundle(bundle), progress)
+        result = compare_with_sim(Bundle(bundle).for_npu("AI Hub"), progress)
     failure = result.first_failure
     if as_json:
         verdict = {"engine": "aihub", "passed": not failure, "first_failure": failure and asdict(failure)}

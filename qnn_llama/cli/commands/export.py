@@ -28,7 +28,7 @@ def _tuning(text: str, **settings: Any) -> Any:
 
 
 def export(
-    soc: Annotated[list[str], typer.Option(help="Chips, such as SM8650 or '8 Gen 3,8 Elite'.")],
+    soc: Annotated[list[str], typer.Option(help="Chips, such as SM8650 or '8 Gen 3,8 Elite,cpu'.")],
     model: Annotated[
         str, typer.Argument(help="A Hugging Face id, a checkpoint, or a bundle to compile again.")
     ] = qnn_llama.DEFAULT_MODEL,
@@ -126,7 +126,8 @@ def _print_dry_run(facts: dict[str, Any]) -> None:
     }
     lines |= device_lines(facts | {"adapters": []})
     print_facts(lines | {"To export": f"about {memory} of memory and {disk} of disk here"})
-    print_speed(facts["graphs"], facts["tile_estimated_seconds"], facts["socs"][0])
+    if facts["graphs"]:
+        print_speed(facts["graphs"], facts["tile_estimated_seconds"], facts["socs"][0])
 
 
 def _print_result(path: Path, report: Path | None, as_json: bool) -> None:
@@ -147,7 +148,7 @@ def _print_result(path: Path, report: Path | None, as_json: bool) -> None:
     compiled = facts["compiled"]
     lines = {
         "Bundle": name,
-        "Size": f"{binaries} of context binaries, {whole} in all" if compiled else whole,
+        "Size": f"{binaries} of binaries, {whole} in all" if compiled else whole,
         **quality_lines(facts),
         "Adapters": ", ".join(facts["adapters"]),
         "Time": export_time_line(facts),

@@ -47,10 +47,14 @@ def pack(
 ) -> None:
     """Pack a bundle for your app, for Qualcomm's Genie runtime, or as ExecuTorch programs."""
     from qnn_llama.bundle import Bundle
-    from qnn_llama.bundle.chips import find_chip
+    from qnn_llama.bundle.chips import CPU, find_chip
 
     output, opened = user_path(output), Bundle(bundle)
     chips = list(dict.fromkeys(map(find_chip, ",".join(soc or opened.socs).split(","))))
+    if runtime != "app":
+        chips = chips if soc else [chip for chip in chips if chip != CPU] or chips
+        for chip in chips:
+            opened.for_chip(chip).for_npu(f"A pack for {runtime}")
     if not force:
         _refuse_ruined(opened, with_adapters=runtime != "genie")
     if system is not None and runtime != "app":
@@ -137,7 +141,8 @@ def _pack_for_app(
     with showing_progress() as progress:
         facts = summarize_pack(write_pack(bundle, output, chips, system, emulator, progress))
     run = command_line("run", output)
-    ship = f"put the folder in your Android app (docs/android.md), or on a Snapdragon laptop or board: {run}"
+    where = "any laptop" if "cpu" in facts["socs"] else "a Snapdragon laptop or board"
+    ship = f"put the folder in your Android app (docs/android.md), or on {where}: {run}"
     large = facts["download_bytes"] > ASSET_PACK_BYTES
     lines = {"Pack": f"{output}, for {', '.join(facts['socs'])}{emulator * ' on the x86 emulator'}"}
     lines |= device_lines(facts)

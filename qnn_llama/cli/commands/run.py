@@ -20,10 +20,13 @@ from qnn_llama.cli.output import Lines, MovedCheckpoint, loaded
 from qnn_llama.errors import UsageError
 from qnn_llama.files import user_path
 
-Bundle = Annotated[str, typer.Argument(help="A bundle, a pack, or a checkpoint for --engine float.")]
-Engine = Annotated[str, typer.Option(help="float, sim, htp or adb.")]
+Bundle = Annotated[
+    str, typer.Argument(help="A bundle or a pack, here or on the hub; or a checkpoint for --engine float.")
+]
+Engine = Annotated[str, typer.Option(help="float, sim, cpu, htp or adb.")]
 AnyEngine = Annotated[
-    str | None, typer.Option(help="float, sim, htp, adb or npu.", show_default="sim, and npu for a pack")
+    str | None,
+    typer.Option(help="float, sim, cpu, htp, adb or npu.", show_default="sim; for a pack npu, or else cpu"),
 ]
 KvUpdater = Annotated[Literal["smart_mask", "shift_pointer"], typer.Option(help="How the cache is updated.")]
 Serial = Annotated[str | None, typer.Option(help="The device for --engine adb, if there are several.")]
@@ -35,6 +38,7 @@ ProviderOption = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY=VALUE", help="For ONNX Runtime's QNN plugin. May be repeated."),
 ]
+Threads = Annotated[int | None, typer.Option(help="For the cpu engine.", show_default="the fast cores")]
 Context = Annotated[int | None, typer.Option(help="The context length, when running a checkpoint.")]
 Speculate = Annotated[bool, typer.Option(help="Verify several drafted tokens a call. The text is the same.")]
 
@@ -103,6 +107,7 @@ def run(
     serial: Serial = None,
     power: Power = None,
     provider_option: ProviderOption = None,
+    threads: Threads = None,
     context: Context = None,
     checkpoint: MovedCheckpoint = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each reply as a JSON object.")] = False,
@@ -156,7 +161,9 @@ def run(
         raise UsageError("The prompt is empty. Give one as an argument, or pipe one in.")
 
     for_npu = {"serial": serial, "power": power, "provider_options": read_provider_options(provider_option)}
-    with loaded(bundle, engine, kv_updater, context=context, checkpoint=checkpoint, **for_npu) as model:
+    with loaded(
+        bundle, engine, kv_updater, context=context, checkpoint=checkpoint, threads=threads, **for_npu
+    ) as model:
         overflow = overflow or ("slide" if prompt is None else "error")
         open_session = partial(model.session, system, overflow, template_args=template_args)
         conversation = open_session(adapter=adapter)

@@ -15,6 +15,7 @@ from qnn_llama.cli.commands.run import (
     ProviderOption,
     Serial,
     Speculate,
+    Threads,
 )
 from qnn_llama.cli.inputs import read_provider_options
 from qnn_llama.cli.output import MovedCheckpoint, loaded
@@ -43,6 +44,7 @@ def serve(
     serial: Serial = None,
     power: Power = None,
     provider_option: ProviderOption = None,
+    threads: Threads = None,
     context: Context = None,
     checkpoint: MovedCheckpoint = None,
 ) -> None:
@@ -55,7 +57,9 @@ def serve(
     for_npu = {"serial": serial, "power": power, "provider_options": read_provider_options(provider_option)}
     with (
         bind(host, port) as listener,
-        loaded(bundle, engine, kv_updater, context=context, checkpoint=checkpoint, **for_npu) as model,
+        loaded(
+            bundle, engine, kv_updater, context=context, checkpoint=checkpoint, threads=threads, **for_npu
+        ) as model,
     ):
         server = create_server(model, settings)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"

@@ -5,17 +5,17 @@ from typing import Any
 
 from qnn_llama.cli import output
 from qnn_llama.cli.output import AsJson, BundleFolder, export_time_line, megabytes
-from qnn_llama.files import user_path
 
 
 def show(bundle: BundleFolder, as_json: AsJson = False) -> None:
     """Describe a bundle or a pack, with the memory traffic of its graphs and their estimated speed."""
     from qnn_llama.bundle import Bundle
+    from qnn_llama.bundle.hub import locate
     from qnn_llama.bundle.pack import Pack, is_pack
     from qnn_llama.evaluation.report.summary import summarize, summarize_pack
 
-    packed = is_pack(user_path(bundle))
-    facts = summarize_pack(Pack(bundle)) if packed else summarize(Bundle(bundle))
+    packed = is_pack(path := locate(bundle, chips=lambda _: ()))
+    facts = summarize_pack(Pack(path)) if packed else summarize(Bundle(path))
     if as_json:
         output.print_json(facts)
         return
@@ -54,10 +54,14 @@ def _pack_overview(facts: dict[str, Any]) -> dict[str, str]:
     system = "" if facts["system"] is None else repr(facts["system"])
     return {
         "Pack": facts["name"],
-        "Chip": f"{chips}; QAIRT {facts['qairt_version']}",
+        "Chip": chips + _compiler(facts),
         "System": system,
         **_speculation_lines(facts),
     }
+
+
+def _compiler(facts: dict[str, Any]) -> str:
+    return f"; QAIRT {facts['qairt_version']}" if facts["qairt_version"] and facts["soc"] != "cpu" else ""
 
 
 def _speculation_lines(facts: dict[str, Any]) -> dict[str, str]:
@@ -76,10 +80,10 @@ def _overview(facts: dict[str, Any]) -> dict[str, str]:
     formats = Counter(format for name, format in matrices.items() if name.startswith("layers."))
     layers = ", ".join(f"{count} {format}" for format, count in formats.most_common())
     binaries = ", ".join(facts["context_binaries"])
+    chips = (soc + (soc != "cpu") * f" (Hexagon v{find_chip(soc).hexagon})" for soc in facts["socs"])
     return {
         "Checkpoint": f"{facts['checkpoint']} ({facts['family']}, {facts['layers']} layers)",
-        "Chip": ", ".join(f"{soc} (Hexagon v{find_chip(soc).hexagon})" for soc in facts["socs"])
-        + (f"; QAIRT {facts['qairt_version']}" if facts["compiled"] else "; not compiled yet"),
+        "Chip": ", ".join(chips) + (_compiler(facts) if facts["compiled"] else "; not compiled yet"),
         "Scheme": f"{facts['ptq']}: matrices {layers}; head {matrices['head']}; "
         f"embedding {matrices['embedding']}; cache {facts['cache']}",
         "Adapter rank": str(facts["adapter_rank"] or ""),

@@ -7,7 +7,7 @@ import typer
 
 import qnn_llama
 from qnn_llama.cli.commands.aihub import AiHub, check_alone, verify_on_hub
-from qnn_llama.cli.commands.run import Engine, Serial
+from qnn_llama.cli.commands.run import Serial
 from qnn_llama.cli.output import (
     AsJson,
     BundleFolder,
@@ -23,7 +23,9 @@ _TWIN = "The emulator ran the same graphs compiled without weight sharing, not t
 def verify(
     bundle: BundleFolder,
     checkpoint: MovedCheckpoint = None,
-    engine: Engine = "htp",
+    engine: Annotated[
+        str | None, typer.Option(help="float, sim, cpu, htp or adb.", show_default="htp, or cpu")
+    ] = None,
     serial: Serial = None,
     adapter: Annotated[
         str | None, typer.Option(help="The adapter to try the binaries with.", show_default="the first")
@@ -33,7 +35,7 @@ def verify(
 ) -> None:
     """Compare checkpoint, float graph, simulation and binary, and name the first that diverges."""
     if aihub:
-        check_alone(engine != "htp" or serial is not None or adapter is not None)
+        check_alone(engine not in (None, "htp") or serial is not None or adapter is not None)
         raise typer.Exit(0 if verify_on_hub(bundle, as_json) else 1)
     with showing_progress() as progress:
         result = qnn_llama.verify(

@@ -20,7 +20,7 @@ PROMPTS = (
 
 @dataclass(frozen=True)
 class DeviceTimes:
-    """As the agent timed them on a phone."""
+    """As the runtime timed them."""
 
     load_seconds: float
     time_to_first_token_seconds: float
@@ -39,7 +39,9 @@ class Benchmark:
     floor_bytes: float  # of one decode step, in the contexts that were used
     bandwidth_gb_s: float | None
     tokens_per_second_bound: float | None  # what the bandwidth would allow; not a measurement
-    device: DeviceTimes | None  # None unless a phone ran it: host and emulator time say nothing of a phone
+    device: (
+        DeviceTimes | None
+    )  # None unless a phone or the cpu engine ran it: sim's and the emulator's times say nothing
 
 
 def benchmark(
@@ -56,7 +58,9 @@ def benchmark(
         advance()
     calls = [kind for each in stats for kind in each.calls if kind.phase == "decode"]
     decoded, count = sum(max(0, each.generated_tokens - 1) for each in stats), sum(k.count for k in calls)
-    if decoded and count:
+    if on_cpu := model.plan.dynamic:  # which has no compiler to count its bytes
+        moved = floor = 0.0
+    elif decoded and count:
         width = bundle.layout.shapes[0].width
         floors = (
             kind.count * step_traffic(bundle, StepShape(width, kind.context)).floor_bytes for kind in calls
@@ -70,12 +74,11 @@ def benchmark(
         prefill, decode = sum(s.prefill_seconds for s in stats), sum(s.decode_seconds for s in stats)
         rates = sum(each.prefill_tokens for each in stats) / prefill, decoded / decode if decode else None
         device = DeviceTimes(model.load_seconds, prefill / len(stats), *rates)
-    bandwidth = bandwidth_gb_s or bundle.chip.bandwidth_gb_s
+    bandwidth = None if on_cpu else bandwidth_gb_s or bundle.chip.bandwidth_gb_s
     prompts = sum(each.prompt_tokens for each in stats)
     bound = bandwidth and bandwidth * 1e9 / moved
-    return Benchmark(
-        model.engine_name, bundle.chip.name, prompts, decoded, count, moved, floor, bandwidth, bound, device
-    )
+    soc = "cpu" if on_cpu else bundle.chip.name
+    return Benchmark(model.engine_name, soc, prompts, decoded, count, moved, floor, bandwidth, bound, device)
 
 
 def _reply(model: Model, prompt: str, max_new_tokens: int, speculate: bool) -> Reply:

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle
+from qnn_llama.bundle.chips import CPU
 from qnn_llama.bundle.manifest import Binary, CompiledGraph, FileRecord
 from qnn_llama.bundle.npu_memory import npu_bytes, port_bytes
-from qnn_llama.bundle.pack import Pack
+from qnn_llama.bundle.pack import CHECKSUM, MANIFEST, Pack
 from qnn_llama.bundle.weights import EMBEDDING_FILE
 from qnn_llama.model.plan import Plan
 from qnn_llama.text.spec import TokenizerSpec
@@ -20,19 +21,23 @@ def bundle_footprint(bundle: Bundle) -> dict[str, Any]:
     """Of the pack that it would give, less that pack's manifest and wrappers."""
     files, binaries, layout = bundle.manifest.files, bundle.manifest.binaries, bundle.layout
     own: dict[str, Any] = dict.fromkeys(("download_bytes", "device_memory_bytes", "npu_memory_bytes"))
-    if binaries:
+    if bundle.is_compiled:
         names = {EMBEDDING_FILE, CONTINUATIONS_FILE} & files.keys()
         on_cpu = sum(files[name].size for name in names) + sum(t.nbytes for t in bundle.tables.values())
         adapters = sum(bundle.adapters.path(name).stat().st_size for name in bundle.adapters.checksums())
         shipped = sum(files[b.file].size for b in binaries) + packed_tokenizer_bytes(bundle.tokenizer)
         own = _loaded(bundle.plan, binaries, files, on_cpu) | {"download_bytes": shipped + on_cpu + adapters}
-    own["graph_count"] = sum(map(layout.graph_count, layout.stages))
+    own["graph_count"] = sum(1 if bundle.chip == CPU else layout.graph_count(each) for each in layout.stages)
     draft = bundle_footprint(bundle.draft) if bundle.draft else {}
     return {name: size and size + (draft.get(name) or 0) for name, size in own.items()}
 
 
 def pack_footprint(pack: Pack) -> dict[str, Any]:
-    download = sum(path.stat().st_size for path in pack.path.rglob("*") if path.is_file())
+    """From its manifest, as a copy may lack the files of some chips."""
+    beside = [pack.path / MANIFEST, pack.path / CHECKSUM, *map(pack.adapters.path, pack.adapters.checksums())]
+    download = sum(each.size for each in pack.manifest.files.values()) + sum(
+        path.stat().st_size for path in beside
+    )
     return {"download_bytes": download, **loaded_pack(pack, pack.socs)}
 
 
@@ -58,8 +63,9 @@ def _loaded(
     """A device holds an adapter and one conversation's longest cache once, however often QNN counts them."""
     held, counted = Counter[str](), Counter[str]()
     for binary in binaries:
-        held[binary.soc] += files[binary.file].size + max(map(_held_bytes, binary.graphs))
-        counted[binary.soc] += npu_bytes(binary, files[binary.file].size, plan)
+        size, on_npu = files[binary.file].size, binary.soc != CPU.name
+        held[binary.soc] += (size if on_npu else binary.cpu_bytes) + max(map(_held_bytes, binary.graphs))
+        counted[binary.soc] += npu_bytes(binary, size, plan) if on_npu else 0
     spill = max(binary.spill_buffer_bytes for binary in binaries)
     return {
         "device_memory_bytes": on_cpu + max(held.values()) + spill,

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from qnn_llama.bundle import Bundle
+from qnn_llama.bundle.chips import CPU
 from qnn_llama.bundle.manifest import Binary, calls_bytes
 from qnn_llama.bundle.pack import Pack
 from qnn_llama.bundle.weights import encoder_file
@@ -16,12 +17,12 @@ from qnn_llama.evaluation.report.traffic import step_facts, step_traffic
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.plan import Plan
 from qnn_llama.quantizers.recipes.recipe import Recipe, matrix_bytes, matrix_shapes
-from qnn_llama.runner.engines.sequence import MAX_DRAFT_WIDTH
 
 
 def summarize(bundle: Bundle) -> dict[str, Any]:
     manifest, made = bundle.manifest, bundle.manifest.quantization
-    seconds = estimated_seconds(bundle) if manifest.binaries else {}
+    on_npu = bundle.is_compiled and bundle.chip != CPU  # only then are there figures of traffic and time
+    seconds = estimated_seconds(bundle) if on_npu else {}
     narrow = Recipe(made.matrices, made.activations).narrow
     return {
         "path": str(bundle.path),
@@ -33,9 +34,9 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "adapters": list(bundle.adapters.checksums()),
         "speculation": _speculation(bundle.plan),
         "draft": manifest.draft and asdict(manifest.draft),
-        "images": _images(bundle.plan, manifest.binaries and bundle.binaries, seconds),
+        "images": _images(bundle.plan, bundle.binaries if on_npu else (), seconds),
         "adapter_rank": bundle.layout.adapter_rank,
-        "compiled": bool(manifest.binaries),
+        "compiled": bundle.is_compiled,
         "hexagon": bundle.chip.hexagon,
         "qairt_version": manifest.qairt_version,
         "ptq": made.ptq,
@@ -51,7 +52,7 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "ruined": ruins(ruin(manifest.quality, manifest.own_quality), bundle.adapters),
         "binaries_fault": bundle.binaries_fault,
         "export_seconds": manifest.export_seconds,
-        "compiler_seconds": sum(binary.compiler_seconds for binary in manifest.binaries),
+        "compiler_seconds": sum(b.compiler_seconds for b in manifest.binaries if b.soc != CPU.name),
         "shards": len(bundle.layout.shards),
         "context_binaries": [binary.file for binary in manifest.binaries],
         "context_binary_bytes": sum(manifest.files[binary.file].size for binary in manifest.binaries),
@@ -60,7 +61,7 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "weight_bytes": _weight_bytes(bundle),
         "graphs": [
             asdict(step) | {"estimated_seconds": seconds[step.name]}
-            for step in (step_traffic(bundle, shape) for shape in bundle.layout.shapes if manifest.binaries)
+            for step in (step_traffic(bundle, shape) for shape in bundle.layout.shapes if on_npu)
         ],
     }
 
@@ -71,6 +72,7 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
     graphs = [
         step_facts(pack.plan, binaries, step) | {"estimated_seconds": seconds[step.name]}
         for step in pack.plan.steps
+        if seconds
     ]
     return {
         "path": str(pack.path),
@@ -95,7 +97,7 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
 def _speculation(plan: Plan) -> str:
     if not plan.can_rewind:
         return "off: some layers keep a state, from which a rejected draft can't be taken back"
-    if not any(1 < step.width <= MAX_DRAFT_WIDTH for step in plan.steps):
+    if not plan.draft_width:
         return "off: with --prefill 1 no graph is wide enough to check drafts"
     return "on"
 

@@ -13,6 +13,7 @@ from qnn_llama.data.sequences import shuffled_passages
 from qnn_llama.errors import BundleError, QnnLlamaError
 from qnn_llama.evaluation.quality.reference import check_adapter_name, source_checkpoint
 from qnn_llama.evaluation.quality.streaming import held_out_samples
+from qnn_llama.evaluation.verify.cpu_check import check_cpu
 from qnn_llama.evaluation.verify.encoder_check import EncoderCheck
 from qnn_llama.evaluation.verify.engine_check import EngineCheck
 from qnn_llama.evaluation.verify.findings import Check, Verification
@@ -44,6 +45,7 @@ def verify_bundle(
 ) -> Verification:
     """`adapter` is the one that the graphs are tried with, by default the bundle's first."""
     if engine == "htp":
+        bundle.for_npu("The emulator")
         library_folder()  # raises on a host without the emulator, before the long stages
     check_adapter_name(bundle, adapter)
     damaged = [name for name in bundle.manifest.files if not bundle.is_intact(name)]
@@ -53,7 +55,7 @@ def verify_bundle(
         checks = [Check("files", "failed", "; ".join(problems))]
     else:
         checks = [Check("files", "passed", f"{len(bundle.manifest.files) + len(adapters)} checksums match")]
-    if engine not in ("float", "sim") and (fault := bundle.binaries_fault):
+    if engine not in ("float", "sim", "cpu") and (fault := bundle.binaries_fault):
         return Verification(engine, (*checks, Check("binaries", "failed", fault)))
     adapter = next((name for name in adapters if adapter in (None, name) and not adapters[name]), None)
     with ExitStack() as stack:
@@ -111,9 +113,12 @@ def _checks(
             yield encoder.against_float(transformed.rotation)
         if engine == "sim":
             return
-        graphs = EngineCheck(sim, compiled(), bundle.layout, ids)
-        yield graphs.causality(progress)
-        yield graphs.agreement(_allowed_kl(bundle), adapter, progress)
+        if engine == "cpu":
+            yield check_cpu(sim, compiled(), ids, adapter, _INDEPENDENT_ROUNDING * _allowed_kl(bundle))
+        else:
+            graphs = EngineCheck(sim, compiled(), bundle.layout, ids)
+            yield graphs.causality(progress)
+            yield graphs.agreement(_allowed_kl(bundle), adapter, progress)
         if encoder:
             yield encoder.against_sim(sim, compiled())
 

@@ -14,6 +14,8 @@ from qnn_llama.model.ports import FIRST_TOKEN
 # Regions that all layers share. The tensors of a region have one bit width.
 RESIDUAL, ATTENTION, CACHE = "residual", "attention", "cache"
 STATE = "state"  # all that a mixer with a state does between its projections
+# The width of a graph for the CPU, which takes any number of rows. No real size equals it.
+ANY_WIDTH = 1_000_000_007
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Scope:
     graph: GraphBuilder = field(default_factory=GraphBuilder)
     # Each head's cached and new entries, by cache, for later layers that share them.
     attended: dict[str, Sequence[Tensor]] = field(default_factory=dict)
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Such a graph reads only the cache slots that are in use, and writes its new entries into them."""
+        return self.width == ANY_WIDTH
 
     def norm(self, x: Tensor, norm: str, quantity: str | None = None) -> Tensor:
         return self.graph.rms_norm(x, norm, self.config.norm_eps, quantity or norm)

@@ -27,8 +27,41 @@ def attention_caches(config: ModelConfig, index: int, rings: bool = False) -> tu
 
 
 def attention(scope: Scope, normed: Tensor, index: int) -> Tensor:
-    graph, at, caches = scope.graph, f"layers.{index}", attention_caches(scope.config, index, scope.rings)
+    graph, at = scope.graph, f"layers.{index}"
     normed = graph.convert(normed, f"{at}.qkv")
+    mixed = (_attend_in_place if scope.is_dynamic else _attend_by_heads)(scope, normed, index)
+    if scope.config.attention_gate:
+        gate = graph.convert(scope.project(normed, index, "g_proj", "g"), ATTENTION)
+        sigmoid = graph.unary("sigmoid", gate, f"{at}.g.sigmoid")
+        mixed = graph.binary("multiply", mixed, sigmoid, f"{at}.mixed")
+    return scope.project(graph.convert(mixed, f"{at}.o"), index, "o_proj", "attn_out")
+
+
+def _attend_in_place(scope: Scope, normed: Tensor, index: int) -> Tensor:
+    """One op for all heads. Its mask is [1, 1, T, slots in use], which ends with the T new ones."""
+    graph, config, window = scope.graph, scope.config, scope.config.layers[index].window
+    queries, caches = _projected(scope, normed, index, "q"), attention_caches(config, index)
+    mask = graph.input(mask_port(window), (1, 1, scope.width, scope.slots), "mask", ATTENTION)
+    held, new = list[Tensor](), list[Tensor]()
+    for letter, cache in zip("kv", (each.dynamic_form() for each in caches), strict=True):
+        if cache.name not in scope.attended:
+            quantity = f"layers.{cache.layer}.{_QUANTITIES[letter]}"
+            scope.attended[cache.name] = [
+                graph.input(cache.port("in"), cache.shape(scope.slots), quantity, CACHE)
+            ]
+        held += scope.attended[cache.name]
+        if cache.layer == index:
+            new.append(graph.convert(_projected(scope, normed, index, letter), CACHE))
+    inputs, like = [queries, mask, *held, *new], [queries, *held[: len(new)]]
+    mixed, *written = graph.fused("attention", inputs, like, softcap=config.attention_softcap)
+    for cache, tensor in zip(caches, written, strict=False):
+        graph.output(cache.dynamic_form().port("out"), tensor)
+        scope.attended[cache.name] = [tensor]
+    return mixed
+
+
+def _attend_by_heads(scope: Scope, normed: Tensor, index: int) -> Tensor:
+    graph, at, caches = scope.graph, f"layers.{index}", attention_caches(scope.config, index, scope.rings)
     queries = _heads(scope, _projected(scope, normed, index, "q"))
     for letter, cache in zip("kv", caches, strict=True):
         if cache.layer == index:
@@ -44,12 +77,7 @@ def attention(scope: Scope, normed: Tensor, index: int) -> Tensor:
     # One mask serves all heads: a mask tiled per head is reported to break causality on v79 and v81.
     mask = graph.input(port, (1, 1, scope.width, keys[0].shape[3]), "mask", ATTENTION)
     heads = [_attend(scope, q, keys[n // group], values[n // group], mask, at) for n, q in enumerate(queries)]
-    mixed = _merged(scope, heads)
-    if scope.config.attention_gate:
-        gate = graph.convert(scope.project(normed, index, "g_proj", "g"), ATTENTION)
-        sigmoid = graph.unary("sigmoid", gate, f"{at}.g.sigmoid")
-        mixed = graph.binary("multiply", mixed, sigmoid, f"{at}.mixed")
-    return scope.project(graph.convert(mixed, f"{at}.o"), index, "o_proj", "attn_out")
+    return _merged(scope, heads)
 
 
 def _heads(scope: Scope, x: Tensor) -> Sequence[Tensor]:
@@ -114,7 +142,12 @@ def _projected(scope: Scope, normed: Tensor, index: int, letter: str) -> Tensor:
         rows = scope.norm(rows, *norm) if has_norm else rows
         return rows if rope is None else _rotated(scope, rows, rope)
 
-    if scope.heads_apart:
+    if scope.is_dynamic:
+        if has_norm:
+            by_head = graph.reshape(projected, (1, scope.width, -1, config.head_dim))
+            projected = graph.reshape(scope.norm(by_head, *norm), projected.shape)
+        placed = projected if rope is None else _rotated(scope, projected, rope)
+    elif scope.heads_apart:
         # All heads at once, as [1, T, heads, D]. If they were split this early, the compiler would cut the
         # projection into pieces, which costs traffic and can stop graphs from sharing its weights.
         shape = (1, scope.width, -1, config.head_dim)
@@ -135,6 +168,8 @@ def _grown(scope: Scope, queries: Tensor, rope: int) -> Tensor:
 def _rotated(scope: Scope, x: Tensor, rope: int) -> Tensor:
     graph, half = scope.graph, scope.config.ropes[rope].dim // 2
     cos, sin = (graph.input(port, (1, 1, scope.width, half), "rope", ATTENTION) for port in rope_ports(rope))
+    if scope.is_dynamic:
+        return graph.fused("rope", [x, cos, sin], [x], head_size=scope.config.head_dim)[0]
     if scope.heads_apart:
         cos, sin = (graph.reshape(table, (1, scope.width, 1, half)) for table in (cos, sin))
     sizes = [size for size in (half, half, scope.config.head_dim - 2 * half) if size]

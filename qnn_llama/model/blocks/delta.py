@@ -58,10 +58,19 @@ def gated_delta_rule(scope: Scope, normed: Tensor, index: int) -> Tensor:
         heads = graph.reshape(rows, (1, scope.width, sizes.value_heads, -1))
         return graph.transpose(heads, (0, 2, 1, 3))
 
-    read = rule.run(delta_state(config, index), [*map(by_head, (queries, keys, values, beta, log_decay))])
+    state = delta_state(config, index)
+    if scope.is_dynamic:
+        flat = [graph.reshape(rows, (1, 1, scope.width, -1)) for rows in (queries, keys, values)]
+        memory = graph.input(state.port("in"), state.shape, f"{at}.delta_memory", STATE)
+        read, memory = graph.fused("delta_rule", [*flat, memory, log_decay, beta], [flat[2], memory])
+        graph.output(state.port("out"), memory)
+        read = graph.reshape(read, (1, scope.width, sizes.value_heads, -1))
+    else:
+        read = rule.run(state, [*map(by_head, (queries, keys, values, beta, log_decay))])
+        read = graph.transpose(read, (0, 2, 1, 3))
     # Queries weren't divided by sqrt(K), which would bring small outputs near float16's least. The norm undoes it.
     epsilon = config.norm_eps * sizes.key_size
-    read = graph.rms_norm(graph.transpose(read, (0, 2, 1, 3)), f"{at}.out_rms", epsilon, f"{at}.read")
+    read = graph.rms_norm(read, f"{at}.out_rms", epsilon, f"{at}.read")
     gate = scope.activated(z, "silu", f"{at}.z")
     gated = graph.binary("multiply", graph.reshape(read, z.shape), gate, f"{at}.mixed")
     return scope.project(graph.convert(gated, f"{at}.o"), index, "out_proj", "attn_out")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from qnn_llama.bundle.chips import Chip, chip_of_part
+from qnn_llama.bundle.chips import CPU, Chip, chip_of_part
 from qnn_llama.progress import Progress
 from qnn_llama.targets.adb.device import HOME, Device, DeviceError, quoted
 
@@ -49,13 +49,15 @@ def check_abi(phone: Phone) -> None:
 def check_chip(phone: Phone, wanted: Chip, bundle: Path, progress: Progress) -> None:
     """A context binary loads only on the chip that it was compiled for; elsewhere QNN gives error 5005."""
     check_abi(phone)
-    if not phone.soc:
+    if wanted == CPU:
+        progress.note(f"{phone} has none of the model's NPUs, so it runs on the CPU.")
+    elif not phone.soc:
         progress.note(f"{phone} doesn't name its chip. If it isn't {wanted}, the bundle won't load.")
     elif phone.chip is None:
         raise DeviceError(
             f"The bundle is compiled for {wanted}, and {phone} has {phone.unknown_chip}. "
             "Use a Snapdragon phone, and recompile for it with "
-            f"`{quoted('qnn-llama', 'export', bundle, '--soc')} CHIP`, or run here with --engine sim."
+            f"`{quoted('qnn-llama', 'export', bundle, '--soc')} CHIP`. With cpu as CHIP, this one runs it too."
         )
     elif phone.chip != wanted:
         name = phone.chip.name

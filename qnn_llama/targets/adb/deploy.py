@@ -8,7 +8,7 @@ from typing import Any
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.adapters import FOLDER as ADAPTERS
-from qnn_llama.bundle.chips import find_chip
+from qnn_llama.bundle.chips import CPU, find_chip
 from qnn_llama.bundle.manifest import DRAFT_FOLDER
 from qnn_llama.bundle.npu_memory import npu_warning
 from qnn_llama.bundle.pack import CHECKSUM, MANIFEST, Pack
@@ -46,6 +46,7 @@ def adb_model(
 def adb_engine(bundle: Bundle, serial: str | None, progress: Progress) -> Engine:
     """For verify: the caches lie on this machine, and the device runs one graph at a time."""
     deployment = Deployment(bundle, serial, progress)
+    bundle.for_chip(deployment.chip).for_npu("Checking a device's graphs")
     connection, binaries = (
         deployment.connect("smart_mask", NpuOptions()),
         deployment.pack.binaries(deployment.chip.name),
@@ -63,7 +64,8 @@ class Deployment:
 
     def __init__(self, source: Bundle | Pack, serial: str | None, progress: Progress) -> None:
         self._phone = phone = Phone.ask(find_device(serial))
-        self.chip = phone.chip if phone.chip and phone.chip.name in source.socs else find_chip(source.socs[0])
+        other = CPU if CPU.name in source.socs else find_chip(source.socs[0])
+        self.chip = phone.chip if phone.chip and phone.chip.name in source.socs else other
         check_chip(phone, self.chip, source.path if isinstance(source, Bundle) else Path("BUNDLE"), progress)
         self._source = source.for_chip(self.chip) if isinstance(source, Bundle) else source
         self._folder, self._progress = HOME / "models" / folder_name(source.path.resolve().name), progress
@@ -71,12 +73,13 @@ class Deployment:
             agent, sdk = android_agent()
             paths = agent_libraries(agent, sdk, self.chip, source.manifest.qairt_version)
             libraries = [Upload.of(path) for path in paths]
-        elif isinstance(source, Pack) and not source.manifest.emulator:
+        elif isinstance(source, Pack) and not source.manifest.emulator and self.chip != CPU:
             raise DeviceError(
                 f"{phone} is an x86, which runs the HTP emulator. Pack with --emulator, or give the bundle."
             )
         else:
-            progress.note(f"{phone} is an x86, so it runs the HTP emulator. Its times aren't a phone's.")
+            if self.chip != CPU:
+                progress.note(f"{phone} is an x86, so it runs the HTP emulator. Its times aren't a phone's.")
             libraries = [Upload.of(path, Path(name).name) for name, path in host_libraries().items()]
             agent = host_agent(progress)
         self._runtime = [Upload.of(agent / AGENT), *libraries]

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from qnn_llama.bundle.chips import Chip
+from qnn_llama.bundle.chips import CPU, Chip
 from qnn_llama.targets.adb.device import DeviceError, quoted
 from qnn_llama.targets.native.libraries import ANDROID_QAIRT
 
@@ -34,6 +34,8 @@ def check_release(sdk: Path | None, compiled_with: str) -> None:
 def agent_libraries(agent: Path, sdk: Path | None, chip: Chip, compiled_with: str) -> list[Path]:
     """All that the agent loads on this chip. `agent` is the folder that build-agent made."""
     onnx_runtime = sorted(agent.glob("libonnxruntime*.so"))
+    if chip == CPU:
+        return onnx_runtime
     if sdk:
         return onnx_runtime + phone_libraries(sdk, chip, compiled_with)
     check_release(None, compiled_with)

@@ -68,7 +68,7 @@ class NpuBackend:
         self._load()
 
     def allocate(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
-        return self._plugin.allocate(size, dtype) if self.shares_memory else np.empty(size, dtype)
+        return self._plugin.allocate(size, dtype) if self.shares_memory else np.zeros(size, dtype)
 
     def run(self, call: Call, feed: Feed) -> dict[Port, NDArray[Any]]:
         """A chain's first call gives the outputs of all, and its others give none."""

@@ -1,4 +1,4 @@
-"""The load options that concern a real NPU. runner/native/src/npu/options.rs is its twin."""
+"""The load options that concern a device. runner/native/src/npu/options.rs checks the same."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ POWER_MODES = (
 class NpuOptions:
     power: str = "burst"
     provider_options: dict[str, str] = field(default_factory=dict)
+    threads: int | None = None  # if it runs on its CPU
 
     @classmethod
     def checked(cls, power: str | None, provider_options: Mapping[str, str] | None) -> "NpuOptions":

@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle, adapters, pack
-from qnn_llama.bundle.chips import Chip
+from qnn_llama.bundle.chips import CPU, Chip
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, Binary, file_records
 from qnn_llama.bundle.older import OBSOLETE_IN_PACK
 from qnn_llama.bundle.pack import ASSET_PACK_BYTES, Pack, PackedChip, PackManifest
@@ -32,7 +32,8 @@ from qnn_llama.text.tokenizer import Tokenizer
 
 _OWN_FILES = re.compile(
     r"(draft/)?(pack\.(json|sha256)|tokenizer\.json\.gzip|(tables|continuations|embedding_\d+)\.safetensors"
-    r"|system\.session|[A-Z][A-Z0-9]+/((layers|head|encoder)_\d+_\d+(\.bin|_\w+\.onnx)|\w+_w\d+_c\d+\.onnx))"
+    r"|system\.session|[A-Z][A-Z0-9]+/((layers|head|encoder)_\d+_\d+(\.bin|_\w+\.onnx)|\w+_w\d+_c\d+\.onnx)"
+    r"|cpu/(layers|head|encoder)_\d+_\d+\.(bin|onnx))"
 )
 
 
@@ -47,6 +48,7 @@ def write_pack(
 ) -> Pack:
     """Only a pack `for_play` is held to the size of binary that Google Play delivers."""
     output, bundles = output.resolve(), [bundle.for_chip(chip) for chip in chips]
+    bundles.sort(key=lambda each: each.chip == CPU)
     _check_replaceable(output, bundle)
     names = list(bundle.adapters.checksums())
     for name in names:
@@ -82,9 +84,9 @@ def write_pack(
             ruin=ruin(bundle.manifest.quality, bundle.manifest.own_quality),
             expectation=expectation(bundle, progress),
         )
-        finish_pack(folder, manifest)
         for name in names:
             bundle.adapters.ship(name, adapters.Adapters(folder, bundle.fingerprint))
+        finish_pack(folder, manifest)
         _check_replaceable(output, bundle)  # compiling takes minutes, in which the folder may have changed
     return Pack(output)
 
@@ -96,19 +98,24 @@ def finish_pack(folder: Path, manifest: PackManifest) -> PackManifest:
     binaries: list[Binary] = []
     for soc in manifest.chips:
         own = [binary for binary in manifest.binaries if binary.soc == soc]
-        binaries += write_wrappers(folder, manifest.plan, own, manifest.emulator)
+        binaries += own if soc == CPU.name else write_wrappers(folder, manifest.plan, own, manifest.emulator)
     wrappers = file_records(folder, (wrapper.file for binary in binaries for wrapper in binary.wrappers))
     checks = text_checks(Tokenizer(pack.read_tokenizer(folder / pack.TOKENIZER_FILE, manifest.chat)))
     if (draft := manifest.draft) and Path(draft.name).is_absolute():
         draft = replace(draft, name="a local model")
     files = manifest.files | wrappers
+    shipped = adapters.Adapters(folder, manifest.fingerprint)
+    paths = (shipped.path(name).relative_to(folder).as_posix() for name in shipped.checksums())
     finished = replace(manifest, binaries=tuple(binaries), files=files, checks=checks, draft=draft)
+    finished = replace(finished, optional_files=file_records(folder, paths))
     pack.write_pack_manifest(folder, finished)
     return finished
 
 
 def _packed_chip(bundle: Bundle) -> PackedChip:
     chip = bundle.chip
+    if chip == CPU:
+        return PackedChip(chip.hexagon, chip.soc_model, (), {}, bundle.plan.dynamic_form())
     return PackedChip(chip.hexagon, chip.soc_model, chip.parts, estimated_seconds(bundle))
 
 
@@ -118,10 +125,14 @@ def _copy(binary: Binary, source: Path, folder: Path, for_play: bool) -> Binary:
             f"{binary.file} has {readable_size(size)}, and one of Google Play's asset packs holds "
             f"{readable_size(ASSET_PACK_BYTES)}. Export the bundle again with more --shards."
         )
-    name = f"{binary.soc}/{binary.stage.name}.bin"
     (folder / binary.soc).mkdir(exist_ok=True)
-    shutil.copyfile(source / binary.file, folder / name)
-    return replace(binary, file=name)
+
+    def copied(name: str) -> str:
+        shutil.copyfile(source / name, folder / binary.soc / Path(name).name)
+        return f"{binary.soc}/{Path(name).name}"
+
+    wrappers = tuple(replace(wrapper, file=copied(wrapper.file)) for wrapper in binary.wrappers)
+    return replace(binary, file=copied(binary.file), wrappers=wrappers)
 
 
 def _write_embedding(bundle: Bundle, folder: Path) -> tuple[str, ...]:
@@ -156,7 +167,7 @@ def _write_system_session(
     bundle: Bundle, system: str, ids: list[int], date: int, path: Path, progress: Progress
 ) -> None:
     """The emulator gives the very codes that a device would. sim's differ in a last bit here and there."""
-    engine = "sim" if host_problem() else "htp"
+    engine = "cpu" if bundle.chip == CPU else "sim" if host_problem() else "htp"
     progress.note(f"Computing the cache of the system prompt's {len(ids)} tokens on the {engine} engine.")
     with HostModel(open_engine(bundle, engine, progress=progress), bundle.tokenizer) as model:
         model.save_system_prompt(system, ids, date, path)

@@ -120,15 +120,16 @@ class Plugin:
         return session
 
     def allocate(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
-        """Memory that the NPU reads in place or, when that is used up, the plain kind."""
+        """Zeroed memory that the NPU reads in place or, when that is used up, the plain kind."""
         try:
             # The public wrapper of this method can't name the kind of memory.
             value = self.allocator._sess.create_ortvalue_from_shape_and_type(
                 [size], dtype, self._device(True)
             )
         except RuntimeError:
-            return np.empty(size, dtype)
+            return np.zeros(size, dtype)
         array: NDArray[Any] = value.numpy()
+        array.fill(0)
         self._allocated[array.ctypes.data] = array
         return array
 

@@ -1,4 +1,4 @@
-/* qnn-llama's C API: chat with a pack on a Snapdragon's NPU. Link with -lqnn_llama.
+/* qnn-llama's C API: chat with a pack on a Snapdragon's NPU, or on any CPU. Link with -lqnn_llama.
  *
  *     static int print_piece(void *user, const qnn_llama_piece *piece) {
  *         fputs(piece->text, stdout);
@@ -22,7 +22,7 @@
  *           you don't want it.
  * Errors    A function that can fail returns a status, which is 0 on success. After a failure a session is as
  *           it was before the call. No Rust panic leaves the library.
- * Threads   A model may be used from many threads at once; its sessions then take turns on the NPU. A session
+ * Threads   A model may be used from many threads at once; its sessions then take turns on the engine. A session
  *           takes one call at a time, from any thread: a second one gets QNN_LLAMA_BUSY. qnn_llama_cancel is
  *           the exception, and may come at any time. Don't close a handle while a call is using it. Calls block,
  *           so keep them off a UI thread, and give the thread 1 MB of stack.
@@ -46,15 +46,23 @@ typedef struct qnn_llama_session qnn_llama_session;
 typedef enum qnn_llama_status {
     QNN_LLAMA_OK = 0,
     QNN_LLAMA_USAGE = 1,            /* An argument, option or input file is wrong. */
-    QNN_LLAMA_PACK = 2,             /* The pack is missing, damaged, or made for another chip. */
-    QNN_LLAMA_ENGINE = 3,           /* The NPU or its libraries failed. The call may be tried again. */
+    QNN_LLAMA_PACK = 2,             /* The folder is no pack that this library can read. */
+    QNN_LLAMA_ENGINE = 3,           /* An engine or its libraries failed. The call may be tried again. */
     QNN_LLAMA_CONTEXT_OVERFLOW = 4, /* The prompt doesn't fit the context. */
     QNN_LLAMA_BUSY = 5,             /* The session is in the middle of another call. */
-    QNN_LLAMA_INTERNAL = 6          /* A fault in this library. */
+    QNN_LLAMA_INTERNAL = 6,         /* A fault in this library. */
+    QNN_LLAMA_UNSUPPORTED = 7,      /* This device can run none of the pack's chips. */
+    QNN_LLAMA_MISSING = 8,          /* Files of the pack are absent. */
+    QNN_LLAMA_DAMAGED = 9           /* Files of the pack have the wrong size or checksum. */
 } qnn_llama_status;
 
 /* The cause and remedy of this thread's last failure. It is valid until this thread's next failure. */
 const char *qnn_llama_last_error(void);
+
+/* The same failure as a JSON object: its kind and message, and what that names. Missing and damaged files have
+ * `paths` and the `bytes` to fetch, an unsupported device its `soc` and the pack's `socs`, and an overflow the
+ * prompt's `tokens` and the `context`. */
+const char *qnn_llama_last_error_json(void);
 
 /* Such as "0.2.0". */
 const char *qnn_llama_version(void);
@@ -64,15 +72,25 @@ void qnn_llama_free(char *text);
 
 /* ---- Models ---- */
 
-/* Checks the folder that `qnn-llama pack --for app` made, and loads it onto the NPU. There is no CPU fallback.
- * On x86 it runs Qualcomm's emulator, and needs a pack made with --emulator.
+/* Says which of a pack's chips, such as "SM8650,SM8750,cpu", this device would run, or fails as
+ * QNN_LLAMA_UNSUPPORTED. It needs no file, and loads nothing. The options are qnn_llama_model_load's. */
+qnn_llama_status qnn_llama_check_device(const char *socs, const char *options, char **soc);
+
+/* The same once pack.json and pack.sha256 are there. A JSON object: soc, the `files` to fetch for this device, and
+ * those that loading needs and are `missing` or of the wrong size. Each file has a path, a size and a sha256. */
+qnn_llama_status qnn_llama_find_pack(const char *pack, const char *options, char **found);
+
+/* Checks the folder that `qnn-llama pack --for app` made, and loads it: onto the NPU if one of its chips fits, and
+ * else onto the CPU if it has that. On x86 a pack made with --emulator runs on Qualcomm's emulator.
  *
  *     kv_updater        "smart_mask" (the default, and the one that shares its cache with the NPU) or "shift_pointer"
  *     library_folder    Where ONNX Runtime and QNN are. By default beside this library. A process keeps the first
  *                       copies that it loads.
  *     skel_folder       Where QNN's libraries for the DSP are. By default in library_folder.
  *     more_folders      Folders with the pack's other files, if a store delivers it in parts
- *     soc               The chip, such as "SM8650", for a device that doesn't name it
+ *     soc               The chip, such as "SM8650", for a device that doesn't name it. "cpu" takes the CPU.
+ *     allow_cpu         false fails as QNN_LLAMA_UNSUPPORTED where no NPU fits
+ *     threads           For the CPU. By default about the fast cores.
  *     verify            false skips the checksums, which read every file once. Sizes are checked either way.
  *     power             QNN's performance mode during a reply: "burst" (the default), "sustained_high_performance",
  *                       "high_performance", "balanced", "low_balanced", "high_power_saver", "power_saver",
@@ -81,23 +99,35 @@ void qnn_llama_free(char *text);
  */
 qnn_llama_status qnn_llama_model_load(const char *pack, const char *options, qnn_llama_model **model);
 
+/* Runs on the calling thread. `stage` is "checking" and then "loading", each counted in bytes. While it is
+ * checking, anything but 0 ends the load. */
+typedef int (*qnn_llama_progress)(void *user, const char *stage, uint64_t done, uint64_t total);
+
+qnn_llama_status qnn_llama_model_load_with_progress(const char *pack, const char *options,
+                                                    qnn_llama_progress progress, void *user,
+                                                    qnn_llama_model **model);
+
 /* Loads a pack with those options, runs a stored text, and gives one page for a bug report, with none of your text.
  * If the test fails the status is QNN_LLAMA_ENGINE, and `page` is given all the same. Close other models first. */
 qnn_llama_status qnn_llama_self_test(const char *pack, const char *options, char **page);
 
-/* A JSON object: name, soc, context, vocabulary, adapters, system, has_template, reads_images,
- * emulated, shared_memory (false if every call copies the cache), load_seconds. */
+/* A JSON object: name, soc, engine ("npu" or "cpu"), context, vocabulary, adapters, system, has_template,
+ * reads_images, emulated, shared_memory (false if every call copies the cache), load_seconds. */
 qnn_llama_status qnn_llama_model_info(const qnn_llama_model *model, char **info);
 
 /* The ids of plain text, as a JSON array. */
 qnn_llama_status qnn_llama_tokenize(const qnn_llama_model *model, const char *text, char **ids);
 
-/* The NPU's memory is freed once the model's sessions are closed too. NULL is fine. */
+/* Gives memory back: the caches of the sessions that aren't in a call and, unless `weights` is 0, the graphs too.
+ * No conversation is lost. The next call loads the graphs again from the pack's files, and prefills. */
+qnn_llama_status qnn_llama_trim(const qnn_llama_model *model, int weights);
+
+/* The model's memory is freed once the model's sessions are closed too. NULL is fine. */
 void qnn_llama_model_close(qnn_llama_model *model);
 
 /* ---- Sessions ---- */
 
-/* A conversation with a KV cache of its own.
+/* A conversation with a KV cache of its own. Sessions with the same system prompt and tools prefill those once.
  *
  *     system          The system prompt. By default the pack's, whose cache is computed already.
  *     overflow        When the context is full: "error" (the default), or "slide", by which the model stops
@@ -105,6 +135,7 @@ void qnn_llama_model_close(qnn_llama_model *model);
  *     adapter         The NAME of the pack's adapters/NAME.safetensors
  *     template_args   Variables for the chat template, such as {"enable_thinking": false}
  *     token_by_token  true prefills on the decode graph alone
+ *     priority        "foreground" (the default), or "background", whose reply pauses during any foreground one
  */
 qnn_llama_status qnn_llama_session_open(const qnn_llama_model *model, const char *options,
                                         qnn_llama_session **session);
@@ -157,12 +188,12 @@ typedef int (*qnn_llama_callback)(void *user, const qnn_llama_piece *piece);
  *     logprobs           Gives each token's logprob, and those of this many others
  *     skip_special_tokens     false shows special tokens in the text
  *     continue_final_message  true goes on with a last message that is the assistant's
- *     speculate          false verifies no drafts. The text is the same, in more calls of the NPU.
+ *     speculate          false verifies no drafts. The text is the same, in more calls of the engine.
  *
  * Sampling options that are left out take the value in the model's generation_config.json, if it has one.
  * `reply` is a JSON object with the fields of `qnn-llama run --json`: text, reasoning, tool_calls, content (the
  * text without the calls), tokens, logprobs, end_logprob, finish_reason ("stop", "stop_string", "length",
- * "context_full" or "cancelled"), dropped_tokens and stats.
+ * "context_full" or "cancelled"), engine, dropped_tokens and stats.
  */
 qnn_llama_status qnn_llama_chat(qnn_llama_session *session, const char *message, const char *options,
                                 qnn_llama_callback callback, void *user, char **reply);
@@ -181,6 +212,10 @@ qnn_llama_status qnn_llama_complete_ids(qnn_llama_session *session, const uint32
                                         const char *options, qnn_llama_callback callback, void *user,
                                         char **reply);
 
+/* The length of the prompt that qnn_llama_chat_messages would read, before any sliding. It changes nothing. */
+qnn_llama_status qnn_llama_count_tokens(qnn_llama_session *session, const char *messages, const char *options,
+                                        size_t *count);
+
 /* Appends ids to the cache, and writes the logits after the last. `logit_count` must be the vocabulary's size. */
 qnn_llama_status qnn_llama_feed(qnn_llama_session *session, const uint32_t *ids, size_t count, float *logits,
                                 size_t logit_count);
@@ -189,7 +224,7 @@ qnn_llama_status qnn_llama_feed(qnn_llama_session *session, const uint32_t *ids,
  * thread that cancels, before handing the reply to another. It doesn't block. */
 void qnn_llama_begin(const qnn_llama_session *session);
 
-/* Ends the reply that is being generated, after the NPU's running call. That reply succeeds, with what it has
+/* Ends the reply that is being generated, after the engine's running call. That reply succeeds, with what it has
  * said so far. With no reply under way or announced, this does nothing. It is safe in a signal handler. */
 void qnn_llama_cancel(const qnn_llama_session *session);
 
@@ -202,8 +237,18 @@ qnn_llama_status qnn_llama_reset(qnn_llama_session *session);
 /* Writes the conversation and its cache, atomically. It replaces no file but a saved session. */
 qnn_llama_status qnn_llama_save(qnn_llama_session *session, const char *path);
 
-/* Becomes a session that this library or Python saved with the same model and adapter, with no prefill. */
+/* Becomes a session that this library or Python saved with the same adapter. That takes no prefill, unless the
+ * model has been updated since. Then the next reply prefills it, and a conversation with images is refused. */
 qnn_llama_status qnn_llama_restore(qnn_llama_session *session, const char *path);
+
+/* Takes the next bytes, and returns 0 unless it failed. */
+typedef int (*qnn_llama_writer)(void *user, const uint8_t *bytes, size_t size);
+/* Fills up to `size` bytes, and returns how many: 0 at the end, and less than that if it failed. */
+typedef ptrdiff_t (*qnn_llama_reader)(void *user, uint8_t *bytes, size_t size);
+
+/* The same two through callbacks, so that an app can encrypt. The bytes pass through memory, and touch no file. */
+qnn_llama_status qnn_llama_save_to(qnn_llama_session *session, qnn_llama_writer writer, void *user);
+qnn_llama_status qnn_llama_restore_from(qnn_llama_session *session, qnn_llama_reader reader, void *user);
 
 #ifdef __cplusplus
 }

@@ -2,12 +2,14 @@
 
 use std::fmt;
 
+use serde_json::Value;
+
 /// The numbers are those of `qnn_llama_status` in the C header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// An argument, option or input file is wrong.
     Usage = 1,
-    /// The pack is missing, damaged, or made for another chip.
+    /// The folder is no pack that this runtime can read.
     Pack = 2,
     /// The NPU or its libraries failed. The cache's earlier entries are still good.
     Engine = 3,
@@ -17,12 +19,30 @@ pub enum ErrorKind {
     Busy = 5,
     /// A fault in this library.
     Internal = 6,
+    /// This device can run none of the pack's chips.
+    Unsupported = 7,
+    /// Files of the pack are absent.
+    Missing = 8,
+    /// Files of the pack have the wrong size or checksum.
+    Damaged = 9,
 }
 
 #[derive(Clone, Debug)]
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
+    /// A JSON object of the paths and counts that the message names, or null.
+    pub fields: Value,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: String) -> Self {
+        Self { kind, message, fields: Value::Null }
+    }
+
+    pub fn with(self, fields: Value) -> Self {
+        Self { fields, ..self }
+    }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -39,7 +59,7 @@ impl std::error::Error for Error {}
 #[macro_export]
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::Error { kind: $crate::ErrorKind::$kind, message: format!($($message)+) }
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+))
     };
 }
 

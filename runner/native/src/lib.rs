@@ -1,13 +1,15 @@
-//! Runs a qnn-llama pack on a Snapdragon's NPU. The Python in runner/ is the reference for all it does.
+//! Runs a qnn-llama pack on a Snapdragon's NPU, or on any CPU. The Python in runner/ is the reference for all it does.
 //!
 //! An app loads a [`Model`] and opens a [`Session`] on it. include/qnn_llama.h offers the same to C.
 
 pub mod bindings;
+pub mod cpu;
 pub mod engines;
 mod error;
 pub mod files;
 pub mod images;
 pub mod npu;
+mod ort;
 pub mod os;
 
 #[cfg(feature = "sessions")]

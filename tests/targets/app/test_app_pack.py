@@ -16,7 +16,7 @@ from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.embedding import StoredEmbedding
 from qnn_llama.bundle.pack import Pack
 from qnn_llama.cli import main
-from qnn_llama.targets.app import backend, npu, packing
+from qnn_llama.targets.app import backend, engines, packing
 from support import tiny
 from support.logits import some_ids
 
@@ -108,7 +108,7 @@ def test_a_devices_pack_holds_its_binaries_and_little_else(bundle, tmp_path, cap
     }
     with pytest.raises(qnn_llama.UsageError, match=r"weight-shared.*--emulator"):
         qnn_llama.load(made.path)
-    monkeypatch.setattr(npu, "_processor_name", lambda: "Snapdragon(R) X Elite - X1E80100")
+    monkeypatch.setattr(engines, "_processor_name", lambda: "Snapdragon(R) X Elite - X1E80100")
     with pytest.raises(qnn_llama.UnsupportedHost, match="Python for ARM64"):
         qnn_llama.load(made.path)
 
@@ -122,7 +122,7 @@ def test_a_devices_pack_holds_its_binaries_and_little_else(bundle, tmp_path, cap
     ],
 )
 def test_a_pack_for_another_chip_is_refused(packed, monkeypatch, name, outcome):
-    monkeypatch.setattr(npu, "_processor_name", lambda: name)
+    monkeypatch.setattr(engines, "_processor_name", lambda: name)
     if outcome:
         with pytest.raises(qnn_llama.UsageError, match=f"--soc {outcome}"):
             npu._choose_chip(Pack(packed), emulated=False)

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use qnn_llama::engines::backend::{Backend, Failure, Region, SharedMemory};
+use qnn_llama::files::chips::Machine;
 use qnn_llama::files::description::{Graph, Port, Role};
-use qnn_llama::files::pack::Machine;
 use qnn_llama::sampling::distribution::uniform;
 use qnn_llama::sampling::options::parse_options;
 use qnn_llama::{LoadOptions, Model, Options, Prompt, SessionOptions};
@@ -98,15 +98,14 @@ impl Backend for Reciter {
 pub fn run(pack: &Path, text: &str, options: &str) -> Result<(), Box<dyn Error>> {
     let (recital, options): (Arc<Mutex<Recital>>, Options) = (Arc::default(), parse_options(options)?);
     let shared = recital.clone();
-    let loader: qnn_llama::engines::backend::Loader = Box::new(move |binaries, chains| {
+    let loader: qnn_llama::engines::backend::Loader = Box::new(move |binaries, chains, _| {
         let chains =
             chains.iter().map(|chain| chain.iter().map(|call| call.graph(binaries).clone()).collect());
         let bell = |id: u64| ((0..4).map(|term| uniform(term, id)).sum::<f64>() * 8000.0) as u16;
         let noise = (0..1 << 18).flat_map(|id| bell(id).to_le_bytes()).collect();
         Ok(Box::new(Reciter { chains: chains.collect(), recital: shared.clone(), noise }))
     });
-    let model =
-        Model::load_on(pack, &LoadOptions::default(), Machine { emulated: false, soc: None }, loader)?;
+    let model = Model::load_on(pack, &LoadOptions::default(), Machine::default(), loader, &|_| Ok(()))?;
     let (load_peak, mut tokens) = (kilobytes("VmHWM:"), model.tokenizer().encode(text, false)?);
     tokens.truncate(model.info().context);
     let prompt = tokens[..tokens.len() - options.max_new_tokens.ok_or("no max_new_tokens")?].to_vec();

@@ -46,7 +46,7 @@ struct Hash {
 }
 
 pub fn loader(script: Script, counts: Arc<Counts>) -> Loader {
-    Box::new(move |binaries, chains| {
+    Box::new(move |binaries, chains, _| {
         let graphs = binaries.iter().flat_map(|binary| &binary.graphs);
         let largest =
             graphs.flat_map(|graph| graph.inputs.iter().chain(&graph.outputs)).map(Port::count).max();

@@ -12,13 +12,13 @@ use std::io::stdin;
 
 use qnn_llama::bindings::requests::Runtime;
 use qnn_llama::bindings::{agent, frames};
-use qnn_llama::files::pack::Machine;
+use qnn_llama::files::chips::Machine;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["agent"] => {
-            let runtime = Runtime::new(|| Machine { emulated: true, soc: None }, probe::loader);
+            let runtime = Runtime::new(|| Machine { emulated: true, ..Machine::default() }, probe::loader);
             Ok(frames::serve(stdin(), qnn_llama::os::take_stdout()?, |frame, exchange| {
                 probe::answer(frame).unwrap_or_else(|| agent::answer(&runtime, frame, exchange))
             })?)

@@ -7,13 +7,14 @@ use std::path::Path;
 
 use qnn_llama::Result;
 use qnn_llama::engines::backend::Loader;
+use qnn_llama::files::chips::Machine;
 use qnn_llama::files::description::Description;
-use qnn_llama::files::pack::{Machine, Pack};
+use qnn_llama::files::pack::Pack;
 
 pub fn loader() -> Loader {
     hash::loader(hash::Script { largest_port: Some(4096), ..Default::default() }, Default::default())
 }
 
 pub fn description() -> Result<Description> {
-    Pack::open(Path::new("."), &[], false)?.description(&Machine { emulated: true, soc: None })
+    Pack::open(Path::new("."), &[])?.description(&Machine { emulated: true, ..Machine::default() })
 }

@@ -12,7 +12,7 @@ const FILES: [&str; 3] = ["pack.json", "embedding_0.safetensors", "tables.safete
 
 fn run_every_graph() -> Result<()> {
     let mut engine = Engine::new(qnn_llama_fuzz::description()?, qnn_llama_fuzz::loader())?;
-    engine.load()?;
+    engine.load(&|_| ())?;
     let (mut cache, plan) = (engine.open_cache(None)?, engine.plan().clone());
     for route in plan.steps {
         let view = CacheView { slots: route.context as usize, length: 0, start: 0, first_slot: 0 };

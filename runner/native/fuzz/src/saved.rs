@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use qnn_llama::files::description::Plan;
-use qnn_llama::files::saved::{Owner, SavedSession};
+use qnn_llama::files::saved::{CHECKED, Owner, SavedSession};
 use qnn_llama::files::tensors::TensorFile;
 
 static PLAN: LazyLock<Plan> = LazyLock::new(|| qnn_llama_fuzz::description().unwrap().plan);
@@ -17,7 +17,7 @@ fn with_checksum(path: &Path, input: &[u8]) -> Option<Vec<u8>> {
     Some(
         [
             &input[..at],
-            file.checksum(&[file.metadata("messages"), file.metadata("window")].concat()).ok()?.as_bytes(),
+            file.checksum(&CHECKED.map(|key| file.metadata(key)).concat()).ok()?.as_bytes(),
             &input[at + 64..],
         ]
         .concat(),
@@ -32,6 +32,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     if let Ok(saved) =
         SavedSession::open(path, &Owner { model: "hash".into(), adapter: String::new() }, &PLAN)
+        && saved.has_cache
     {
         PLAN.kept().for_each(|name| drop(saved.entries(&PLAN, name)));
     }

@@ -6,17 +6,16 @@ use serde_json::{Value, json};
 
 use super::frames::{self, Exchange, Frame};
 use super::requests::{Event, RUNTIME, Request, Runtime};
-use super::transfer;
 use crate::{Result, error, os};
 
 pub fn serve() -> io::Result<()> {
-    transfer::clean_up();
     frames::serve(io::stdin(), os::take_stdout()?, |frame, exchange| answer(&RUNTIME, frame, exchange))
 }
 
 pub fn answer(runtime: &Runtime, frame: &Frame, exchange: Exchange) -> Result<Value> {
     runtime.answer(Request::parse(&frame.json)?, &|event| match event {
         Event::Piece(piece) => exchange(json!({"piece": piece}), &[]),
+        Event::Progress(progress) => exchange(json!({"progress": progress}), &[]),
         Event::Output(bytes) => exchange(json!({"output": null}), bytes),
         Event::Input => exchange(json!({"input": null}), &[]),
         // An image comes whole with its request, as a round trip for each row would take seconds.

@@ -8,8 +8,10 @@ use std::{ptr, slice};
 
 use serde_json::{Value, json};
 
+use super::frames::error_json;
 use super::handles::Handle;
 use super::requests::{Event, OptionsJson, RUNTIME, Request, caught};
+use crate::session::Progress;
 use crate::{Canceller, Prompt, Result, ensure, error, os};
 
 #[derive(Clone, Copy)]
@@ -34,9 +36,13 @@ pub struct CPiece {
 }
 
 type Callback = Option<unsafe extern "C" fn(*mut c_void, *const CPiece) -> c_int>;
+type OnProgress = Option<unsafe extern "C" fn(*mut c_void, *const c_char, u64, u64) -> c_int>;
+type Writer = Option<unsafe extern "C" fn(*mut c_void, *const u8, usize) -> c_int>;
+type Reader = Option<unsafe extern "C" fn(*mut c_void, *mut u8, usize) -> isize>;
 
 thread_local! {
-    static LAST_ERROR: RefCell<CString> = RefCell::default();
+    /// Its message, and its JSON.
+    static LAST_ERROR: RefCell<(CString, CString)> = RefCell::default();
 }
 
 /// For a request that has no events.
@@ -54,7 +60,8 @@ fn c_string(text: &str) -> CString {
 
 fn status(call: impl FnOnce() -> Result<()>) -> c_int {
     let Err(error) = caught(call) else { return 0 };
-    let _ = LAST_ERROR.try_with(|last| last.replace(c_string(&error.message))); // the thread may be ending
+    let described = (c_string(&error.message), c_string(&error_json(&error)["error"].to_string()));
+    let _ = LAST_ERROR.try_with(|last| last.replace(described)); // the thread may be ending
     error.kind as c_int
 }
 
@@ -147,7 +154,12 @@ unsafe fn generate(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn qnn_llama_last_error() -> *const c_char {
-    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    LAST_ERROR.try_with(|last| last.borrow().0.as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn qnn_llama_last_error_json() -> *const c_char {
+    LAST_ERROR.try_with(|last| last.borrow().1.as_ptr()).unwrap_or(c"".as_ptr())
 }
 
 #[unsafe(no_mangle)]
@@ -159,6 +171,31 @@ pub extern "C" fn qnn_llama_version() -> *const c_char {
 pub unsafe extern "C" fn qnn_llama_free(text: *mut c_char) {
     if !text.is_null() {
         drop(unsafe { CString::from_raw(text) });
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_check_device(
+    socs: *const c_char,
+    options: *const c_char,
+    soc: *mut *mut c_char,
+) -> c_int {
+    unsafe {
+        give(soc, || {
+            let socs = text(socs)?.split(',').map(|name| name.trim().into()).collect();
+            Ok(ask(Request::CheckDevice { socs, options: options_json(options)? })?["soc"].take())
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_find_pack(
+    pack: *const c_char,
+    options: *const c_char,
+    found: *mut *mut c_char,
+) -> c_int {
+    unsafe {
+        give(found, || ask(Request::FindPack { folders: vec![path(pack)?], options: options_json(options)? }))
     }
 }
 
@@ -190,9 +227,29 @@ pub unsafe extern "C" fn qnn_llama_model_load(
     options: *const c_char,
     model: *mut *mut CModel,
 ) -> c_int {
+    unsafe { qnn_llama_model_load_with_progress(pack, options, None, ptr::null_mut(), model) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_model_load_with_progress(
+    pack: *const c_char,
+    options: *const c_char,
+    callback: OnProgress,
+    user: *mut c_void,
+    model: *mut *mut CModel,
+) -> c_int {
+    let listener = |event: Event| {
+        if let (Event::Progress(Progress { stage, done, total }), Some(callback)) = (event, callback) {
+            let goes_on = unsafe { callback(user, c_string(stage).as_ptr(), done, total) } == 0;
+            ensure!(goes_on, Usage, "The callback cancelled the load.");
+        }
+        Ok(Vec::new())
+    };
     unsafe {
         create(model, || {
-            let loaded = ask(Request::Load { folders: vec![path(pack)?], options: options_json(options)? })?;
+            let request =
+                Request::Load { folders: vec![path(pack)?], options: options_json(options)?, progress: true };
+            let loaded = RUNTIME.answer(request, &listener)?;
             let (handle, vocabulary) = (number(&loaded["handle"]), number(&loaded["info"]["vocabulary"]));
             Ok(CModel { handle, vocabulary })
         })
@@ -213,6 +270,11 @@ pub unsafe extern "C" fn qnn_llama_tokenize(
     let request =
         || unsafe { Ok(Request::Tokenize { model: opened(model)?.handle, text: text(plain)?.into() }) };
     unsafe { give(ids, || Ok(ask(request()?)?["tokens"].take())) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_trim(model: *const CModel, weights: c_int) -> c_int {
+    status(|| unsafe { ask(Request::Trim { model: opened(model)?.handle, weights: weights != 0 }).map(drop) })
 }
 
 #[unsafe(no_mangle)]
@@ -322,6 +384,22 @@ pub unsafe extern "C" fn qnn_llama_complete_ids(
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_count_tokens(
+    session: *const CSession,
+    messages: *const c_char,
+    options: *const c_char,
+    count: *mut usize,
+) -> c_int {
+    status(|| unsafe {
+        let (session, prompt) = (opened(session)?.handle, Prompt::parse_messages(text(messages)?)?);
+        let count = count.as_mut().ok_or_else(|| error!(Usage, "The pointer for the count is NULL."))?;
+        let answer = ask(Request::CountTokens { session, prompt, options: options_json(options)? })?;
+        *count = number(&answer["count"]) as usize;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn qnn_llama_feed(
     session: *const CSession,
     ids: *const u32,
@@ -376,6 +454,41 @@ pub unsafe extern "C" fn qnn_llama_save(session: *const CSession, file: *const c
 pub unsafe extern "C" fn qnn_llama_restore(session: *const CSession, file: *const c_char) -> c_int {
     status(|| unsafe {
         ask(Request::Restore { session: opened(session)?.handle, path: path(file)? }).map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_save_to(
+    session: *const CSession,
+    write: Writer,
+    user: *mut c_void,
+) -> c_int {
+    let listener = |event: Event| {
+        let (Event::Output(bytes), Some(write)) = (event, write) else {
+            return Err(error!(Usage, "The writer is NULL."));
+        };
+        ensure!(unsafe { write(user, bytes.as_ptr(), bytes.len()) } == 0, Usage, "The writer failed.");
+        Ok(Vec::new())
+    };
+    status(|| RUNTIME.answer(Request::Download(unsafe { opened(session) }?.handle), &listener).map(drop))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_restore_from(
+    session: *const CSession,
+    read: Reader,
+    user: *mut c_void,
+) -> c_int {
+    let listener = |_: Event| {
+        let (read, mut part) = (read.ok_or_else(|| error!(Usage, "The reader is NULL."))?, vec![0; 1 << 16]);
+        let size = usize::try_from(unsafe { read(user, part.as_mut_ptr(), part.len()) });
+        part.truncate(size.map_err(|_| error!(Usage, "The reader failed."))?);
+        Ok(part)
+    };
+    status(|| {
+        let request =
+            Request::Upload { session: unsafe { opened(session) }?.handle, name: "The stream".into() };
+        RUNTIME.answer(request, &listener).map(drop)
     })
 }
 

@@ -75,8 +75,13 @@ pub fn error_json(error: &Error) -> Value {
         ErrorKind::Engine => "engine",
         ErrorKind::ContextOverflow => "context_overflow",
         ErrorKind::Internal => "internal",
+        ErrorKind::Unsupported => "unsupported",
+        ErrorKind::Missing => "missing",
+        ErrorKind::Damaged => "damaged",
     };
-    json!({"error": {"kind": kind, "message": error.message}})
+    let mut described = json!({"kind": kind, "message": error.message});
+    error.fields.as_object().into_iter().flatten().for_each(|(name, value)| described[name] = value.clone());
+    json!({"error": described})
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

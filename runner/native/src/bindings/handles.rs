@@ -11,12 +11,15 @@ pub type Handle = u64;
 pub struct OpenSession {
     pub canceller: Canceller,
     session: Mutex<Session>,
+    /// Held during a trim, for which a call waits.
+    trimming: Mutex<()>,
     model: Handle,
 }
 
 impl OpenSession {
     /// Refuses a second call at once, which from inside a callback could only wait for ever.
     pub fn lock(&self) -> Result<MutexGuard<'_, Session>> {
+        let _trimming = self.trimming.lock();
         match self.session.try_lock() {
             Ok(session) => Ok(session),
             Err(TryLockError::Poisoned(panicked)) => {
@@ -61,7 +64,8 @@ impl Handles {
     /// Fails if the model was closed while the session was being opened.
     pub fn add_session(&self, model: Handle, session: Session) -> Result<Handle> {
         let canceller = session.canceller();
-        let session = OpenSession { canceller, session: Mutex::new(session), model };
+        let session =
+            OpenSession { canceller, session: Mutex::new(session), trimming: Mutex::default(), model };
         let table = &mut *self.table();
         table.models.get(&model).ok_or_else(model_closed)?;
         table.last += 1;
@@ -76,6 +80,16 @@ impl Handles {
     pub fn session(&self, handle: Handle) -> Result<Arc<OpenSession>> {
         let found = self.table().sessions.get(&handle).cloned();
         found.ok_or_else(|| error!(Usage, "The session is closed, or its model is. Open another."))
+    }
+
+    /// Of a model's sessions that aren't in the middle of a call.
+    pub fn trim_sessions(&self, model: Handle) {
+        let sessions =
+            Vec::from_iter(self.table().sessions.values().filter(|open| open.model == model).cloned());
+        for open in sessions {
+            let _trimming = open.trimming.lock();
+            open.session.try_lock().iter_mut().for_each(|session| session.trim());
+        }
     }
 
     /// Its sessions stay open. It is freed after the table is unlocked, as that takes time.

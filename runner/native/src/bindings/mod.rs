@@ -17,5 +17,3 @@ mod packs;
 pub mod requests;
 #[cfg(feature = "sessions")]
 mod self_test;
-#[cfg(feature = "sessions")]
-mod transfer;

@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::files::pack::{Machine, Pack};
+use crate::files::chips::{CPU, Machine};
+use crate::files::pack::{FileRecord, Pack};
 use crate::{Error, Result, ensure, error};
 
 pub struct Found {
     pub folder: PathBuf,
     /// The given folders that aren't packs themselves, in which its other files may be.
     pub more_folders: Vec<PathBuf>,
-    soc: String,
+    pub soc: String,
     pack: Pack,
 }
 
@@ -41,11 +42,14 @@ pub fn find(folders: &[PathBuf], machine: Machine) -> Result<Found> {
 
     let (mut fitting, mut refusals) = (Vec::new(), Vec::new());
     for folder in candidates {
-        let opened = Pack::open(&folder, &more_folders, false);
+        let opened = Pack::open(&folder, &more_folders);
         match opened.and_then(|pack| Ok((pack.chip_for(&machine)?.to_owned(), pack))) {
             Ok((soc, pack)) => fitting.push(Found { folder, more_folders: more_folders.clone(), soc, pack }),
             Err(refusal) => refusals.push(refusal),
         }
+    }
+    if fitting.iter().any(|found| found.soc != CPU) {
+        fitting.retain(|found| found.soc != CPU);
     }
     if let [first, second, ..] = &fitting[..] {
         let (first, second) = (first.folder.display(), second.folder.display());
@@ -53,7 +57,7 @@ pub fn find(folders: &[PathBuf], machine: Machine) -> Result<Found> {
     }
     fitting.pop().ok_or_else(|| {
         let message = Vec::from_iter(refusals.iter().map(|refusal| &*refusal.message)).join("\n");
-        Error { message, kind: refusals[0].kind }
+        Error { message, ..refusals[0].clone() }
     })
 }
 
@@ -63,14 +67,19 @@ impl Found {
         let (manifest, soc) = (&self.pack.manifest, &self.soc);
         let binaries = Vec::from_iter(manifest.binaries.iter().filter(|binary| binary.soc == *soc));
         let graphs: usize = binaries.iter().map(|binary| binary.graphs.len()).sum();
+        if soc == CPU {
+            return format!("for the CPU: {graphs} graphs");
+        }
         let (hexagon, compiler, count) =
             (manifest.chips[soc].hexagon, &manifest.qairt_version, binaries.len());
         format!("for {soc} (Hexagon v{hexagon}) by QAIRT {compiler}: {graphs} graphs in {count} binaries")
     }
 
     pub fn describe(&self) -> Result<Value> {
-        let missing = self.pack.missing(&self.soc)?;
-        let missing = Vec::from_iter(missing.iter().map(|(path, size)| json!({"path": path, "size": size})));
-        Ok(json!({"folder": self.folder, "soc": self.soc, "missing": missing}))
+        let (needed, mut missing) = (self.pack.files_for(&self.soc)?, Vec::new());
+        let file = |(path, record): (&Path, &FileRecord)| json!({"path": path, "size": record.size, "sha256": record.sha256});
+        missing.extend(needed.iter().copied().filter(|(name, _)| self.pack.file(name).is_err()).map(file));
+        let files = Vec::from_iter(needed.into_iter().chain(self.pack.optional_files()).map(file));
+        Ok(json!({"folder": self.folder, "soc": self.soc, "files": files, "missing": missing}))
     }
 }

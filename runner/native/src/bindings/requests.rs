@@ -10,22 +10,28 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::handles::{Handle, Handles};
-use super::{packs, self_test, transfer};
+use super::{packs, self_test};
 use crate::engines::backend::Loader;
-use crate::files::pack::Machine;
+use crate::files::chips::Machine;
 use crate::files::state::{Message, State};
 use crate::images::Pixels;
 use crate::sampling::options::parse_options;
+use crate::session::Progress;
 use crate::text::exact_json::{check_integers, check_members};
 use crate::text::messages::check_length;
-use crate::{Canceller, LoadOptions, Model, Options, Piece, Prompt, Result, error, npu};
+use crate::{Canceller, LoadOptions, Model, Options, Piece, Prompt, Result, ensure, error, npu};
+
+const PART_BYTES: usize = 1 << 20;
+const MAX_SAVED_BYTES: usize = 8 << 30;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 #[rustfmt::skip]
 pub enum Request {
-    FindPack { folders: Vec<PathBuf>, soc: Option<String> },
-    Load { folders: Vec<PathBuf>, options: OptionsJson },
+    /// Which of these chips this device would run, with no pack at hand.
+    CheckDevice { socs: Vec<String>, options: OptionsJson },
+    FindPack { folders: Vec<PathBuf>, options: OptionsJson },
+    Load { folders: Vec<PathBuf>, options: OptionsJson, #[serde(default)] progress: bool },
     SelfTest { folders: Vec<PathBuf>, options: OptionsJson },
     Info(Handle),
     Tokenize { model: Handle, text: String },
@@ -37,6 +43,7 @@ pub enum Request {
     Begin(Handle),
     Generate { session: Handle, #[serde(with = "PromptJson")] prompt: Prompt, options: OptionsJson },
     Cancel(Handle),
+    CountTokens { session: Handle, #[serde(with = "PromptJson")] prompt: Prompt, options: OptionsJson },
     Feed { session: Handle, ids: Vec<u32> },
     Score { session: Handle, ids: Vec<u32>, top: usize },
     State(Handle),
@@ -47,9 +54,11 @@ pub enum Request {
     Reset(Handle),
     Save { session: Handle, path: PathBuf },
     Restore { session: Handle, path: PathBuf },
-    /// `Save` and `Restore` for a caller on another machine. Errors call the file `name`.
+    /// `Save` and `Restore` through the caller, and no file. Errors call the file `name`.
     Download(Handle),
     Upload { session: Handle, name: String },
+    /// Frees the caches of a model's idle sessions and, with `weights`, its graphs.
+    Trim { model: Handle, weights: bool },
     /// Closes a model's handle, and leaves its sessions open.
     Release(Handle),
     /// Closes a session, or a model with its sessions.
@@ -99,6 +108,7 @@ impl OptionsJson {
 /// What the runtime tells or asks the caller during a request.
 pub enum Event<'a> {
     Piece(&'a Piece),
+    Progress(Progress),
     /// The next part of a result that is too bulky for JSON.
     Output(&'a [u8]),
     /// Asks for the next part of such an input, or for nothing at its end.
@@ -143,10 +153,16 @@ impl Runtime {
         let mut output_floats =
             |row: &[f32]| output(&Vec::from_iter(row.iter().flat_map(|x| x.to_le_bytes())));
         match request {
-            Request::FindPack { folders, soc } => {
-                return packs::find(&folders, self.machine(soc))?.describe();
+            Request::CheckDevice { socs, options } => {
+                return Ok(json!({"soc": self.machine(&options.parse()?).choose_by_name(&socs)?}));
             }
-            Request::Load { folders, options } => return self.load(&folders, options.parse()?),
+            Request::FindPack { folders, options } => {
+                return packs::find(&folders, self.machine(&options.parse()?))?.describe();
+            }
+            Request::Load { folders, options, progress } => {
+                let tell = |news| if progress { listener(Event::Progress(news)).map(drop) } else { Ok(()) };
+                return self.load(&folders, options.parse()?, &tell);
+            }
             Request::SelfTest { folders, options } => return Ok(self.self_test(&folders, options.parse()?)),
             Request::Info(model) => return Ok(json!(handles.model(model)?.info())),
             Request::Tokenize { model, text } => {
@@ -175,6 +191,10 @@ impl Runtime {
             Request::Cancel(session) => {
                 handles.session(session).iter().for_each(|open| open.canceller.cancel())
             }
+            Request::CountTokens { session, prompt, options } => {
+                let count = handles.session(session)?.lock()?.count_tokens(prompt, &options.parse()?)?;
+                return Ok(json!({"count": count}));
+            }
             Request::Feed { session, ids } => output_floats(&handles.session(session)?.lock()?.feed(&ids)?)?,
             Request::Score { session, ids, top } => {
                 return Ok(json!({"logprobs": handles.session(session)?.lock()?.score(&ids, top)?}));
@@ -194,10 +214,14 @@ impl Runtime {
             Request::Save { session, path } => handles.session(session)?.lock()?.save(&path)?,
             Request::Restore { session, path } => handles.session(session)?.lock()?.restore(&path)?,
             Request::Download(session) => {
-                transfer::download(&mut *handles.session(session)?.lock()?, output)?
+                handles.session(session)?.lock()?.to_bytes()?.chunks(PART_BYTES).try_for_each(output)?
             }
             Request::Upload { session, name } => {
-                transfer::upload(&mut *handles.session(session)?.lock()?, &name, || listener(Event::Input))?
+                handles.session(session)?.lock()?.restore_bytes(whole_input(&name, listener)?, &name)?
+            }
+            Request::Trim { model, weights } => {
+                handles.trim_sessions(model);
+                handles.model(model)?.trim(weights)
             }
             Request::Release(model) => handles.release(model),
             Request::Close(handle) => handles.close(handle),
@@ -210,16 +234,23 @@ impl Runtime {
         self_test::run(folders, options, (self.machine)(), self.loader)
     }
 
-    fn machine(&self, soc: Option<String>) -> Machine {
-        let machine = (self.machine)();
-        Machine { soc: soc.or(machine.soc), ..machine }
+    fn machine(&self, options: &LoadOptions) -> Machine {
+        options.applied_to((self.machine)())
     }
 
-    fn load(&self, folders: &[PathBuf], mut options: LoadOptions) -> Result<Value> {
-        let found = packs::find(folders, self.machine(options.soc.clone()))?;
+    fn load(
+        &self,
+        folders: &[PathBuf],
+        mut options: LoadOptions,
+        progress: &dyn Fn(Progress) -> Result<()>,
+    ) -> Result<Value> {
+        let found = packs::find(folders, self.machine(&options))?;
         options.more_folders.extend(found.more_folders);
-        let model = Model::load_on(&found.folder, &options, (self.machine)(), (self.loader)(options.npu()))?;
-        Ok(json!({"info": model.info(), "handle": self.handles.add_model(model)}))
+        let loader = (self.loader)(options.npu());
+        let model = Model::load_on(&found.folder, &options, (self.machine)(), loader, progress)?;
+        Ok(
+            json!({"info": model.info(), "folder": found.folder.to_string_lossy(), "handle": self.handles.add_model(model)}),
+        )
     }
 
     fn generate(
@@ -238,6 +269,22 @@ impl Runtime {
         let reply = open.lock()?.generate(prompt, options, &mut on_piece);
         Ok(json!(reply?))
     }
+}
+
+fn whole_input(name: &str, listener: Listener) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while let part = listener(Event::Input)?
+        && !part.is_empty()
+    {
+        let fits = bytes.len() + part.len() <= MAX_SAVED_BYTES && bytes.try_reserve(part.len()).is_ok();
+        ensure!(
+            fits,
+            Usage,
+            "{name} doesn't fit this device's memory, or is over 8 GiB. Restore it from a file."
+        );
+        bytes.extend(part);
+    }
+    Ok(bytes)
 }
 
 /// Turns a panic into an error.

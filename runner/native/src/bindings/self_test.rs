@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::packs;
 use crate::engines::backend::{Facts, Loader};
 use crate::engines::trial::Trial;
-use crate::files::pack::Machine;
-use crate::{LoadOptions, Model, Result, ensure, npu, os};
+use crate::files::chips::{CPU, Machine};
+use crate::{LoadOptions, Model, Result, cpu, ensure, npu, os};
 
 struct Page(String);
 
@@ -28,7 +28,7 @@ pub fn run(
 ) -> Value {
     let mut page = Page(format!("qnn-llama {} self-test\n", env!("CARGO_PKG_VERSION")));
     page.add("System", npu::system_name());
-    let emulator = machine.emulated.then_some("Qualcomm's emulator");
+    let emulator = machine.emulated.then_some("x86, whose NPU is Qualcomm's emulator");
     page.add("Chip", emulator.or(machine.soc.as_deref()).unwrap_or("not named"));
     let outcome = fill(&mut page, folders, &mut options, machine, loader);
     match &outcome {
@@ -74,8 +74,7 @@ fn fill(
     machine: Machine,
     loader: fn(npu::Options) -> Loader,
 ) -> Result<()> {
-    let found =
-        packs::find(folders, Machine { soc: options.soc.clone().or(machine.soc.clone()), ..machine })?;
+    let found = packs::find(folders, options.applied_to(machine.clone()))?;
     options.more_folders.extend([found.folder.clone()].into_iter().chain(found.more_folders.clone()));
     page.add("Pack", found.summary());
     let given = Vec::from_iter(options.provider_options.keys().map(String::as_str));
@@ -89,20 +88,25 @@ fn fill(
             options,
             machine.clone(),
             loader(npu::Options { verbose, ..options.npu() }),
+            &|_| Ok(()),
         )
     };
     // QNN tells these only in a verbose log, which would slow the calls. So the model is loaded twice.
     let facts = load(options, true)?.facts();
     let Facts { runtime_version, qnn_version, .. } = &facts[0];
-    page.add(
-        "Libraries",
-        format!("ONNX Runtime {runtime_version}, QNN {}", qnn_version.as_deref().unwrap_or("not told")),
-    );
-    let counted = facts.iter().map(|each| each.counted_bytes).sum::<Option<u64>>();
-    page.add(
-        "NPU memory",
-        counted.map_or("not told".into(), |bytes| format!("{:.0} MB by QNN's count", bytes as f64 / 1e6)),
-    );
+    let on_npu = found.soc != CPU;
+    if on_npu {
+        let qnn_version = qnn_version.as_deref().unwrap_or("not told");
+        page.add("Libraries", format!("ONNX Runtime {runtime_version}, QNN {qnn_version}"));
+        let counted = facts.iter().map(|each| each.counted_bytes).sum::<Option<u64>>();
+        page.add(
+            "NPU memory",
+            counted.map_or("not told".into(), |bytes| format!("{:.0} MB by QNN's count", bytes as f64 / 1e6)),
+        );
+    } else {
+        page.add("Libraries", format!("ONNX Runtime {runtime_version}"));
+        page.add("Threads", cpu::thread_count(options.threads)?);
+    }
 
     options.verify = false;
     let model = load(options, false)?;
@@ -110,10 +114,11 @@ fn fill(
     let mut trials = [Vec::new(), Vec::new()];
     let ran = model.trials(&mut trials);
     let copies = model.facts().into_iter().find_map(|each| each.copies_because);
-    page.add(
-        "Shared memory",
-        copies.map_or("yes".into(), |reason| format!("no, each call copies its cache: {reason}")),
-    );
+    if on_npu {
+        let shared =
+            copies.map_or("yes".into(), |reason| format!("no, each call copies its cache: {reason}"));
+        page.add("Shared memory", shared);
+    }
     for (label, trials) in
         ["Calls", "Draft's calls"].iter().zip(&trials).filter(|(_, trials)| !trials.is_empty())
     {
@@ -121,8 +126,9 @@ fn fill(
         page.add(label, [head].into_iter().chain(trials.iter().map(row)).collect::<Vec<_>>().join("\n"));
     }
     ran?;
-    let remedy = "`qnn-llama verify BUNDLE --engine adb` names the graph at fault.";
-    ensure!(trials.iter().flatten().all(Trial::passed), Engine, "The NPU predicts other tokens. {remedy}");
+    let (unit, engine) = if on_npu { ("NPU", "adb") } else { ("CPU", "cpu") };
+    let remedy = format!("`qnn-llama verify BUNDLE --engine {engine}` names the graph at fault.");
+    ensure!(trials.iter().flatten().all(Trial::passed), Engine, "The {unit} predicts other tokens. {remedy}");
     Ok(())
 }
 

@@ -28,6 +28,7 @@ pub trait Backend: Send {
     ///
     /// # Safety
     /// `regions` has live memory of the right size for each call's inputs, then its outputs, call after call.
+    /// With a dynamic plan, the sizes are those that this call uses.
     unsafe fn run(&mut self, chain: usize, regions: &[Region]) -> std::result::Result<(), Failure>;
 
     /// None where the NPU can't read this process's memory in place.
@@ -49,8 +50,8 @@ pub struct Facts {
     pub copies_because: Option<String>,
 }
 
-/// Called once at first, and again after a failure.
-pub type Loader = Box<dyn Fn(&[Binary], &[Chain]) -> Result<Box<dyn Backend>> + Send>;
+/// Called once at first, and again after a failure or a trim. It tells the callback of each binary that it has loaded.
+pub type Loader = Box<dyn Fn(&[Binary], &[Chain], &dyn Fn(&Binary)) -> Result<Box<dyn Backend>> + Send>;
 
 /// Memory that the NPU reads and writes in place.
 pub trait SharedMemory: Send + Sync {

@@ -17,7 +17,26 @@ pub struct Cache {
     pub(super) adapts_images: bool,
 }
 
+/// A copy of a cache's first entries, and of the states after them.
+pub struct CachedPrefix {
+    pub(super) lanes: Vec<Lane>,
+    pub(super) states: Vec<Vec<u8>>,
+}
+
 impl Cache {
+    /// After `Engine::reset` to the prefix's length.
+    pub fn copy_from(&mut self, prefix: &CachedPrefix, length: usize) {
+        self.lanes.iter_mut().zip(&prefix.lanes).for_each(|(lane, other)| lane.copy_from(other, length));
+        let states = self.states.current.iter_mut().zip(&prefix.states);
+        states.for_each(|(state, codes)| state.codes.copy_from_slice(codes));
+    }
+
+    /// Empties it, and gives its entries' memory back.
+    pub fn free(&mut self) {
+        (self.lanes, self.layout) = (Vec::new(), None);
+        self.states.reset(0);
+    }
+
     /// The greatest length, up to `length`, from which a step can go on. 0 always can.
     ///
     /// It is less if a ring has overwritten entries that the step would need, or if there are states and no

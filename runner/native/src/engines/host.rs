@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::backend::{Backend, Buffer, Facts, Failure, Loader, Region, SharedMemory};
-use super::cache::Cache;
+use super::cache::{Cache, CachedPrefix};
 use super::lane::Lane;
 use super::logits::{Logits, OnRow};
 use super::states::{State, States};
@@ -63,9 +63,9 @@ impl Engine {
     }
 
     /// Loads the graphs, unless they are loaded.
-    pub fn load(&mut self) -> Result<()> {
+    pub fn load(&mut self, on_loaded: &dyn Fn(&Binary)) -> Result<()> {
         if self.backend.is_none() {
-            let backend = (self.loader)(&self.description.binaries, &self.wiring.chains)?;
+            let backend = (self.loader)(&self.description.binaries, &self.wiring.chains, on_loaded)?;
             let mut binaries = self.description.binaries.iter().zip(&self.stamps);
             if let Some((binary, _)) = binaries.find(|(binary, checked)| stamp_of(binary) != **checked) {
                 return Err(changed(&binary.file));
@@ -74,6 +74,16 @@ impl Engine {
         }
         self.note_shared_memory();
         Ok(())
+    }
+
+    /// Frees its buffers and, with `graphs`, those too. The next call brings back what it needs.
+    pub fn trim(&mut self, graphs: bool) {
+        self.scratch.fill_with(|| None);
+        self.backend.take_if(|_| graphs);
+    }
+
+    pub fn binaries(&self) -> &[Binary] {
+        &self.description.binaries
     }
 
     /// A call may have found that the NPU can't map it.
@@ -92,7 +102,12 @@ impl Engine {
 
     /// Of a cache or a state, by its number in `Plan::kept`.
     pub fn kept_encoding(&self, number: usize) -> Encoding {
-        self.wiring.kept_encodings[number]
+        self.wiring.kept_encodings[number].0
+    }
+
+    /// The same, once it is saved.
+    pub fn stored_encoding(&self, number: usize) -> Encoding {
+        self.wiring.kept_encodings[number].1
     }
 
     /// An empty cache. With no adapter, the graphs' adapter inputs are zero.
@@ -105,7 +120,7 @@ impl Engine {
         let adapts_images = adapter.is_some_and(|adapter| self.adapts_images(adapter));
         let (adapter, plan) = (self.adapter_buffers(adapter)?, self.plan());
         let states = plan.states.iter().zip(&self.wiring.kept_encodings[plan.caches.len()..]);
-        let states = states.map(|(shape, &encoding)| State::new(shape, encoding, self.shared.as_ref()));
+        let states = states.map(|(shape, &(encoding, _))| State::new(shape, encoding, self.shared.as_ref()));
         let states = States::new(states.collect::<Result<_>>()?);
         Ok(Cache { lanes: Vec::new(), layout: None, states, adapter, adapts_images })
     }
@@ -136,6 +151,17 @@ impl Engine {
         Ok(())
     }
 
+    /// `length` is resumable.
+    pub fn copy_prefix(&self, cache: &Cache, length: usize) -> Result<CachedPrefix> {
+        let (view, mut lanes) = (CacheView { slots: length, ..CacheView::default() }, Vec::new());
+        for (index, (shape, whole)) in self.plan().caches.iter().zip(&cache.lanes).enumerate() {
+            lanes.push(Lane::new(shape, self.kept_encoding(index), &view, None)?);
+            lanes[index].copy_from(whole, length);
+        }
+        let states = (0..cache.states.current.len()).map(|index| cache.states.read(index, length));
+        Ok(CachedPrefix { lanes, states: states.collect() })
+    }
+
     /// Gives the cache new memory for `view`, and carries its entries before `length` over.
     fn lay_out(&self, cache: &mut Cache, view: &CacheView, length: usize) -> Result<()> {
         let mut lanes = Vec::new();
@@ -154,9 +180,9 @@ impl Engine {
     /// After an error, the step's moves may be undone, but the view's other entries are intact.
     pub fn run(&mut self, cache: &mut Cache, step: &Step, on_row: OnRow) -> Result<u64> {
         let (wiring, view, size) = (self.wiring.clone(), &step.view, self.plan().hidden_size as usize);
-        let route =
-            wiring.steps.iter().find(|route| (route.width, route.context) == (step.width, view.slots));
-        let route = route.expect("a graph for each width and context");
+        let routes =
+            wiring.steps.iter().filter(|route| route.width >= step.width && route.context == view.slots);
+        let route = routes.min_by_key(|route| route.width).expect("a graph for each width and context");
         if !step.moves.is_empty() {
             cache.lanes.iter_mut().for_each(|lane| lane.apply_moves(&step.moves));
         }
@@ -171,11 +197,11 @@ impl Engine {
         let widest = wiring.heads.last().expect("a head");
         for rows in step.rows.chunks(widest.width) {
             let head = wiring.heads.iter().find(|head| head.width >= rows.len()).unwrap_or(widest);
-            let mut padded = vec![0.0; head.width * size];
+            let mut padded = vec![0.0; if self.plan().dynamic { rows.len() } else { head.width } * size];
             for (target, &row) in padded.chunks_mut(size).zip(rows) {
                 target.copy_from_slice(&hidden[row * size..][..size]);
             }
-            head.chains.iter().try_for_each(|&chain| self.call(chain, &padded, &[], cache, step))?;
+            head.chains.iter().try_for_each(|&chain| self.call(head, chain, &padded, &[], cache, step))?;
             (0..rows.len()).try_for_each(|at| on_row(rows[at], &self.logits(head, at)))?;
             ddr_bytes = ddr_bytes.saturating_add(head.ddr_bytes);
         }
@@ -196,7 +222,7 @@ impl Engine {
         }
         let mut hidden = columns_of(&embedded, step.width, 0..size);
         for &chain in &route.chains {
-            self.call(chain, &hidden, &embedded, cache, step)?;
+            self.call(route, chain, &hidden, &embedded, cache, step)?;
             for &place in &self.wiring.chains[chain].last().expect("a call").outputs {
                 if let Place::Scratch(index) = place
                     && self.wiring.scratch[index].role == Role::Hidden
@@ -212,9 +238,8 @@ impl Engine {
     /// Quantized logits can't show that a state went wrong, and it would spoil every later token.
     fn check_states(&self, route: &Route) -> Result<()> {
         let outputs = route.kept.iter().flatten().skip(self.plan().caches.len());
-        for (state, &index) in
-            self.plan().states.iter().zip(outputs).filter(|(state, _)| state.update == Update::Replace)
-        {
+        for (state, &place) in self.plan().states.iter().zip(outputs) {
+            let (Update::Replace, Place::Scratch(index)) = (state.update, place) else { continue };
             ensure!(
                 self.wiring.scratch[index]
                     .encoding
@@ -231,7 +256,11 @@ impl Engine {
     fn keep_outputs(&mut self, route: &Route, cache: &mut Cache, step: &Step) {
         let (count, lanes) = (step.tokens.len(), cache.lanes.len());
         cache.states.advance(count);
-        for (number, &index) in route.kept.iter().flatten().enumerate() {
+        for (number, &place) in route.kept.iter().flatten().enumerate() {
+            let Place::Scratch(index) = place else {
+                cache.lanes[number].written_from(step.view.length);
+                continue;
+            };
             let codes = self.scratch[index].as_mut().expect("an output");
             self.wiring.scratch[index].encoding.saturate(codes);
             match cache.lanes.get_mut(number) {
@@ -257,6 +286,7 @@ impl Engine {
     /// Fills a chain's inputs and runs it.
     fn call(
         &mut self,
+        route: &Route,
         chain: usize,
         hidden: &[f32],
         embedded: &[f32],
@@ -264,6 +294,13 @@ impl Engine {
         step: &Step,
     ) -> Result<()> {
         let (mut regions, mut ready) = (Vec::new(), vec![false; self.scratch.len()]);
+        let (dynamic, rows) = (self.plan().dynamic, hidden.len() / self.plan().hidden_size as usize);
+        let used_bytes = |port: &Port| match port.role {
+            Role::Mask if dynamic => rows * (step.view.length + rows) * port.encoding.code_size(),
+            Role::State if port.shape.len() == 4 => port.bytes(), // it has no row for each token
+            _ if dynamic => port.bytes() / route.width * rows,
+            _ => port.bytes(),
+        };
         for call in &self.wiring.chains[chain] {
             for (number, &place) in call.inputs.iter().chain(&call.outputs).enumerate() {
                 regions.push(match place {
@@ -277,9 +314,16 @@ impl Engine {
                             none => none.insert(Buffer::new(port.bytes(), self.shared.as_ref())?),
                         };
                         if !std::mem::replace(&mut ready[index], true) && number < call.inputs.len() {
-                            fill_input(port, codes, hidden, embedded, step, &self.tables)?;
+                            fill_input(
+                                port,
+                                &mut codes[..used_bytes(port)],
+                                hidden,
+                                embedded,
+                                step,
+                                &self.tables,
+                            )?;
                         }
-                        codes.whole()
+                        codes.region(0, used_bytes(port))
                     }
                 });
             }
@@ -291,7 +335,7 @@ impl Engine {
     pub(super) fn run_chain(&mut self, chain: usize, regions: &[Region]) -> Result<()> {
         let mut restarted = false;
         loop {
-            self.load()?;
+            self.load(&|_| ())?;
             // SAFETY: the wiring checked each region's size against its port, and no buffer is borrowed.
             match unsafe { self.backend.as_mut().expect("a loaded back end").run(chain, regions) } {
                 Ok(()) => {

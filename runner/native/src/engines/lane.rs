@@ -27,7 +27,6 @@ pub struct Lane {
     oldest: usize,
     is_ring: bool,
     shape: CacheShape,
-    code_size: usize,
 }
 
 impl Lane {
@@ -45,18 +44,10 @@ impl Lane {
         let origin = if is_ring { 0 } else { view.origin() };
         // The NPU registers each shared address that it is given, so a view that moves must not be shared.
         let mut buffer = Buffer::new((rows * slots + origin) * slot_size, shared.filter(|_| origin == 0))?;
-        encoding.fill(0.0, &mut buffer);
-        Ok(Self {
-            buffer,
-            rows,
-            slot_size,
-            slots,
-            origin,
-            oldest: 0,
-            is_ring,
-            shape: shape.clone(),
-            code_size,
-        })
+        if encoding.zero_point != 0.0 {
+            encoding.fill(0.0, &mut buffer); // or else its pages take no memory until they are used
+        }
+        Ok(Self { buffer, rows, slot_size, slots, origin, oldest: 0, is_ring, shape: shape.clone() })
     }
 
     /// The graph's input, `start` slots into the buffer.
@@ -81,8 +72,13 @@ impl Lane {
 
     /// Takes the first `count` slots of a graph's output of `width` slots, from `position` on.
     pub fn store(&mut self, position: usize, count: usize, output: &[u8], width: usize) {
-        self.oldest = if position == 0 { 0 } else { self.oldest };
+        self.written_from(position);
         self.put(position..position + count, output, 0, width);
+    }
+
+    /// For a graph that has written its entries itself.
+    pub fn written_from(&mut self, position: usize) {
+        self.oldest = if position == 0 { 0 } else { self.oldest };
     }
 
     /// Copies entries from one position to another, in order.
@@ -115,7 +111,7 @@ impl Lane {
     pub fn read(&self, length: usize) -> Vec<u8> {
         let mut codes = Vec::with_capacity(self.entry_bytes() * self.held(length).len());
         self.offsets(self.held(length))
-            .for_each(|(_, at)| codes.extend_from_slice(&self.buffer[at..at + self.code_size]));
+            .for_each(|(_, at)| codes.extend_from_slice(&self.buffer[at..at + self.slot_size]));
         codes
     }
 
@@ -123,7 +119,7 @@ impl Lane {
     pub fn write(&mut self, length: usize, codes: &[u8]) {
         let first = length - codes.len() / self.entry_bytes();
         self.oldest = first.max(length.saturating_sub(self.slots));
-        for ((position, at), code) in self.offsets(first..length).zip(codes.chunks(self.code_size)) {
+        for ((position, at), code) in self.offsets(first..length).zip(codes.chunks(self.slot_size)) {
             if position >= self.oldest {
                 self.buffer[at..at + code.len()].copy_from_slice(code);
             }
@@ -151,15 +147,15 @@ impl Lane {
         }
     }
 
-    /// The position of each code of [heads, positions, size], and where in the buffer it lies.
+    /// [heads, positions, size] in pieces of `slot_size` bytes: each one's position, and where in the buffer it lies.
     fn offsets(&self, positions: Range<usize>) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let (size, slots, origin, code_size) =
-            (self.shape.size as usize, self.slots, self.origin, self.code_size);
-        let (per_slot, per_column) = if self.shape.axis == 3 { (1, slots) } else { (size, 1) };
-        (0..self.shape.heads as usize).flat_map(move |head| {
+        let (heads, slots, origin, size) =
+            (self.shape.heads as usize, self.slots, self.origin, self.slot_size);
+        let rows = self.rows / heads;
+        (0..heads).flat_map(move |head| {
             positions.clone().flat_map(move |position| {
-                let start = head * size * slots + (origin + position % slots) * per_slot;
-                (0..size).map(move |column| (position, (start + column * per_column) * code_size))
+                let slot = origin + position % slots;
+                (head * rows..(head + 1) * rows).map(move |row| (position, (row * slots + slot) * size))
             })
         })
     }

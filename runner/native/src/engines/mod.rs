@@ -6,6 +6,7 @@ mod encoder;
 mod host;
 mod lane;
 pub mod logits;
+mod prefixes;
 mod probe;
 pub mod sequence;
 pub mod shared;

@@ -22,7 +22,7 @@ impl Engine {
         ensure!(inputs.len() == size, Usage, "{name} takes {size} bytes, and got {}.", inputs.len());
 
         self.backend = None;
-        let mut backend = (self.loader)(binaries, &[vec![call]])?;
+        let mut backend = (self.loader)(binaries, &[vec![call]], &|_| ())?;
         let (ports, shared) = (graph.inputs.iter().chain(&graph.outputs), backend.shared_memory());
         let mut buffers =
             ports.map(|port| Buffer::new(port.bytes(), shared.as_ref())).collect::<Result<Vec<_>>>()?;

@@ -8,11 +8,13 @@ use std::time::Instant;
 
 use super::cache::Cache;
 use super::logits::OnRow;
+use super::prefixes::Prefix;
 use super::shared::SharedEngine;
 use super::stats::Stats;
 use super::step::Step;
 use crate::Result;
 use crate::files::adapter::Adapter;
+use crate::files::encoding::Encoding;
 use crate::files::saved::LazyTensor;
 use crate::images::store::StoredImage;
 
@@ -37,6 +39,8 @@ pub struct CachedSequence {
     pub draft_width: Option<usize>,
     /// Its calls count as a draft model's.
     pub is_draft: bool,
+    /// Its checksum, or nothing.
+    adapter: String,
     widths: BTreeSet<usize>,
     contexts: BTreeSet<usize>,
     cache: Cache,
@@ -52,13 +56,18 @@ impl CachedSequence {
     pub fn new(engine: &Arc<SharedEngine>, adapter: Option<&Adapter>) -> Result<Self> {
         let plan = &engine.plan;
         let widths: BTreeSet<_> = plan.steps.iter().map(|step| step.width as usize).collect();
+        let head = plan.heads.iter().map(|head| head.width as usize).max().filter(|_| plan.dynamic);
+        let mut drafting = widths.iter().map(|&width| width.min(head.unwrap_or(width)));
         Ok(Self {
             ids: Vec::new(),
             engine: engine.clone(),
             chunk: widths.last().copied().unwrap_or(1),
             // A state can't forget its latest tokens, as it would have to with rejected drafts.
-            draft_width: widths.range(2..=MAX_DRAFT_WIDTH).next().copied().filter(|_| plan.states.is_empty()),
+            draft_width: drafting
+                .find(|width| (2..=MAX_DRAFT_WIDTH).contains(width))
+                .filter(|_| plan.states.is_empty()),
             is_draft: false,
+            adapter: adapter.map_or("", Adapter::sha256).into(),
             widths,
             contexts: plan.steps.iter().map(|step| step.context as usize).collect(),
             cache: engine.lock().open_cache(adapter)?,
@@ -77,6 +86,10 @@ impl CachedSequence {
         self.engine.plan.long_positions_after.map(|length| length as usize)
     }
 
+    pub fn is_long(&self, length: usize) -> bool {
+        self.switch().is_some_and(|switch| length > switch)
+    }
+
     /// The tokens that can follow `length` before a larger context or another position table takes over.
     pub fn room_after(&self, length: usize) -> usize {
         self.context_for(length).min(self.switch().filter(|&switch| length <= switch).unwrap_or(usize::MAX))
@@ -85,7 +98,7 @@ impl CachedSequence {
 
     /// Gets ready to feed `ids`: keeps the entries that a fresh prefill of them would give as well.
     pub fn rewind(&mut self, ids: &[u32], at_most: usize) {
-        let long = self.switch().is_some_and(|switch| ids.len() > switch);
+        let long = self.is_long(ids.len());
         self.truncate(if long == self.long_positions {
             common_prefix(&self.ids, ids).min(at_most)
         } else {
@@ -214,8 +227,9 @@ impl CachedSequence {
     ) -> Result<()> {
         let slots = self.context_for(self.ids.len() + tokens.len());
         let chain = || (0..tokens.len()).map(|row| row.checked_sub(1)).collect();
+        let width = *self.widths.range(tokens.len()..).next().expect("a graph as wide as the tokens");
         let step = Step {
-            width: *self.widths.range(tokens.len()..).next().expect("a graph as wide as the tokens"),
+            width: if self.engine.plan.dynamic { tokens.len() } else { width },
             view: self.engine.kv_updater.view(self.ids.len(), slots),
             tokens: tokens.to_vec(),
             parents: parents.map_or_else(chain, <[_]>::to_vec),
@@ -261,34 +275,66 @@ impl CachedSequence {
         let shapes =
             caches.chain(plan.states.iter().map(|state| state.shape.map(|size| size as usize).into()));
         let tensor = |(number, (name, shape))| {
-            let encoding = self.engine.lock().kept_encoding(number);
-            LazyTensor::new(name, shape, move || {
-                let codes = cache.read(number, length);
-                let mut real = vec![0.0; codes.len() / encoding.code_size()];
-                encoding.decode(&codes, &mut real);
-                real
-            })
+            let engine = self.engine.lock();
+            let (kept, stored) = (engine.kept_encoding(number), engine.stored_encoding(number));
+            LazyTensor::new(name, shape, stored, move || kept.converted(cache.read(number, length), stored))
         };
         Ok(plan.kept().zip(shapes).enumerate().map(tensor).collect())
     }
 
-    /// `entries` gives the values of a cache or a state, by its name.
-    pub fn write(&mut self, ids: &[u32], entries: impl Fn(&str) -> Result<Vec<f32>>) -> Result<()> {
+    /// `entries` gives the codes of a cache or a state, by its name.
+    pub fn write(
+        &mut self,
+        ids: &[u32],
+        entries: impl Fn(&str) -> Result<(Encoding, Vec<u8>)>,
+    ) -> Result<()> {
         self.clear_for(ids.len())?;
         for (number, name) in self.engine.plan.kept().enumerate() {
-            let (real, encoding) = (entries(name)?, self.engine.lock().kept_encoding(number));
-            let mut codes = vec![0; real.len() * encoding.code_size()];
-            encoding.encode(&real, &mut codes);
-            self.cache.write(number, ids.len(), &codes);
+            let ((given, codes), kept) = (entries(name)?, self.engine.lock().kept_encoding(number));
+            self.cache.write(number, ids.len(), &given.converted(codes, kept));
         }
         self.ids = ids.to_vec();
         Ok(())
     }
 
+    /// Takes the start of `ids` from another session, if one has shared more of it than this cache holds.
+    pub fn borrow_prefix(&mut self, ids: &[u32]) -> Result<()> {
+        let found = self.engine.prefixes.find(&self.adapter, &ids[..ids.len() - 1]);
+        if let Some(prefix) = found.filter(|prefix| prefix.ids.len() > self.ids.len() && !self.long_positions)
+        {
+            self.clear_for(prefix.ids.len())?;
+            self.cache.copy_from(&prefix.cached, prefix.ids.len());
+            self.ids.clone_from(&prefix.ids);
+        }
+        Ok(())
+    }
+
+    /// Leaves a copy of its first `length` entries for other sessions, if it can still give them.
+    pub fn share_prefix(&self, length: usize) -> Result<()> {
+        if length <= self.ids.len() && self.cache.resumable(length) == length && !self.long_positions {
+            let cached = self.engine.lock().copy_prefix(&self.cache, length)?;
+            let prefix = Prefix { adapter: self.adapter.clone(), ids: self.ids[..length].into(), cached };
+            self.engine.prefixes.add(prefix, self.engine.capacity());
+        }
+        Ok(())
+    }
+
+    /// Whether later tokens leave the earlier ones' entries as they are: it has no state, and no ring.
+    pub fn keeps_prefixes(&self) -> bool {
+        self.engine.plan.states.is_empty()
+            && self.engine.plan.caches.iter().all(|cache| cache.slots.is_none())
+    }
+
+    pub fn free(&mut self) {
+        self.truncate(0);
+        self.cache.free();
+        self.slots = 0;
+    }
+
     fn clear_for(&mut self, length: usize) -> Result<()> {
         self.truncate(0);
         self.slots = self.context_for(length);
-        self.long_positions = self.switch().is_some_and(|switch| length > switch);
+        self.long_positions = self.is_long(length);
         self.engine.lock().reset(&mut self.cache, &self.engine.kv_updater.view(length, self.slots))
     }
 }

@@ -5,25 +5,41 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::backend::Loader;
 use super::host::Engine;
+use super::prefixes::Prefixes;
 use super::step::KvUpdater;
 use crate::Result;
+use crate::files::chips::Machine;
 use crate::files::description::Plan;
-use crate::files::pack::{Machine, Pack};
+use crate::files::pack::Pack;
 
 pub struct SharedEngine {
     pub plan: Plan,
     pub kv_updater: KvUpdater,
     pub shares_memory: Arc<AtomicBool>,
+    pub(super) prefixes: Prefixes,
     engine: Mutex<Engine>,
 }
 
 impl SharedEngine {
-    /// Checks every file, but loads no graph yet.
+    /// Loads no graph yet.
     pub fn open(pack: &Pack, machine: &Machine, kv_updater: KvUpdater, loader: Loader) -> Result<Arc<Self>> {
         let engine = Engine::new(pack.description(machine)?, loader);
         let engine = engine.map_err(|cause| pack.contradiction(&cause.message))?;
         let (plan, shares_memory) = (engine.plan().clone(), engine.shares_memory.clone());
-        Ok(Arc::new(Self { plan, kv_updater, shares_memory, engine: Mutex::new(engine) }))
+        // A dynamic graph's view has no idle slots to shift.
+        let kv_updater = if plan.dynamic { KvUpdater::SmartMask } else { kv_updater };
+        Ok(Arc::new(Self {
+            plan,
+            kv_updater,
+            shares_memory,
+            prefixes: Prefixes::default(),
+            engine: Mutex::new(engine),
+        }))
+    }
+
+    pub fn trim(&self, graphs: bool) {
+        self.prefixes.clear();
+        self.lock().trim(graphs);
     }
 
     /// A panic leaves only scratch buffers half written, which each call fills anew.

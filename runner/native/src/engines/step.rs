@@ -85,7 +85,7 @@ impl Step {
     pub fn write_mask(&self, port: &Port, codes: &mut [u8]) {
         let (encoding, view) = (port.encoding, &self.view);
         let (size, window) = (encoding.code_size(), port.window.map_or(usize::MAX, |window| window as usize));
-        let (slots, mut visible) = (port.slots.map_or(view.slots, |slots| slots as usize), [0; 2]);
+        let (slots, mut visible) = (codes.len() / size / self.width - self.width, [0; 4]);
         encoding.fill(0.0, &mut visible);
         encoding.fill(MASKED, codes);
         for (row, codes) in codes.chunks_mut((slots + self.width) * size).enumerate() {

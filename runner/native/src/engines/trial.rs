@@ -62,7 +62,7 @@ impl Engine {
                         break;
                     }
                     let step = Step {
-                        width,
+                        width: if self.plan().dynamic { count } else { width },
                         view: updater.view(length, context),
                         tokens: ids[length..][..count].into(),
                         parents: (0..count).map(|row| row.checked_sub(1)).collect(),

@@ -44,8 +44,8 @@ pub struct Route {
     pub width: usize,
     pub context: usize,
     pub chains: Vec<usize>,
-    /// For each cache and then each state, the scratch buffer that gets its output.
-    pub kept: Vec<Option<usize>>,
+    /// For each cache and then each state, where its output goes.
+    pub kept: Vec<Option<Place>>,
     pub ddr_bytes: u64,
 }
 
@@ -59,8 +59,8 @@ pub struct Wiring {
     /// The ports that need a buffer. The NPU registers a shared buffer with one shape, so widths share none.
     pub scratch: Vec<Port>,
     pub adapter_ports: Vec<Port>,
-    /// Of the caches, then of the states.
-    pub kept_encodings: Vec<Encoding>,
+    /// Of the caches, then of the states: in memory, and once they are saved.
+    pub kept_encodings: Vec<(Encoding, Encoding)>,
 }
 
 impl Wiring {
@@ -104,6 +104,8 @@ fn check_plan(plan: &Plan) -> Result<()> {
     ensure!(plan.embedding_size() >= plan.hidden_size as usize, Pack, "its embedding is too narrow");
     let mut rings = plan.caches.iter().filter(|cache| cache.slots.is_some());
     ensure!(rings.all(|ring| ring.window.is_some()), Pack, "a ring has no window");
+    let has_rings = plan.caches.iter().any(|cache| cache.slots.is_some());
+    ensure!(!(plan.dynamic && has_rings), Pack, "a dynamic plan has a ring");
     ensure!(plan.heads.iter().all(|head| head.context == 0), Pack, "a head has a context");
     ensure!(!plan.steps.is_empty() && !plan.heads.is_empty(), Pack, "it lacks its layers or its head");
     Ok(())
@@ -122,7 +124,7 @@ struct Builder<'a> {
     tables: &'a TensorFile,
     wiring: Wiring,
     places: HashMap<String, Place>,
-    encodings: Vec<Option<Encoding>>,
+    encodings: Vec<Option<(Encoding, Encoding)>>,
 }
 
 impl<'a> Builder<'a> {
@@ -159,8 +161,8 @@ impl<'a> Builder<'a> {
             for port in &graph.outputs {
                 let place = self.place(port, &route, Some(binary))?;
                 call.outputs.push(place);
-                if let (Role::Cache | Role::State, Place::Scratch(index)) = (port.role, place) {
-                    route.kept[self.kept_number(port)?] = Some(index);
+                if matches!(port.role, Role::Cache | Role::State) {
+                    route.kept[self.kept_number(port)?] = Some(place);
                 }
                 if chained && port.role == Role::Hidden {
                     hidden = Some((place, port.encoding));
@@ -228,14 +230,15 @@ impl<'a> Builder<'a> {
             Role::Adapter if input => port.count(),
             Role::Cache if !head => {
                 let number = self.kept_number(port)?;
-                place = input.then_some(Place::Cache(number));
+                place = (input || plan.dynamic).then_some(Place::Cache(number));
                 let cache = &plan.caches[number];
-                let tokens = if input { cache.slots_at(route.context) } else { width };
+                let tokens = if place.is_some() { cache.slots_at(route.context) } else { width };
                 cache.heads as usize * cache.size as usize * tokens
             }
             Role::Entries if input && !head => {
-                let index = route.kept[self.kept_number(port)?];
-                let index = index.ok_or_else(|| error!(Pack, "no earlier graph gives what {name} takes"))?;
+                let Some(Place::Scratch(index)) = route.kept[self.kept_number(port)?] else {
+                    return Err(error!(Pack, "no earlier graph gives what {name} takes"));
+                };
                 place = Some(Place::Scratch(index));
                 self.wiring.scratch[index].count()
             }
@@ -273,8 +276,12 @@ impl<'a> Builder<'a> {
         let number = plan.kept().position(|kept| Some(kept) == port.source.as_deref());
         let number = number.filter(|&number| (number < plan.caches.len()) != (port.role == Role::State));
         let number = number.ok_or_else(|| error!(Pack, "{name} belongs to no cache or state"))?;
-        let encoding = *self.encodings[number].get_or_insert(port.encoding);
-        ensure!(encoding == port.encoding, Pack, "the graphs disagree about the encoding of {name}");
+        let own = (port.encoding, port.stored.unwrap_or(port.encoding));
+        ensure!(
+            *self.encodings[number].get_or_insert(own) == own,
+            Pack,
+            "the graphs disagree about the encoding of {name}"
+        );
         Ok(number)
     }
 

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use super::description::Port;
-use super::encoding::DataType;
-use super::tensors::{Dtype, TensorFile};
+use super::tensors::TensorFile;
 use crate::{Result, ensure, error};
 
 const FORMAT: &str = "qnn-llama adapter";
@@ -36,17 +35,15 @@ impl Adapter {
 
     /// None for a part of the model that it leaves as it is.
     pub fn codes(&self, port: &Port) -> Result<Option<Vec<u8>>> {
-        let dtype = match port.encoding.dtype {
-            DataType::Uint8 => Dtype::U8,
-            DataType::Uint16 => Dtype::U16,
-            DataType::Float16 => Dtype::F16,
-        };
         let (source, shape) = (port.source.as_deref().unwrap_or_default(), &port.shape);
         let Some(tensor) = self.file.tensor(source) else { return Ok(None) };
-        let fits =
-            tensor.dtype == dtype && tensor.shape.iter().copied().eq(shape.iter().map(|&size| size as usize));
+        let stored = port.stored.unwrap_or(port.encoding);
+        let sizes = tensor.shape.iter().rev().copied(); // the CPU's ports lack the first axis
+        let fits = tensor.dtype == stored.file_dtype()
+            && tensor.shape.iter().product::<usize>() == port.count()
+            && sizes.zip(shape.iter().rev()).all(|(size, &wanted)| size == wanted as usize);
         ensure!(fits, Usage, "{} has no {source} of shape {shape:?}. {REMEDY}", self.shown_path);
-        tensor.read().map(Some)
+        Ok(Some(stored.converted(tensor.read()?, port.encoding)))
     }
 
     pub fn has(&self, port: &Port) -> bool {

@@ -33,6 +33,11 @@ pub struct Plan {
     pub images: Option<ImageFormat>,
     /// The calls from a tile's pixels to its embeddings.
     pub encoder: Vec<GraphName>,
+    /// A width is the most rows that a graph takes. It reads only the cache slots that are in use, and writes its
+    /// new entries into the cache itself.
+    pub dynamic: bool,
+    /// What each further row of a step adds, as a share of a single token's time.
+    pub row_cost: f64,
 }
 
 impl Plan {
@@ -128,7 +133,7 @@ impl Stage {
     }
 }
 
-/// A QNN context binary.
+/// A QNN context binary. For the CPU it has only weights, and its wrapper has the ops.
 #[derive(Clone, Deserialize)]
 pub struct Binary {
     pub soc: String,
@@ -215,6 +220,8 @@ pub struct Port {
     pub first_id: Option<u32>,
     pub shape: Vec<u32>,
     pub encoding: Encoding,
+    /// On the CPU: that of an adapter's file, or of a cache once it is saved.
+    pub stored: Option<Encoding>,
 }
 
 impl Port {

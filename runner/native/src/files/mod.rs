@@ -1,6 +1,7 @@
 //! The files that the runtime reads and writes: packs, adapters and saved sessions.
 
 pub mod adapter;
+pub mod chips;
 pub mod continuations;
 pub mod description;
 pub mod embedding;

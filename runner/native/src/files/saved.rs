@@ -1,27 +1,31 @@
 //! A session on disk. runner/session/saved.py describes the file.
 //!
-//! Its tensors are float32, up to four times the cache, so they pass through memory one at a time.
+//! A file's tensors pass through memory one at a time.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::error::Error;
 use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
+use safetensors::View;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::description::Plan;
+use super::encoding::Encoding;
 use super::older;
 use super::state::{Message, State, image_keys};
-use super::tensors::{Checksum, Dtype, Tensor, TensorFile, floats, integers};
+use super::tensors::{Checksum, Dtype, Tensor, TensorFile, integers};
 use crate::os::lock_folder;
 use crate::{Result, ensure, error};
 
 const FORMAT: &str = "qnn-llama session";
 const VERSION: &str = "3";
 const IDS: &str = "ids";
+/// The metadata that the checksum covers, beside the tensors.
+pub const CHECKED: [&str; 3] = ["messages", "window", "encodings"];
 
 /// What a cache's values depend on.
 pub struct Owner {
@@ -32,21 +36,27 @@ pub struct Owner {
 }
 
 impl Owner {
-    fn check(&self, path: &Path, file: &TensorFile) -> Result<()> {
-        let (name, model, adapter) = (path.display(), file.metadata("model"), file.metadata("adapter"));
-        ensure!(
-            model.split('+').next() == self.model.split('+').next(),
-            Usage,
-            "{name} was saved with another bundle, or on the float engine. Restore it where it was saved."
-        );
+    /// Whether the file's cache is of use. After an update of the model or the adapter, only its conversation is.
+    fn made(&self, name: &str, file: &TensorFile, state: &State) -> Result<bool> {
+        let adapter = file.metadata("adapter");
+        if file.metadata("model") == self.model {
+            return Ok(true);
+        }
         let wanted =
             if adapter.is_empty() { "no adapter".into() } else { format!("the adapter {adapter:?}") };
-        if model == self.model {
-            return Ok(());
-        }
-        let replaced = adapter == self.adapter;
-        ensure!(!replaced, Usage, "{name} was saved before {wanted} was replaced. Start a new session.");
-        Err(error!(Usage, "{name} was saved with {wanted}. Restore it in a session with {wanted}."))
+        ensure!(
+            adapter == self.adapter,
+            Usage,
+            "{name} was saved with {wanted}. Restore it in a session with {wanted}."
+        );
+        let is_plain = state.turns().is_empty() && !state.tokens.is_empty();
+        let what = if is_plain { "plain tokens" } else { "what that one saw of its images" };
+        ensure!(
+            !is_plain && image_keys(&state.messages).next().is_none(),
+            Usage,
+            "{name} was saved with another model or adapter, and holds only {what}. Restore it where it was saved."
+        );
+        Ok(false)
     }
 }
 
@@ -59,29 +69,43 @@ pub struct SavedImage {
 
 pub struct SavedSession {
     pub state: State,
+    /// False if another release of the model saved it. It then has no tokens.
+    pub has_cache: bool,
+    /// Of the tensors that aren't float32.
+    encodings: HashMap<String, Encoding>,
     file: TensorFile,
 }
 
 impl SavedSession {
     pub fn open(path: &Path, owner: &Owner, plan: &Plan) -> Result<Self> {
-        let name = path.display();
+        let name = path.display().to_string();
         ensure!(path.is_file(), Usage, "There is no file {name}. Give the path of a saved session.");
-        let file = saved_file(path).ok_or_else(|| {
+        Self::new(TensorFile::open(path), &name, owner, plan)
+    }
+
+    /// Errors call it `name`.
+    pub fn new(file: io::Result<TensorFile>, name: &str, owner: &Owner, plan: &Plan) -> Result<Self> {
+        let file = file.ok().filter(|file| file.metadata("format") == FORMAT).ok_or_else(|| {
             error!(Usage, "{name} isn't a saved session, or is cut short. Give a file that save wrote.")
         })?;
         let version = file.metadata("version");
         let known = version == VERSION || older::VERSIONS.contains(&version);
         ensure!(known, Usage, "{name} has version {version}, which is too new. Upgrade qnn-llama.");
-        owner.check(path, &file)?;
         let damaged = |cause: &str| error!(Usage, "{name} is damaged: {cause}. Restore another copy.");
-        if !file.is_intact(&[file.metadata("messages"), file.metadata("window")].concat())? {
+        if !file.is_intact(&CHECKED.map(|key| file.metadata(key)).concat())? {
             return Err(damaged("its checksum doesn't match"));
         }
-        let state = read_state(&file).ok_or_else(|| damaged("it has no conversation"))?;
-        if !(entries_fit(&file, plan, &state.tokens) && images_fit(&file, plan, &state.messages)) {
+        let mut state = read_state(&file).ok_or_else(|| damaged("it has no conversation"))?;
+        let has_cache = owner.made(name, &file, &state)?;
+        if !has_cache {
+            state.tokens.clear();
+        }
+        let encodings = serde_json::from_str(file.metadata("encodings")).unwrap_or_default();
+        let saved = Self { state, has_cache, encodings, file };
+        if has_cache && !(saved.entries_fit(plan) && images_fit(&saved.file, plan, &saved.state.messages)) {
             return Err(damaged("its tensors don't fit the model"));
         }
-        Ok(Self { state, file })
+        Ok(saved)
     }
 
     pub fn images(&self) -> Result<Vec<SavedImage>> {
@@ -90,9 +114,33 @@ impl SavedSession {
             .collect()
     }
 
-    /// The values of a cache or a state.
-    pub fn entries(&self, plan: &Plan, name: &str) -> Result<Vec<f32>> {
-        older::entries(&self.file, plan, name).expect("a checked tensor").floats()
+    /// The codes of a cache or a state.
+    pub fn entries(&self, plan: &Plan, name: &str) -> Result<(Encoding, Vec<u8>)> {
+        Ok((self.encoding(name), older::entries(&self.file, plan, name).expect("a checked tensor").read()?))
+    }
+
+    fn encoding(&self, name: &str) -> Encoding {
+        self.encodings.get(name).copied().unwrap_or(Encoding::FLOAT32)
+    }
+
+    fn entries_fit(&self, plan: &Plan) -> bool {
+        let shape = |name| {
+            let tensor = older::entries(&self.file, plan, name)?;
+            (tensor.dtype == self.encoding(name).file_dtype()).then_some(tensor.shape)
+        };
+        let ids = &self.state.tokens;
+        let caches_fit = plan.caches.iter().all(|cache| {
+            let needed = cache.window.map_or(ids.len(), |window| ids.len().min(window as usize - 1));
+            let Some(&[heads, held, size]) = shape(&cache.name) else { return false };
+            (heads, size) == (cache.heads as usize, cache.size as usize)
+                && (needed..=ids.len()).contains(&held)
+        });
+        caches_fit
+            && plan
+                .states
+                .iter()
+                .all(|state| shape(&state.name) == Some(&state.shape.map(|size| size as usize)))
+            && ids.iter().all(|&id| id < plan.vocabulary)
     }
 }
 
@@ -106,19 +154,6 @@ fn read_state(file: &TensorFile) -> Option<State> {
     let tokens = integers(&ids.read().ok()?).collect();
     let state = State { messages, tokens, ..serde_json::from_str(older::window(file)).ok()? };
     state.messages.iter().all(is_message).then_some(state)
-}
-
-fn entries_fit(file: &TensorFile, plan: &Plan, ids: &[u32]) -> bool {
-    let shape =
-        |name| older::entries(file, plan, name).filter(|it| it.dtype == Dtype::F32).map(|it| it.shape);
-    let caches_fit = plan.caches.iter().all(|cache| {
-        let needed = cache.window.map_or(ids.len(), |window| ids.len().min(window as usize - 1));
-        let Some(&[heads, held, size]) = shape(&cache.name) else { return false };
-        (heads, size) == (cache.heads as usize, cache.size as usize) && (needed..=ids.len()).contains(&held)
-    });
-    caches_fit
-        && plan.states.iter().all(|state| shape(&state.name) == Some(&state.shape.map(|size| size as usize)))
-        && ids.iter().all(|&id| id < plan.vocabulary)
 }
 
 /// The key, grid and tensor of each.
@@ -159,29 +194,32 @@ fn saved_file(path: &Path) -> Option<TensorFile> {
 /// A tensor whose bytes are made only when they are needed.
 pub struct LazyTensor<'a> {
     pub name: String,
-    dtype: Dtype,
+    /// None for the ids.
+    encoding: Option<Encoding>,
     shape: Vec<usize>,
     bytes: Box<dyn Fn() -> Vec<u8> + 'a>,
 }
 
 impl<'a> LazyTensor<'a> {
-    pub fn new(name: &str, shape: Vec<usize>, values: impl Fn() -> Vec<f32> + 'a) -> Self {
-        let bytes = Box::new(move || values().into_iter().flat_map(f32::to_le_bytes).collect());
-        Self { name: name.into(), dtype: Dtype::F32, shape, bytes }
+    pub fn new(name: &str, shape: Vec<usize>, encoding: Encoding, codes: impl Fn() -> Vec<u8> + 'a) -> Self {
+        Self { name: name.into(), encoding: Some(encoding), shape, bytes: Box::new(codes) }
     }
 
-    pub fn values(&self) -> Vec<f32> {
-        floats(&(self.bytes)()).collect()
+    pub fn codes(&self) -> (Encoding, Vec<u8>) {
+        (self.encoding.expect("a cache or a state"), (self.bytes)())
     }
 
     pub fn of_image(SavedImage { key, grid, rows }: SavedImage, columns: usize) -> Self {
-        Self::new(&format!("image:{key}:{grid}"), vec![rows.len() / columns, columns], move || rows.clone())
+        let (name, shape) = (format!("image:{key}:{grid}"), vec![rows.len() / columns, columns]);
+        Self::new(&name, shape, Encoding::FLOAT32, move || {
+            rows.iter().flat_map(|x| x.to_le_bytes()).collect()
+        })
     }
 }
 
-impl safetensors::View for &LazyTensor<'_> {
+impl View for &LazyTensor<'_> {
     fn dtype(&self) -> Dtype {
-        self.dtype
+        self.encoding.map_or(Dtype::I32, |encoding| encoding.file_dtype())
     }
 
     fn shape(&self) -> &[usize] {
@@ -193,7 +231,7 @@ impl safetensors::View for &LazyTensor<'_> {
     }
 
     fn data_len(&self) -> usize {
-        4 * self.shape.iter().product::<usize>()
+        self.dtype().bitsize() / 8 * self.shape.iter().product::<usize>()
     }
 }
 
@@ -214,48 +252,67 @@ fn scratch_folder(path: &Path) -> io::Result<(TempDir, Option<File>)> {
     Ok((folder, held))
 }
 
-/// Writes atomically. A new file is its owner's alone, and one that is replaced keeps its mode.
-pub fn save<'a>(
-    path: &Path,
-    owner: &Owner,
-    state: &'a State,
-    mut tensors: Vec<LazyTensor<'a>>,
-) -> Result<()> {
-    let State { messages, tokens, dropped_turns, dropped_tokens, date } = state;
-    let bytes = Box::new(|| tokens.iter().flat_map(|id| id.to_le_bytes()).collect());
-    tensors.push(LazyTensor { name: IDS.into(), dtype: Dtype::I32, shape: vec![tokens.len()], bytes });
-    tensors.sort_by(|a, b| a.name.cmp(&b.name)); // the order of the checksum
-    let messages = json!(messages).to_string();
-    let window =
-        json!({"dropped_turns": dropped_turns, "dropped_tokens": dropped_tokens, "date": date}).to_string();
-    let mut checksum = Checksum::new([&*messages, &window].concat());
-    for tensor in &tensors {
-        checksum.begin_tensor(&tensor.name, tensor.dtype, &tensor.shape);
-        checksum.update(&(tensor.bytes)());
-    }
-    let metadata = [
-        ("format", FORMAT),
-        ("version", VERSION),
-        ("model", &owner.model),
-        ("adapter", &owner.adapter),
-        ("messages", &messages),
-        ("window", &window),
-        ("sha256", &checksum.finish()),
-    ];
-    let metadata = metadata.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
-    let write = || -> std::result::Result<(), Box<dyn Error>> {
-        // The library renames its file into place before it is on the disk, so it gets a folder to do that in.
-        let (folder, _lock) = scratch_folder(path)?;
-        let scratch = folder.path().join("session");
-        let named = tensors.iter().map(|each| (&each.name, each));
-        safetensors::serialize_to_file(named, Some(metadata), &scratch)?;
-        File::options().write(true).open(&scratch)?.sync_all()?; // Windows flushes only for a writer
-        if let Ok(earlier) = path.metadata() {
-            fs::set_permissions(&scratch, earlier.permissions())?;
+/// A session that is about to be saved.
+pub struct Snapshot<'a> {
+    tensors: Vec<LazyTensor<'a>>,
+    metadata: HashMap<String, String>,
+}
+
+impl<'a> Snapshot<'a> {
+    pub fn new(owner: &Owner, state: &'a State, mut tensors: Vec<LazyTensor<'a>>) -> Self {
+        let State { messages, tokens, dropped_turns, dropped_tokens, date } = state;
+        let coded = tensors.iter().filter_map(|each| Some((&each.name, each.encoding?)));
+        let encodings =
+            json!(BTreeMap::from_iter(coded.filter(|each| each.1 != Encoding::FLOAT32))).to_string();
+        let bytes = Box::new(|| tokens.iter().flat_map(|id| id.to_le_bytes()).collect());
+        tensors.push(LazyTensor { name: IDS.into(), encoding: None, shape: vec![tokens.len()], bytes });
+        tensors.sort_by(|a, b| a.name.cmp(&b.name)); // the order of the checksum
+        let messages = json!(messages).to_string();
+        let window = json!({"dropped_turns": dropped_turns, "dropped_tokens": dropped_tokens, "date": date})
+            .to_string();
+        let mut checksum = Checksum::new([&*messages, &window, &encodings].concat());
+        for tensor in &tensors {
+            checksum.begin_tensor(&tensor.name, tensor.dtype(), &tensor.shape);
+            checksum.update(&(tensor.bytes)());
         }
-        Ok(fs::rename(scratch, path)?)
-    };
-    write().map_err(|cause| {
-        error!(Usage, "{} can't be written ({cause}). Free some space, or save elsewhere.", path.display())
-    })
+        let metadata = [
+            ("format", FORMAT),
+            ("version", VERSION),
+            ("model", &owner.model),
+            ("adapter", &owner.adapter),
+            ("messages", &messages),
+            ("window", &window),
+            ("encodings", &encodings),
+            ("sha256", &checksum.finish()),
+        ];
+        Self { tensors, metadata: metadata.map(|(key, value)| (key.to_owned(), value.to_owned())).into() }
+    }
+
+    pub fn bytes(self) -> Result<Vec<u8>> {
+        safetensors::serialize(self.tensors.iter().map(|each| (&each.name, each)), Some(self.metadata))
+            .map_err(|cause| error!(Usage, "The session can't be saved ({cause}). Start a new one."))
+    }
+
+    /// Atomically. A new file is its owner's alone, and one that is replaced keeps its mode.
+    pub fn write(self, path: &Path) -> Result<()> {
+        let write = || -> std::result::Result<(), Box<dyn Error>> {
+            // The library renames its file into place before it is on the disk, so it gets a folder to do that in.
+            let (folder, _lock) = scratch_folder(path)?;
+            let scratch = folder.path().join("session");
+            let named = self.tensors.iter().map(|each| (&each.name, each));
+            safetensors::serialize_to_file(named, Some(self.metadata), &scratch)?;
+            File::options().write(true).open(&scratch)?.sync_all()?; // Windows flushes only for a writer
+            if let Ok(earlier) = path.metadata() {
+                fs::set_permissions(&scratch, earlier.permissions())?;
+            }
+            Ok(fs::rename(scratch, path)?)
+        };
+        write().map_err(|cause| {
+            error!(
+                Usage,
+                "{} can't be written ({cause}). Free some space, or save elsewhere.",
+                path.display()
+            )
+        })
+    }
 }

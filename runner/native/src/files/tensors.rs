@@ -29,10 +29,26 @@ pub fn changed(path: &Path) -> Error {
     )
 }
 
+enum Source {
+    File(File, PathBuf, Stamp),
+    Memory(Vec<u8>),
+}
+
+impl Source {
+    fn read(&self, start: u64, size: usize) -> Result<Vec<u8>> {
+        match self {
+            Self::File(file, path, opened) => {
+                let mut bytes = vec![0; size];
+                let after = read_at(file, &mut bytes, start).and_then(|()| file.metadata());
+                if after.is_ok_and(|now| stamp(now) == *opened) { Ok(bytes) } else { Err(changed(path)) }
+            }
+            Self::Memory(bytes) => Ok(bytes[start as usize..][..size].into()),
+        }
+    }
+}
+
 pub struct TensorFile {
-    file: File,
-    path: PathBuf,
-    stamp: Stamp,
+    source: Source,
     data_start: u64,
     header: Metadata,
 }
@@ -59,9 +75,7 @@ impl Tensor<'_> {
     }
 
     pub fn read(self) -> Result<Vec<u8>> {
-        let (TensorFile { file, path, stamp: opened, .. }, mut bytes) = (self.file, vec![0; self.size]);
-        let after = read_at(file, &mut bytes, self.start).and_then(|()| file.metadata());
-        if after.is_ok_and(|now| stamp(now) == *opened) { Ok(bytes) } else { Err(changed(path)) }
+        self.file.source.read(self.start, self.size)
     }
 
     pub fn floats(self) -> Result<Vec<f32>> {
@@ -74,21 +88,27 @@ impl TensorFile {
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it isn't a plain file")); // opening a pipe would wait for ever
         }
-        let (file, mut size) = (File::open(path)?, [0; 8]);
+        let file = File::open(path)?;
         let stamp = stamp(file.metadata()?);
-        read_at(&file, &mut size, 0)?;
-        let size = u64::from_le_bytes(size);
-        if size > stamp.0.min(MAX_HEADER_BYTES) {
+        Self::new(stamp.0, Source::File(file, path.into(), stamp))
+    }
+
+    pub fn in_memory(bytes: Vec<u8>) -> io::Result<Self> {
+        Self::new(bytes.len() as u64, Source::Memory(bytes))
+    }
+
+    fn new(whole: u64, source: Source) -> io::Result<Self> {
+        let read = |start, size| source.read(start, size).map_err(io::Error::other);
+        let size = if whole < 8 { u64::MAX } else { u64::from_le_bytes(read(0, 8)?.as_chunks().0[0]) };
+        if size > whole.saturating_sub(8).min(MAX_HEADER_BYTES) {
             return Err(io::Error::other("it has no header"));
         }
-        let mut json = vec![0; size as usize];
-        read_at(&file, &mut json, 8)?;
         // This checks that each tensor's shape agrees with its bytes, and that they follow each other.
-        let header: Metadata = serde_json::from_slice(&json)?;
-        if stamp.0 - 8 - size != header.data_len() as u64 {
+        let header: Metadata = serde_json::from_slice(&read(8, size as usize)?)?;
+        if whole - 8 - size != header.data_len() as u64 {
             return Err(io::Error::other("its size isn't that of its tensors"));
         }
-        Ok(Self { file, path: path.into(), stamp, data_start: 8 + size, header })
+        Ok(Self { source, data_start: 8 + size, header })
     }
 
     pub fn tensor(&self, name: &str) -> Option<Tensor<'_>> {

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::advice::explained;
-use super::library::{self, Library, put_skels_first};
-use super::log::{Listener, MEMORY_MARK, VERSION_MARK};
+use super::library::{Library, put_skels_first};
 use super::machine::{EMULATED, own_library_folder};
 use super::memory::{self, Allocator};
 use super::options::Options;
@@ -16,6 +15,8 @@ use super::session::{Session, Sessions};
 use crate::engines::backend::{Facts, Loader};
 use crate::engines::wiring::Chain;
 use crate::files::description::{Binary, Graph, Port, Role};
+use crate::ort::REMEDY;
+use crate::ort::log::{Listener, MEMORY_MARK, VERSION_MARK};
 use crate::os::{is_loaded, plugin_folder};
 use crate::{Result, ensure, error};
 
@@ -32,7 +33,7 @@ static ALLOCATOR: OnceLock<std::result::Result<Arc<Allocator>, String>> = OnceLo
 /// The first load that finds ONNX Runtime and the plugin decides which copies the whole process uses.
 pub fn loader(options: Options) -> Loader {
     let refusal = Arc::new(OnceLock::new());
-    Box::new(move |binaries, chains| {
+    Box::new(move |binaries, chains, on_loaded| {
         let would_crash = EMULATED && binaries.iter().any(|binary| binary.shared_weights);
         ensure!(!would_crash, Pack, "The emulator can't load binaries that share weights between graphs.");
         let absolute = |folder: PathBuf| plugin_folder(&std::path::absolute(&folder).unwrap_or(folder));
@@ -45,7 +46,7 @@ pub fn loader(options: Options) -> Loader {
         };
         let load = Load::new(library, &folder, &options);
         check_backend(load.provider["backend_path"].as_ref())?;
-        Ok(Box::new(load.finish(binaries, chains, refusal.clone())?))
+        Ok(Box::new(load.finish(binaries, chains, on_loaded, refusal.clone())?))
     })
 }
 
@@ -62,13 +63,7 @@ fn check_backend(path: &Path) -> Result<()> {
         ));
     }
     let system = path.with_file_name(libloading::library_filename("QnnSystem"));
-    ensure!(
-        system.is_file() || !path.is_file(),
-        Engine,
-        "{} is missing. {}",
-        system.display(),
-        library::REMEDY
-    );
+    ensure!(system.is_file() || !path.is_file(), Engine, "{} is missing. {}", system.display(), REMEDY);
     *tried = Some(path.into());
     Ok(())
 }
@@ -86,7 +81,7 @@ struct Load<'a> {
 
 impl<'a> Load<'a> {
     fn new(library: &'static Library, folder: &Path, options: &'a Options) -> Self {
-        let (listener, given) = (library.listen(), &options.provider_options);
+        let (listener, given) = (library.runtime.listen(), &options.provider_options);
         let backend = folder.join(libloading::library_filename("QnnHtp")).to_string_lossy().into_owned();
         let allocator = match given.get(memory::OPTION).map(String::as_str) {
             None | Some("1") => {
@@ -109,7 +104,7 @@ impl<'a> Load<'a> {
         provider.insert(memory::OPTION.into(), u8::from(allocator.is_ok()).to_string());
         // The emulator refuses the hint, so it is spared unless it has a FastRPC library to pass for a device.
         let hints_reuse = (!EMULATED || allocator.is_ok()) && !given.contains_key(REUSE_OPTION);
-        let facts = Facts { runtime_version: library.version.clone(), ..Facts::default() };
+        let facts = Facts { runtime_version: library.runtime.version.clone(), ..Facts::default() };
         Self { library, options, listener, allocator, provider, hints_reuse, facts }
     }
 
@@ -117,6 +112,7 @@ impl<'a> Load<'a> {
         mut self,
         binaries: &[Binary],
         chains: &[Chain],
+        on_loaded: &dyn Fn(&Binary),
         refusal: Arc<OnceLock<String>>,
     ) -> Result<Npu> {
         let mut sessions = Sessions(Vec::new());
@@ -134,10 +130,10 @@ impl<'a> Load<'a> {
             if let Some((cause, lines)) = failure {
                 let what = format!("QNN couldn't load {}", binary.file.display());
                 let given = !self.options.provider_options.is_empty();
-                let remedy =
-                    format!("{}{}", if given { "Check the provider options. " } else { "" }, library::REMEDY);
+                let remedy = format!("{}{}", if given { "Check the provider options. " } else { "" }, REMEDY);
                 return Err(explained(&what, &cause, lines, binary.hexagon, &remedy));
             }
+            on_loaded(binary);
         }
         let Self { library, allocator, facts, options, .. } = self;
         let (sessions, hexagon) = (Arc::new(sessions), binaries[0].hexagon);
@@ -146,7 +142,7 @@ impl<'a> Load<'a> {
             library,
             power,
             sessions,
-            plain_memory: Npu::plain_memory(library)?,
+            plain_memory: library.runtime.plain_memory()?,
             allocator,
             refusal,
             hexagon,

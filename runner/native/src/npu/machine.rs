@@ -3,14 +3,18 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use crate::files::pack::Machine;
+use crate::files::chips::Machine;
 use crate::os;
 
 /// No Snapdragon is an x86, and one that runs an x64 program for Windows gives it the x64 libraries' emulator.
 pub const EMULATED: bool = cfg!(target_arch = "x86_64");
 
 pub fn this_machine() -> Machine {
-    Machine { emulated: EMULATED, soc: Some(part_number()).filter(|name| !name.is_empty()) }
+    Machine {
+        emulated: EMULATED,
+        soc: Some(part_number()).filter(|name| !name.is_empty()),
+        forbids_cpu: false,
+    }
 }
 
 #[cfg(target_os = "android")]

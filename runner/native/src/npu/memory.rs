@@ -7,10 +7,10 @@ use ort_sys::{
     OrtSession,
 };
 
-use super::api::{Owned, ort};
 use super::library::Library;
 use crate::Result;
 use crate::engines::backend::SharedMemory;
+use crate::ort::api::{Owned, ort};
 
 pub const OPTION: &str = "enable_htp_shared_memory_allocator";
 /// An ONNX model with no nodes, for which the plugin starts no back end. qnn_llama/targets/app/plugin.py has it too.
@@ -29,7 +29,8 @@ impl Allocator {
     /// It fails where libcdsprpc.so is absent or lacks a function, as on some Snapdragon 8 Gen 2 phones.
     pub fn new(library: &Library, backend_path: String) -> Result<Self> {
         let provider = [("backend_path".into(), backend_path), (OPTION.into(), "1".into())];
-        let (api, session) = (library.api, library.session(EMPTY_MODEL, &[], &provider.into(), false)?);
+        let (api, session) =
+            (library.runtime.api, library.session(EMPTY_MODEL, &[], &provider.into(), false)?);
         // As the plugin describes it in qnn_provider_factory.cc.
         const QUALCOMM: u32 = 0x5143;
         let (name, device) = (c"QnnHtpShared".as_ptr(), OrtMemoryInfoDeviceType::OrtMemoryInfoDeviceType_CPU);

@@ -1,10 +1,8 @@
 //! The back end that runs context binaries on the NPU, or on x86 on Qualcomm's emulator, through ONNX Runtime.
 
 mod advice;
-mod api;
 mod library;
 mod loading;
-mod log;
 mod machine;
 mod memory;
 mod options;

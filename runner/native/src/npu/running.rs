@@ -2,16 +2,16 @@
 
 use std::sync::{Arc, OnceLock};
 
-use ort_sys::{OrtAllocatorType, OrtMemType, OrtMemoryInfo};
+use ort_sys::OrtMemoryInfo;
 
 use super::advice::explained;
-use super::api::{Owned, c_string, ort};
 use super::library::Library;
 use super::memory::Allocator;
 use super::power::Power;
 use super::session::Sessions;
 use crate::Result;
 use crate::engines::backend::{Backend, Facts, Failure, Region, SharedMemory};
+use crate::ort::api::{Owned, c_string};
 
 /// In every status by which the plugin gives up on a subsystem restart (SSR), after a recovery of its own.
 const RESTART_MARKS: [&str; 2] = ["SSR recovery", "SSR detected"];
@@ -31,17 +31,9 @@ pub struct Npu {
 }
 
 impl Npu {
-    pub fn plain_memory(library: &Library) -> Result<Owned<OrtMemoryInfo>> {
-        let (api, owner) = (library.api, OrtAllocatorType::OrtDeviceAllocator);
-        // SAFETY: the call follows onnxruntime_c_api.h.
-        Owned::new(api.ReleaseMemoryInfo, |out| unsafe {
-            ort!(api, CreateCpuMemoryInfo(owner, OrtMemType::OrtMemTypeDefault, out))
-        })
-    }
-
     pub fn power(library: &'static Library, mode: &str, sessions: Arc<Sessions>) -> Result<Power> {
         Ok(Power::new(c_string(mode)?, move |mode| {
-            let _listener = library.listen(); // or a refused vote would be printed
+            let _listener = library.runtime.listen(); // or a refused vote would be printed
             sessions.0.iter().for_each(|(_, session)| session.vote(mode))
         }))
     }
@@ -54,7 +46,7 @@ impl Npu {
 impl Backend for Npu {
     unsafe fn run(&mut self, chain: usize, regions: &[Region]) -> std::result::Result<(), Failure> {
         let session = &self.sessions.0.iter().find(|(number, _)| *number == chain).expect("a loaded chain").1;
-        let (listener, plain) = (self.library.listen(), self.plain_memory.0);
+        let (listener, plain) = (self.library.runtime.listen(), self.plain_memory.0);
         let attempt = |allocator: Option<&Arc<Allocator>>| {
             let memory =
                 |region: &Region| allocator.filter(|_| region.shared).map_or(plain, |own| own.memory.0);

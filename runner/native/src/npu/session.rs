@@ -2,18 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::ptr;
 
-use ort_sys::{ONNXTensorElementDataType as Element, OrtApi, OrtMemoryInfo, OrtSession, OrtValue};
+use ort_sys::{OrtApi, OrtMemoryInfo, OrtSession};
 
-use super::api::{Owned, c_string, checked, ort};
 use super::library::Library;
 use super::wrapper::{Value, Wrapper};
 use crate::Result;
 use crate::engines::backend::Region;
 use crate::engines::wiring::Chain;
 use crate::files::description::Binary;
-use crate::files::encoding::DataType;
+use crate::ort::api::{Argument, Owned, c_string, ort, run};
 
 /// Each with the number of its chain, in the order of loading.
 pub struct Sessions(pub Vec<(usize, Session)>);
@@ -54,7 +52,7 @@ impl Session {
         let (session, input_count) =
             (library.session(&model.bytes, &settings, provider, verbose)?, model.inputs.len());
         let values = model.inputs.into_iter().chain(model.outputs).collect();
-        Ok(Self { api: library.api, session, values, input_count })
+        Ok(Self { api: library.runtime.api, session, values, input_count })
     }
 
     /// Only a session that has loaded a binary holds a vote. The others ignore this, and a failure costs only speed.
@@ -74,45 +72,13 @@ impl Session {
         regions: &[Region],
         memory: impl Fn(&Region) -> *mut OrtMemoryInfo,
     ) -> Result<()> {
-        let tensors = self.values.iter().map(|value| {
-            let region = &regions[value.region];
-            unsafe { self.tensor(value, region, memory(region)) }
+        let arguments = self.values.iter().map(|Value { name, region, port }| Argument {
+            name,
+            dtype: port.encoding.dtype,
+            shape: port.shape.iter().map(|&size| size.into()).collect(),
+            region: regions[*region],
+            memory: memory(&regions[*region]),
         });
-        let tensors = tensors.collect::<Result<Vec<_>>>()?;
-        let names: Vec<_> = self.values.iter().map(|value| value.name.as_ptr()).collect();
-        let mut pointers: Vec<_> = tensors.iter().map(|tensor| tensor.0).collect();
-        let (input_names, output_names) = names.split_at(self.input_count);
-        let (inputs, outputs) = pointers.split_at_mut(self.input_count);
-        unsafe {
-            let status = (self.api.Run)(
-                self.session.0,
-                ptr::null(),
-                input_names.as_ptr(),
-                inputs.as_ptr().cast(),
-                inputs.len(),
-                output_names.as_ptr(),
-                outputs.len(),
-                outputs.as_mut_ptr(),
-            );
-            checked(self.api, status)
-        }
-    }
-
-    unsafe fn tensor(
-        &self,
-        value: &Value,
-        region: &Region,
-        memory: *mut OrtMemoryInfo,
-    ) -> Result<Owned<OrtValue>> {
-        let element = match value.port.encoding.dtype {
-            DataType::Uint8 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
-            DataType::Uint16 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
-            DataType::Float16 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
-        };
-        let sizes: Vec<i64> = value.port.shape.iter().map(|&size| size.into()).collect();
-        let (api, address, shape, rank) = (self.api, region.address.cast(), sizes.as_ptr(), sizes.len());
-        Owned::new(api.ReleaseValue, |out| unsafe {
-            ort!(api, CreateTensorWithDataAsOrtValue(memory, address, region.size, shape, rank, element, out))
-        })
+        unsafe { run(self.api, &self.session, arguments, self.input_count) }
     }
 }

@@ -3,9 +3,9 @@
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
 
-use super::api::c_string;
 use crate::engines::wiring::Chain;
 use crate::files::description::{Binary, Port, Role};
+use crate::ort::api::c_string;
 use crate::os::plugin_folder;
 use crate::{Result, ensure, error};
 

@@ -1,15 +1,13 @@
 //! Linux and Android.
 
 use std::ffi::{CStr, OsStr};
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::{env, mem, ptr};
-
-use tempfile::TempDir;
 
 use crate::Result;
 
@@ -32,15 +30,6 @@ pub fn lock_folder(path: &Path) -> Option<File> {
     // SAFETY: the descriptor is open. File::try_lock would always fail on Android.
     let lock = |file: &File| unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) == 0 };
     File::open(path).ok().filter(lock)
-}
-
-/// A temporary folder that no other user can read.
-pub fn private_folder(prefix: &str) -> io::Result<TempDir> {
-    tempfile::Builder::new().prefix(prefix).permissions(Permissions::from_mode(0o700)).tempdir()
-}
-
-pub fn has_ended(process: &str) -> bool {
-    !Path::new("/proc").join(process).exists()
 }
 
 /// The library or program that this code is in.

@@ -11,7 +11,6 @@ use std::{env, ptr};
 
 use chrono::format::StrftimeItems;
 use chrono::{DateTime, Local};
-use tempfile::TempDir;
 use windows_sys::Win32::Storage::FileSystem::GetShortPathNameW;
 use windows_sys::Win32::System::LibraryLoader::{
     GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT, GetModuleFileNameW,
@@ -61,16 +60,6 @@ pub fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
 /// Windows locks no folders.
 pub fn lock_folder(_: &Path) -> Option<File> {
     None
-}
-
-/// Each user has a temporary folder of their own.
-pub fn private_folder(prefix: &str) -> io::Result<TempDir> {
-    tempfile::Builder::new().prefix(prefix).tempdir()
-}
-
-/// Never known. Windows clears old temporary files itself.
-pub fn has_ended(_: &str) -> bool {
-    false
 }
 
 pub fn own_file() -> Option<PathBuf> {

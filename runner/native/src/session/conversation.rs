@@ -7,7 +7,8 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::Result;
-use crate::files::state::State;
+use crate::engines::sequence::common_prefix;
+use crate::files::state::{State, image_keys};
 use crate::images::store::{ImageStore, StoredImage};
 use crate::text::lstrip;
 use crate::text::messages::{check_length, checked_message, content, message, text_of};
@@ -40,6 +41,24 @@ impl<'a> Conversation<'a> {
         let images = store.of(&window)?;
         let ids = store.expand(tokenizer.encode_chat(&window, add_generation_prompt, extras)?, &images)?;
         Ok(Self { state, ids, images, store, tokenizer, extras })
+    }
+
+    /// How many of its ids every conversation with this system prompt and these tools starts with.
+    pub fn shared_length(&self) -> usize {
+        let system = self.state.system();
+        if (system.is_empty() && self.extras.tools.is_empty()) || image_keys(&system).next().is_some() {
+            return 0;
+        }
+        let shared = |text: &str| {
+            let (messages, extras) = ([&system[..], &[message("user", text)]].concat(), self.extras);
+            let ids = self.tokenizer.encode_chat(
+                &messages,
+                true,
+                Extras { continue_final_message: false, ..extras },
+            );
+            ids.map_or(0, |ids| common_prefix(&ids, &self.ids))
+        };
+        shared("A").min(shared("b")).min(self.ids.len() - 1)
     }
 
     /// Where the reply starts: before, in or after its reasoning.

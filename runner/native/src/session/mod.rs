@@ -2,6 +2,7 @@
 
 mod conversation;
 mod model;
+mod priority;
 mod reply;
 mod reply_text;
 mod turn;
@@ -11,7 +12,8 @@ use std::sync::Arc;
 
 use conversation::{Conversation, slide_tokens};
 use model::Loaded;
-pub use model::{LoadOptions, Model, ModelInfo};
+pub use model::{LoadOptions, Model, ModelInfo, Progress};
+pub use priority::Priority;
 pub use reply::{Canceller, FinishReason, Piece, Prompt, Reply};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -19,8 +21,9 @@ use turn::{Context, Speculation, Turn, overflow};
 
 use crate::engines::sequence::{CachedSequence, common_prefix};
 use crate::engines::stats::Stats;
-use crate::files::saved::{self, LazyTensor, Owner, SavedImage, SavedSession};
+use crate::files::saved::{self, LazyTensor, Owner, SavedImage, SavedSession, Snapshot};
 pub use crate::files::state::State;
+use crate::files::tensors::TensorFile;
 use crate::images::Pixels;
 use crate::images::store::ImageStore;
 use crate::sampling::logprobs::Logprob;
@@ -54,6 +57,7 @@ pub struct SessionOptions {
     pub template_args: Map<String, Value>,
     /// Prefill on the decode graph alone.
     pub token_by_token: bool,
+    pub priority: Priority,
 }
 
 /// A conversation and its cache. Whatever has happened, the next token is that of a fresh prefill.
@@ -98,7 +102,8 @@ impl Model {
             sequence.is_draft = true;
             Ok(DraftModel { sequence, cost: *cost })
         });
-        let drafter = Drafter::new(model.tokenizer.chat.stop_ids.clone(), model.continuations.clone());
+        let stop_ids = model.tokenizer.chat.stop_ids.clone();
+        let drafter = Drafter::new(stop_ids, model.continuations.clone(), model.engine.plan.row_cost);
         Ok(Session {
             state: State { messages: system.clone(), ..State::default() },
             system,
@@ -167,12 +172,57 @@ impl Session {
         on_piece: &mut dyn FnMut(&Piece),
     ) -> Result<Reply> {
         self.canceller.start();
+        let (model, priority) = (&*self.model, self.options.priority);
+        let _running = (priority == Priority::Foreground).then(|| model.foreground.enter());
+        let options = self.resolved(given)?;
+        let (messages, ids) = self.prompted(prompt, &options)?;
+        if let Some(messages) = &messages {
+            self.images.of(messages)?;
+            self.images.keep_only(&self.state.messages, messages);
+        }
+        let conversation = messages.map(|messages| {
+            let state = model.dated(self.state.with_messages(messages), self.options.adapter.as_deref());
+            Conversation::new(&model.tokenizer, &self.images, state, extras(&options), true)
+        });
+        let context = Context {
+            model,
+            sequence: &mut self.sequence,
+            speculation: Some(&mut self.speculation),
+            slides: self.options.overflow == Overflow::Slide,
+            priority,
+            canceller: &self.canceller,
+        };
+        let turn = Turn::new(context, conversation.transpose()?, ids, &options)?;
+        let (reply, state) = turn.run(&self.state, on_piece)?;
+        self.system =
+            Some(state.system()).filter(|own| !own.is_empty()).unwrap_or_else(|| self.system.clone());
+        self.state = state;
+        Ok(reply)
+    }
+
+    /// Of the prompt that `generate` would read, before any sliding. The session stays as it is.
+    pub fn count_tokens(&self, prompt: Prompt, given: &Options) -> Result<usize> {
+        let (model, options) = (&*self.model, self.resolved(given)?);
+        let (messages, ids) = self.prompted(prompt, &options)?;
+        let Some(messages) = messages else { return Ok(ids.len()) };
+        let state = model.dated(self.state.with_messages(messages), self.options.adapter.as_deref());
+        Ok(Conversation::new(&model.tokenizer, &self.images, state, extras(&options), true)?.ids.len())
+    }
+
+    /// With the model's and the session's own settings.
+    fn resolved(&self, given: &Options) -> Result<Options> {
         let (model, defaults) = (&*self.model, &self.model.tokenizer.chat.generation);
         let mut options = given.resolved(defaults)?;
         let mut biased = given.logit_bias.keys().filter(|id| !defaults.logit_bias.contains_key(id));
         biased.try_for_each(|&id| model.check_ids(&[id]))?;
         options.template_args =
             self.options.template_args.clone().into_iter().chain(options.template_args).collect();
+        Ok(options)
+    }
+
+    /// The whole conversation that a reply follows, or else plain ids.
+    fn prompted(&self, prompt: Prompt, options: &Options) -> Result<(Option<Vec<Message>>, Vec<u32>)> {
+        let model = &*self.model;
         ensure!(
             options.images.is_empty() || matches!(prompt, Prompt::Message(_)),
             Usage,
@@ -189,8 +239,8 @@ impl Session {
             }
             Prompt::Ids(ids) => (None, ids),
         };
-        let Options { tools, template_args, continue_final_message: continues, .. } = &options;
-        let conversation = if let Some(messages) = messages {
+        let Options { tools, continue_final_message: continues, .. } = options;
+        if let Some(messages) = &messages {
             let last_is_reply = messages.last().is_some_and(|last| has_role(last, "assistant"));
             ensure!(
                 last_is_reply || !continues,
@@ -200,12 +250,6 @@ impl Session {
             if !tools.is_empty() {
                 model.tools_agree.clone()?;
             }
-            self.images.of(&messages)?;
-            self.images.keep_only(&self.state.messages, &messages);
-            let (template_args, continue_final_message) = (Some(template_args), *continues);
-            let extras = Extras { tools, template_args, continue_final_message, date: None };
-            let state = model.dated(self.state.with_messages(messages), self.options.adapter.as_deref());
-            Some(Conversation::new(&model.tokenizer, &self.images, state, extras, true)?)
         } else {
             let unused = tools.is_empty() && !continues && options.reasoning_budget.is_none();
             ensure!(
@@ -213,20 +257,9 @@ impl Session {
                 Usage,
                 "Plain text has no tools, messages or reasoning. Leave those options out, or use chat."
             );
-            self.images.check_none_in(&ids).map(|()| None)?
-        };
-        let context = Context {
-            model,
-            sequence: &mut self.sequence,
-            speculation: Some(&mut self.speculation),
-            slides: self.options.overflow == Overflow::Slide,
-            canceller: &self.canceller,
-        };
-        let (reply, state) = Turn::new(context, conversation, ids, &options)?.run(&self.state, on_piece)?;
-        self.system =
-            Some(state.system()).filter(|own| !own.is_empty()).unwrap_or_else(|| self.system.clone());
-        self.state = state;
-        Ok(reply)
+            self.images.check_none_in(&ids)?;
+        }
+        Ok((messages, ids))
     }
 
     /// Appends ids to the cache. Returns the logits after the last.
@@ -309,7 +342,7 @@ impl Session {
         let images = other.images.of(&other.state.window())?;
         other.sequence.set_images(&images);
         let tensors = other.sequence.read(&other.state.tokens)?;
-        let entries = |name: &str| tensors.iter().find(|each| each.name == name).expect("a tensor").values();
+        let entries = |name: &str| tensors.iter().find(|each| each.name == name).expect("a tensor").codes();
         self.sequence.set_images(&images);
         self.sequence.write(&other.state.tokens, |name| Ok(entries(name)))?;
         self.set_state(other.state.clone())
@@ -318,6 +351,15 @@ impl Session {
     /// Writes the conversation and its cache to a file, which Python's sessions can restore too.
     pub fn save(&mut self, path: &Path) -> Result<()> {
         saved::check_writable(path)?;
+        self.snapshot()?.write(path)
+    }
+
+    /// The bytes of such a file.
+    pub fn to_bytes(&mut self) -> Result<Vec<u8>> {
+        self.snapshot()?.bytes()
+    }
+
+    fn snapshot(&mut self) -> Result<Snapshot<'_>> {
         let (engine, mut images) = (&self.model.engine, Vec::<SavedImage>::new());
         self.sequence.set_images(&self.images.of(&self.state.window())?);
         for image in self.images.of(&self.state.messages)? {
@@ -330,18 +372,34 @@ impl Session {
         let columns = engine.plan.hidden_size as usize;
         let mut tensors = self.sequence.read(&self.state.tokens)?;
         tensors.extend(images.into_iter().map(|image| LazyTensor::of_image(image, columns)));
-        saved::save(path, &self.owner, &self.state, tensors)
+        Ok(Snapshot::new(&self.owner, &self.state, tensors))
     }
 
-    /// Becomes a saved session, with no prefill.
+    /// Becomes a saved session. That takes no prefill, unless the model has been updated since.
     pub fn restore(&mut self, path: &Path) -> Result<()> {
-        let plan = &self.model.engine.plan;
-        let saved = SavedSession::open(path, &self.owner, plan)?;
+        self.become_saved(SavedSession::open(path, &self.owner, &self.model.engine.plan)?)
+    }
+
+    /// The same from a file's bytes, which errors call `name`.
+    pub fn restore_bytes(&mut self, bytes: Vec<u8>, name: &str) -> Result<()> {
+        let file = TensorFile::in_memory(bytes);
+        self.become_saved(SavedSession::new(file, name, &self.owner, &self.model.engine.plan)?)
+    }
+
+    fn become_saved(&mut self, saved: SavedSession) -> Result<()> {
         self.check_fits(&saved.state)?;
-        self.images.add_saved(saved.images()?);
-        self.sequence.set_images(&self.images.of(&saved.state.window())?);
-        self.sequence.write(&saved.state.tokens, |name| saved.entries(plan, name))?;
+        if saved.has_cache {
+            self.images.add_saved(saved.images()?);
+            self.sequence.set_images(&self.images.of(&saved.state.window())?);
+            self.sequence.write(&saved.state.tokens, |name| saved.entries(&self.model.engine.plan, name))?;
+        }
         self.set_state(saved.state)
+    }
+
+    /// Gives its caches' memory back. The conversation stays, and the next call prefills it again.
+    pub fn trim(&mut self) {
+        self.sequence.free();
+        self.speculation.draft_model.iter_mut().for_each(|draft| draft.sequence.free());
     }
 
     /// After a panic, when the cache may be half written. The next call prefills it again.
@@ -357,5 +415,15 @@ impl Session {
             "The saved session has {length} tokens, and the context holds {capacity}. Load a larger one."
         );
         Ok(())
+    }
+}
+
+fn extras(options: &Options) -> Extras<'_> {
+    let Options { tools, template_args, continue_final_message, .. } = options;
+    Extras {
+        tools,
+        template_args: Some(template_args),
+        continue_final_message: *continue_final_message,
+        date: None,
     }
 }

@@ -1,5 +1,6 @@
 //! A loaded pack.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use super::priority::Foreground;
 use crate::engines::backend::{Facts, Loader};
 use crate::engines::sequence::CachedSequence;
 use crate::engines::shared::SharedEngine;
@@ -16,15 +18,17 @@ use crate::engines::stats::Stats;
 use crate::engines::step::KvUpdater;
 use crate::engines::trial::{Expectation, Trial};
 use crate::files::adapter::Adapter;
+use crate::files::chips::{CPU, Machine};
 use crate::files::continuations::Continuations;
-use crate::files::pack::{Machine, Pack};
+use crate::files::description::Binary;
+use crate::files::pack::Pack;
 use crate::files::saved::{Owner, SavedSession};
 use crate::files::state::State;
 use crate::os::wall_clock;
 use crate::sampling::grammar::Grammars;
 use crate::text::checks::TextCheck;
 use crate::text::tokenizer::Tokenizer;
-use crate::{Result, ensure, error, npu};
+use crate::{Result, cpu, ensure, error, npu};
 
 const SYSTEM_SESSION: &str = "system.session";
 const CONTINUATIONS: &str = "continuations.safetensors";
@@ -34,8 +38,12 @@ const MAX_TOKENIZER_BYTES: u64 = 256 << 20;
 #[serde(default, deny_unknown_fields)]
 pub struct LoadOptions {
     pub kv_updater: KvUpdater,
-    /// The device's chip, for one that doesn't name it.
+    /// The device's chip, for one that doesn't name it. "cpu" takes the CPU even beside an NPU that fits.
     pub soc: Option<String>,
+    /// Whether the CPU may stand in where none of the pack's NPUs fits.
+    pub allow_cpu: bool,
+    /// For the CPU.
+    pub threads: Option<usize>,
     /// Where ONNX Runtime and QNN are. By default, beside this library.
     pub library_folder: Option<PathBuf>,
     /// Where QNN's libraries for the DSP are. By default, with the others.
@@ -55,6 +63,8 @@ impl Default for LoadOptions {
         Self {
             kv_updater: KvUpdater::SmartMask,
             soc: None,
+            allow_cpu: true,
+            threads: None,
             library_folder: None,
             skel_folder: None,
             power: "burst".into(),
@@ -66,6 +76,10 @@ impl Default for LoadOptions {
 }
 
 impl LoadOptions {
+    pub fn applied_to(&self, machine: Machine) -> Machine {
+        Machine { soc: self.soc.clone().or(machine.soc), forbids_cpu: !self.allow_cpu, ..machine }
+    }
+
     pub fn npu(&self) -> npu::Options {
         npu::Options {
             library_folder: self.library_folder.clone(),
@@ -77,10 +91,20 @@ impl LoadOptions {
     }
 }
 
+/// How far a load has come, in bytes.
+#[derive(Serialize)]
+pub struct Progress {
+    /// "checking" the files, and then "loading" the graphs.
+    pub stage: &'static str,
+    pub done: u64,
+    pub total: u64,
+}
+
 #[derive(Serialize)]
 pub struct ModelInfo {
     pub name: String,
     pub soc: String,
+    pub engine: &'static str,
     pub context: usize,
     pub vocabulary: u32,
     pub adapters: BTreeSet<String>,
@@ -109,6 +133,7 @@ pub(super) struct Loaded {
     pub prefilled: Option<SavedSession>,
     pub emulated: bool,
     pub load_seconds: f64,
+    pub foreground: Foreground,
     /// Built for the first constrained reply.
     grammars: OnceLock<Result<Grammars>>,
     soc: String,
@@ -116,25 +141,32 @@ pub(super) struct Loaded {
 
 impl Model {
     pub fn load(folder: &Path, options: &LoadOptions) -> Result<Self> {
-        Self::load_on(folder, options, npu::this_machine(), npu::loader(options.npu()))
+        Self::load_on(folder, options, npu::this_machine(), npu::loader(options.npu()), &|_| Ok(()))
     }
 
-    /// With any back end. Every file is checked before `loader` is called.
+    /// With any back end for the NPU. Every file is checked before `loader` is called.
+    ///
+    /// An error from `progress` ends the load while it checks files. Later it is ignored.
     pub fn load_on(
         folder: &Path,
         options: &LoadOptions,
-        mut machine: Machine,
+        machine: Machine,
         loader: Loader,
+        progress: &dyn Fn(Progress) -> Result<()>,
     ) -> Result<Self> {
-        let started = Instant::now();
-        options.npu().check()?;
-        machine.soc = options.soc.clone().or(machine.soc);
-        let pack = Pack::open(folder, &options.more_folders, options.verify)?;
-        let loader = Arc::new(Mutex::new(loader));
+        let (started, machine) = (Instant::now(), options.applied_to(machine));
+        let threads = options.npu().check().and(cpu::thread_count(options.threads))?;
+        let pack = Pack::open(folder, &options.more_folders)?;
+        let soc = pack.chip_for(&machine)?.to_owned();
+        pack.check(&soc, options.verify, &|done, total| {
+            progress(Progress { stage: "checking", done, total })
+        })?;
+        let libraries = options.library_folder.clone().unwrap_or_else(npu::own_library_folder);
+        let loader = Arc::new(Mutex::new(if soc == CPU { cpu::loader(libraries, threads) } else { loader }));
         let open = |pack: &Pack| {
             let loader = loader.clone();
-            let shared: Loader = Box::new(move |binaries, chains| {
-                loader.lock().unwrap_or_else(PoisonError::into_inner)(binaries, chains)
+            let shared: Loader = Box::new(move |binaries, chains, on_loaded| {
+                loader.lock().unwrap_or_else(PoisonError::into_inner)(binaries, chains, on_loaded)
             });
             SharedEngine::open(pack, &machine, options.kv_updater, shared)
         };
@@ -155,17 +187,23 @@ impl Model {
         let owner = Owner { model: pack.manifest.fingerprint.clone(), adapter: String::new() };
         let prefilled = pack.manifest.system.as_ref().map(|_| pack.file(SYSTEM_SESSION)).transpose()?;
         let prefilled = prefilled.map(|path| SavedSession::open(&path, &owner, &engine.plan)).transpose()?;
-        if prefilled.as_ref().is_some_and(|saved| saved.state.tokens.len() > engine.capacity()) {
+        if prefilled
+            .as_ref()
+            .is_some_and(|saved| !saved.has_cache || saved.state.tokens.len() > engine.capacity())
+        {
             return Err(pack.contradiction("its system prompt doesn't fit its context"));
         }
-        engine.lock().load()?;
-        draft.iter().try_for_each(|(draft, _)| draft.lock().load())?;
+        load_graphs(
+            &Vec::from_iter([&engine].into_iter().chain(draft.iter().map(|each| &each.0))),
+            progress,
+        )?;
         Ok(Self(Arc::new(Loaded {
-            soc: pack.chip_for(&machine)?.to_owned(),
             engine,
             draft,
             continuations,
-            emulated: machine.emulated,
+            emulated: machine.emulated && soc != CPU,
+            soc,
+            foreground: Foreground::default(),
             load_seconds: started.elapsed().as_secs_f64(),
             grammars: OnceLock::new(),
             pack,
@@ -173,6 +211,12 @@ impl Model {
             tools_agree,
             prefilled,
         })))
+    }
+
+    /// Gives back what its sessions share and, with `graphs`, the weights too. The next call loads them again.
+    pub fn trim(&self, graphs: bool) {
+        self.0.engine.trim(graphs);
+        self.0.draft.iter().for_each(|(draft, _)| draft.trim(graphs));
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
@@ -227,6 +271,7 @@ impl Model {
         ModelInfo {
             name: manifest.name.clone(),
             soc: model.soc.clone(),
+            engine: model.engine_name(),
             context: model.engine.capacity(),
             vocabulary: model.engine.plan.vocabulary,
             adapters: model.pack.adapters(),
@@ -241,6 +286,10 @@ impl Model {
 }
 
 impl Loaded {
+    pub fn engine_name(&self) -> &'static str {
+        if self.soc == CPU { "cpu" } else { "npu" }
+    }
+
     pub fn adapter(&self, name: Option<&str>) -> Result<Option<Adapter>> {
         name.map(|name| Adapter::open(&self.pack.adapter_file(name)?, &self.pack.manifest.fingerprint))
             .transpose()
@@ -266,6 +315,18 @@ impl Loaded {
         let Some(stray) = ids.iter().find(|&&id| id >= size) else { return Ok(()) };
         Err(error!(Usage, "The model has no token {stray}. Its ids run from 0 to {}.", size - 1))
     }
+}
+
+fn load_graphs(engines: &[&Arc<SharedEngine>], progress: &dyn Fn(Progress) -> Result<()>) -> Result<()> {
+    let size = |binary: &Binary| binary.file.metadata().map_or(0, |file| file.len());
+    let total = engines.iter().map(|engine| engine.lock().binaries().iter().map(size).sum::<u64>()).sum();
+    let done = Cell::new(0);
+    let advance = |bytes: u64| {
+        done.set(done.get() + bytes);
+        let _ = progress(Progress { stage: "loading", done: done.get(), total });
+    };
+    advance(0);
+    engines.iter().try_for_each(|engine| engine.lock().load(&|binary| advance(size(binary))))
 }
 
 fn can_draft(draft: &SharedEngine, model: &SharedEngine) -> bool {

@@ -1,7 +1,10 @@
 //! One reply: the prefill, then a decode step or a verified tree of drafts for each call, until something ends it.
 
+use serde_json::json;
+
 use super::conversation::{Conversation, slide_tokens};
 use super::model::Loaded;
+use super::priority::Priority;
 use super::reply::{Canceller, FinishReason, Piece, Reply};
 use super::reply_text::ReplyText;
 use crate::engines::logits::Logits;
@@ -35,6 +38,7 @@ pub struct Context<'a> {
     pub sequence: &'a mut CachedSequence,
     pub speculation: Option<&'a mut Speculation>,
     pub slides: bool,
+    pub priority: Priority,
     pub canceller: &'a Canceller,
 }
 
@@ -152,7 +156,7 @@ impl<'a> Turn<'a> {
             text,
             tokens: self.tokens,
             finish_reason,
-            engine: "npu",
+            engine: self.context.model.engine_name(),
             stats: self.stats,
             dropped_tokens: self.dropped,
             reasoning,
@@ -167,8 +171,18 @@ impl<'a> Turn<'a> {
     /// One or more tokens, or none if cancelled in the middle of a prefill.
     fn next_tokens(&mut self) -> Result<Vec<Sampled>> {
         let Self { context, ids, sampler, stats, .. } = self;
-        let Context { model, sequence, speculation, canceller, .. } = context;
-        let (depth, cancelled) = (self.limit - self.tokens.len() - 1, || canceller.is_cancelled());
+        let Context { model, sequence, speculation, canceller, priority, .. } = context;
+        let depth = self.limit - self.tokens.len() - 1;
+        // It is asked between any two calls, which is also where a background reply gives way.
+        let cancelled = || {
+            if *priority == Priority::Background {
+                model.foreground.wait(canceller);
+            }
+            canceller.is_cancelled()
+        };
+        if *priority == Priority::Background && cancelled() && !self.tokens.is_empty() {
+            return Ok(Vec::new());
+        }
         let sample = |sampler: &mut Sampler<_>, logits: &Logits, ids: &[u32]| -> Result<Sampled> {
             let (token, vocabulary) = (sampler.sample(logits, ids)?, &model.tokenizer.vocabulary);
             Ok((token, self.options.logprobs.map(|top| Logprob::new(token, logits, top, vocabulary))))
@@ -179,6 +193,20 @@ impl<'a> Turn<'a> {
             (Vec::new(), !self.tokens.is_empty() && sequence.ids.len() == ids.len() - 1);
         let Some(Speculation { drafter, draft_model }) = speculation.as_deref_mut().filter(|_| decoding)
         else {
+            let mut unshared = None;
+            if let Some(conversation) = self.conversation.as_ref().filter(|_| self.tokens.is_empty()) {
+                sequence.borrow_prefix(ids)?;
+                let is_new = sequence.ids.is_empty() || conversation.state.turns().len() == 1;
+                unshared = is_new.then(|| conversation.shared_length()).filter(|&it| it > sequence.ids.len());
+            }
+            if let Some(length) =
+                unshared.take_if(|_| !sequence.keeps_prefixes() && !sequence.is_long(ids.len()))
+            {
+                if !sequence.prefill(&ids[..length], 0, &cancelled, stats, &mut |_, _| Ok(()))? {
+                    return Ok(sampled);
+                }
+                sequence.share_prefix(length)?;
+            }
             if !sequence.encode_images(&cancelled, stats)? {
                 return Ok(sampled);
             }
@@ -191,7 +219,7 @@ impl<'a> Turn<'a> {
             sequence.prefill(ids, 1, &cancelled, stats, &mut |_, logits| {
                 sample(sampler, logits, ids).map(|token| sampled.push(token))
             })?;
-            return Ok(sampled);
+            return unshared.map_or(Ok(()), |length| sequence.share_prefix(length)).map(|()| sampled);
         };
 
         let width = sequence.draft_width.unwrap_or(1).min(1 + sequence.room_after(ids.len()));
@@ -285,4 +313,5 @@ pub fn overflow(length: usize, capacity: usize, messages: &[Message]) -> Error {
         ContextOverflow,
         "The prompt comes to {length} tokens, and the context holds {capacity}. {remedy}, or export a larger --context."
     )
+    .with(json!({"tokens": length, "context": capacity}))
 }

@@ -153,12 +153,22 @@ pub struct Drafter {
     lookahead: Followers,
     first_guesses: Guesses,
     hit_rate: f64,
+    row_cost: f64,
 }
 
 impl Drafter {
-    pub fn new(stop_ids: BTreeSet<u32>, stored: Option<Arc<Continuations>>) -> Self {
+    pub fn new(stop_ids: BTreeSet<u32>, stored: Option<Arc<Continuations>>, row_cost: f64) -> Self {
         let (followers, read, lookahead, first_guesses) = Default::default();
-        Self { stored, stop_ids, followers, read, lookahead, first_guesses, hit_rate: 4.0 * WORTHWHILE }
+        Self {
+            stored,
+            stop_ids,
+            followers,
+            read,
+            lookahead,
+            first_guesses,
+            hit_rate: 4.0 * WORTHWHILE,
+            row_cost,
+        }
     }
 
     /// The likeliest tree after `ids`, of at most `rows` rows and `depth` guesses in a branch.
@@ -190,6 +200,12 @@ impl Drafter {
             let best = (1..frontier.len())
                 .fold(0, |best, next| if frontier[next] < frontier[best] { next } else { best });
             let ((cost, parent, token, level), row) = (frontier.swap_remove(best), tree.tokens.len());
+            // A row must add a larger share to the expected tokens than to the time.
+            if -cost * (1.0 + self.row_cost * (row - 1) as f64)
+                < self.row_cost * tree.chances.iter().sum::<f64>()
+            {
+                break;
+            }
             tree.add(Some(parent), &[&tree.ngrams[parent][..], &[token]].concat(), -cost);
             if level < depth && row + 1 < rows {
                 let (count, predicted) = (FOLLOWERS.min(rows - row - 1), predictions.get(&tree.branch(row)));

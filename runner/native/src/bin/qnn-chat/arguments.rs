@@ -13,7 +13,7 @@ const VERSION: &str = concat!("qnn-chat ", env!("CARGO_PKG_VERSION"), "\n");
 pub const HELP: &str = "\
 Usage: qnn-chat PACK [PROMPT] [OPTIONS]
 
-Answers a prompt on this device's NPU. Without one: a chat, or the answer to what is piped in.
+Answers a prompt on this device's NPU, or else its CPU. Without one: a chat, or the answer to what is piped in.
 PACK is a folder that `qnn-llama pack --for app` made.
 
   --system TEXT             The system prompt
@@ -43,7 +43,9 @@ PACK is a folder that `qnn-llama pack --for app` made.
   --no-speculate            Verify no drafts. The text is the same
 
   --kv-updater smart_mask|shift_pointer
-  --soc CHIP                The chip, for a device that doesn't name it
+  --soc CHIP                The chip, for a device that doesn't name it. cpu takes the CPU
+  --no-allow-cpu            Fail if none of the pack's NPUs fits
+  --threads N               For the CPU
   --library-folder DIR      Where ONNX Runtime and QNN are, if not beside this program or in ../lib
   --power MODE              QNN's performance mode during a reply, such as balanced. By default burst
   --provider-option KEY=X   For ONNX Runtime's QNN plugin. May be repeated
@@ -110,7 +112,8 @@ pub fn parse() -> Result<Command> {
                 load.entry("provider_options").or_insert(Value::Null)[key] = value.into();
             }
             "kv-updater" | "soc" | "library-folder" | "power" => load.extend([(name, text()?.into())]),
-            "no-verify" => load.extend([(name, false.into())]),
+            "no-verify" | "no-allow-cpu" => load.extend([(name, false.into())]),
+            "threads" => load.extend([(name, number(&option, &text()?)?)]),
             "system" | "overflow" | "adapter" => session.extend([(name, text()?.into())]),
             "template-arg" | "logit-bias" => {
                 let (key, value) = read_pair(&option, &text()?)?;

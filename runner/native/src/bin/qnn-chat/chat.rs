@@ -39,7 +39,8 @@ impl Chat {
     }
 
     pub fn interact(&mut self, mut lines: Lines) {
-        note("Chatting on the npu engine. /help lists the commands.");
+        let engine = self.session.model().info().engine;
+        note(&format!("Chatting on the {engine} engine. /help lists the commands."));
         while let Some(line) =
             read_message(&mut lines).filter(|line| !matches!(line.trim(), "/quit" | "/exit"))
         {
@@ -256,5 +257,8 @@ fn summary(reply: &Reply) -> String {
     };
     let prefill = format!("{} tokens in {:.2} s", stats.prefill_tokens, stats.prefill_seconds);
     let decode = format!("{} tokens in {} calls", stats.generated_tokens, stats.decode_calls);
-    format!("[npu: prefill {prefill}, decode {decode} and {:.2} s, on {clock}{ending}]", stats.decode_seconds)
+    format!(
+        "[{}: prefill {prefill}, decode {decode} and {:.2} s, on {clock}{ending}]",
+        reply.engine, stats.decode_seconds
+    )
 }
