@@ -11,6 +11,7 @@ from support.native import emulator_pack, runtime, stand_in  # noqa: F401 (fixtu
 from support.phone import phone, running_phone  # noqa: F401 (fixtures)
 from support.seeing import seeing_export  # noqa: F401 (a fixture)
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that load ONNX Runtime themselves
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
@@ -43,6 +44,13 @@ def bundle(checkpoint, tmp_path_factory):
     require_htp()
     output = tmp_path_factory.mktemp("bundle") / "tiny"
     return qnn_llama.export(checkpoint, soc="SM8650", context=(64, 256), prefill=32, output=output)
+
+
+@pytest.fixture(scope="session")
+def cpu_bundle(checkpoint, tmp_path_factory):
+    """The same for cpu alone. Don't change it."""
+    output = tmp_path_factory.mktemp("cpu_bundle") / "tiny"
+    return qnn_llama.export(checkpoint, soc="cpu", context=(64, 256), prefill=32, output=output)
 
 
 def require_htp():

@@ -1,10 +1,5 @@
 """The real hub client against a loopback server that speaks its protocol."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 from huggingface_hub import constants
 
@@ -12,60 +7,13 @@ import qnn_llama
 from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.errors import CheckpointError
 from support.checkpoints import assert_same_weights, edit_json
-
-COMMIT = "c0ffee" + "0" * 34
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        if "/me/tiny" not in self.path:
-            return self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
-        if self.path.startswith("/api/"):
-            files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
-            return self.reply(200, json.dumps({"id": "me/tiny", "sha": COMMIT, "siblings": files}).encode())
-        if hub.gated:
-            return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
-        file = hub.folder / self.path.rsplit("/", 1)[1]
-        hub.asked.add(file.name)
-        body = file.read_bytes()
-        return self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+from support.hub import disconnect, serving_as_hub
 
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.asked, server.gated = folder, set(), False
-        url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving_as_hub(folder, tmp_path / "cache", monkeypatch) as server:
         yield server
-        server.shutdown()
-
-
-def disconnect(hub):
-    hub.shutdown()
-    hub.server_close()
 
 
 def test_downloads_only_what_is_needed_and_then_needs_no_network(hub, reference, checkpoint):

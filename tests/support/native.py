@@ -1,12 +1,16 @@
 """Builds of the native runtime for the tests, and what to do on a machine that lacks a tool."""
 
+import json
 import os
+import re
 import shlex
 import shutil
+import subprocess
 
 import pytest
 
 from qnn_llama.bundle import Bundle
+from qnn_llama.bundle.chips import find_chip
 from qnn_llama.errors import UnsupportedHost
 from qnn_llama.progress import Progress
 from qnn_llama.targets.app.packing import write_pack
@@ -66,3 +70,35 @@ def emulator_pack(bundle, tmp_path_factory):
 def pack_for_emulator(bundle, folder, system=None):
     opened = Bundle(bundle)
     return write_pack(opened, folder, [opened.chip], system, True, Progress()).path
+
+
+def pack_for_app(bundle, folder, emulator=False):
+    """For all its chips."""
+    opened = Bundle(bundle)
+    return write_pack(opened, folder, [*map(find_chip, opened.socs)], None, emulator, Progress()).path
+
+
+def compile_c(source, runtime, folder):
+    """A function that runs the program under the sanitizers, and gives the JSON that it prints."""
+    need_programs("gcc")
+    flags = [
+        "-std=c99",
+        "-Wall",
+        "-Wextra",
+        "-pedantic",
+        "-Werror",
+        "-fsanitize=address,undefined",
+        "-pthread",
+    ]
+    linking = [f"-I{runtime}/include", f"-L{runtime}/lib", "-lqnn_llama", f"-Wl,-rpath,{runtime}/lib"]
+    subprocess.run(["gcc", source, "-o", folder / source.stem, *flags, *linking], check=True)
+
+    def run(*arguments):
+        # Up to GCC 13 the leak checker misreads a loaded library's thread storage at some addresses, and crashes.
+        env = {"ASAN_OPTIONS": "intercept_tls_get_addr=0"}
+        done = subprocess.run([folder / source.stem, *arguments], env=env, capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()[-4000:]
+        lines = done.stdout.split(b"\n")
+        return [json.loads(line) for line in lines if re.match(rb'[{["\d]', line) and b"[INFO]" not in line]
+
+    return run

@@ -43,7 +43,7 @@ int main(int count, char **arguments) {
     qnn_llama_model *model = NULL;
     char *result = NULL;
     EXPECT(count == 3 && strlen(qnn_llama_version()) > 0);
-    EXPECT(qnn_llama_model_load("no such pack", NULL, &model) == QNN_LLAMA_PACK && !model);
+    EXPECT(qnn_llama_model_load("no such pack", NULL, &model) == QNN_LLAMA_MISSING && !model);
     EXPECT(strstr(qnn_llama_last_error(), "no such pack"));
     EXPECT(qnn_llama_session_open(NULL, NULL, &session) == QNN_LLAMA_USAGE && !session);
     EXPECT(qnn_llama_self_test("no such pack", NULL, &result) == QNN_LLAMA_ENGINE && strstr(result, "FAILED"));

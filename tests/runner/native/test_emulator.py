@@ -14,7 +14,7 @@ from qnn_llama.cli import main
 from support import tiny
 from support.adapters import save_lora
 from support.families import FAMILIES
-from support.native import need_programs, pack_for_emulator
+from support.native import compile_c, pack_for_emulator
 
 pytestmark = pytest.mark.htp
 SAMPLED = {"max_new_tokens": 6, "temperature": 0.9, "seed": 5}
@@ -120,27 +120,8 @@ def test_two_models_are_open_at_once_and_a_packs_system_prompt_is_cached(
 def test_a_c_program_streams_a_reply_and_is_clean_under_the_sanitizers(
     runtime, emulator_pack, bundle, tmp_path
 ):
-    need_programs("gcc")
-    program, source = tmp_path / "chat", Path(__file__).with_name("chat.c")
-    flags = [
-        "-std=c99",
-        "-Wall",
-        "-Wextra",
-        "-pedantic",
-        "-Werror",
-        "-fsanitize=address,undefined",
-        "-pthread",
-    ]
-    linking = [f"-I{runtime}/include", f"-L{runtime}/lib", "-lqnn_llama", f"-Wl,-rpath,{runtime}/lib"]
-    subprocess.run(["gcc", source, "-o", program, *flags, *linking], check=True)
-    # Up to GCC 13 the leak checker misreads a loaded library's thread storage at some addresses, and crashes.
-    env = {"ASAN_OPTIONS": "intercept_tls_get_addr=0"}
-    done = subprocess.run([program, emulator_pack, tmp_path / "saved"], env=env, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()[-4000:]
-    lines = [
-        line for line in done.stdout.split(b"\n") if line[:1] in (b"{", b"[", b'"') and b"[INFO]" not in line
-    ]
-    info, ids, streamed, reply, cancelled, logits, state = map(json.loads, lines)
+    run = compile_c(Path(__file__).with_name("chat.c"), runtime, tmp_path)
+    info, ids, streamed, reply, cancelled, logits, state = run(emulator_pack, tmp_path / "saved")
     with qnn_llama.load(bundle, "htp") as model, model.session() as chat:
         expected = chat.chat("Hello", **SAMPLED)
         assert (reply["tokens"], bytes.fromhex(streamed).decode()) == (expected.tokens, expected.text)

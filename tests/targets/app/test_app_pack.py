@@ -123,11 +123,12 @@ def test_a_devices_pack_holds_its_binaries_and_little_else(bundle, tmp_path, cap
 )
 def test_a_pack_for_another_chip_is_refused(packed, monkeypatch, name, outcome):
     monkeypatch.setattr(engines, "_processor_name", lambda: name)
+    monkeypatch.setattr(engines, "_is_x86", lambda: False)
     if outcome:
         with pytest.raises(qnn_llama.UsageError, match=f"--soc {outcome}"):
-            npu._choose_chip(Pack(packed), emulated=False)
+            engines.choose_chip(Pack(packed).manifest, "it", None)
     else:
-        assert npu._choose_chip(Pack(packed), emulated=False) == "SM8650"
+        assert engines.choose_chip(Pack(packed).manifest, "it", None) == "SM8650"
 
 
 def test_a_pack_is_no_model_to_export(packed):

@@ -95,7 +95,7 @@ impl Pack {
     /// The name of the pack's chip that this machine runs.
     pub fn chip_for(&self, machine: &Machine) -> Result<&str> {
         let Manifest { chips, emulator, .. } = &self.manifest;
-        let has_cpu = chips.contains_key(CPU) && !machine.forbids_cpu;
+        let has_cpu = chips.contains_key(CPU) && (machine.emulated || !machine.forbids_cpu);
         let npus = chips.keys().filter(|&name| name != CPU).count();
         let may_guess = if machine.emulated { *emulator || !has_cpu } else { npus == 1 && !has_cpu };
         let chips = Vec::from_iter(chips.iter().map(|(name, chip)| (&**name, &chip.parts[..])));
