@@ -54,7 +54,7 @@ class Caches:
         elif len(self._slots) == self._count and is_usable(self._slots[0]):
             slot = self._slots[0]
         else:
-            slot = _Slot(self._model.session(adapter=adapter), salt)
+            slot = _Slot(self._model.session(adapter=adapter, isolated=salt is not None), salt)
         saves = shared(best) - shared(slot) if best else 0
         pays = best and saves >= max(_COPY_TOKENS, len(best.session.tokens) * _COPY_SHARE)
         if best and pays and self._model.plan.can_rewind:  # a copied state is of use only at its end

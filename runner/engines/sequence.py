@@ -44,6 +44,7 @@ class CachedSequence:
         self.chunk = 1 if token_by_token else max(self._shapes).width
         self.draft_width = engine.plan.draft_width
         self._adapter, self._cache = adapter, engine.open_cache(adapter)
+        self.is_isolated = False  # it neither borrows a prefix nor shares one
         self._long_rope, self._slots = False, 0
         self._images: list[StoredImage] = []
         # The accepted drafts of a tree lie in the slots of their rows, until the next step moves them together.

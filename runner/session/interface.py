@@ -39,6 +39,7 @@ class SessionOptions:
     adapter: str | None
     template_args: TemplateArgs
     token_by_token: bool
+    isolated: bool
 
 
 class Session(ABC):
@@ -282,13 +283,19 @@ class Model(ABC):
         adapter: str | None = None,
         template_args: TemplateArgs = None,
         token_by_token: bool = False,
+        isolated: bool = False,
     ) -> Session:
-        """A conversation with a cache of its own. `token_by_token` prefills on the decode graph alone."""
+        """A conversation with a cache of its own. `token_by_token` prefills on the decode graph alone.
+
+        An `isolated` one shares no system prompt's cache, so that its speed tells nothing of other sessions.
+        """
         self._check_open()
         if overflow not in ("error", "slide"):
             raise UsageError(f"overflow can't be {overflow!r}. Use error or slide.")
         system = self.system if system is None else system
-        session = self._open_session(SessionOptions(system, overflow, adapter, template_args, token_by_token))
+        session = self._open_session(
+            SessionOptions(system, overflow, adapter, template_args, token_by_token, isolated)
+        )
         self._sessions.add(session)
         return session
 

@@ -173,7 +173,7 @@ class Turn:
     def _borrow_prefix(self) -> int:
         """Takes the system prompt's cache from another session. Returns its length if none had it, and else 0."""
         sequence, conversation = self._sequence, self._conversation
-        if self._tokens or not conversation:
+        if self._tokens or not conversation or sequence.is_isolated:
             return 0
         sequence.borrow_prefix(self._ids)
         is_new = not sequence.ids or len(conversation.state.turns) == 1

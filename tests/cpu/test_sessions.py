@@ -48,7 +48,7 @@ def test_drafts_are_sized_for_a_cpu_and_change_no_token(both_on, tmp_path):
     assert drafted["tokens"] == plain["tokens"]
     assert drafted["stats"]["draft_calls"] and drafted["stats"]["decode_calls"] < 45
     widths = [calls["width"] for calls in drafted["stats"]["calls"] if calls["phase"] == "decode"]
-    assert len(set(widths)) > 1 and max(widths) < 16
+    assert len(set(widths)) > 3 and max(widths) <= 16
 
 
 @pytest.mark.htp

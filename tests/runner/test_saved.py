@@ -40,10 +40,13 @@ def test_an_empty_session_replaces_an_earlier_file(checkpoint, reference, sessio
     assert_exact(session, reference)
 
 
-def test_a_file_from_another_model_is_refused(session, path, tmp_path):
-    other = tiny.save_checkpoint(tmp_path / "other", tiny.tiny_model(seed=1))
-    with pytest.raises(UsageError, match="another bundle"):
-        spied(other).session().restore(path)
+def test_another_model_takes_the_conversation_and_none_of_the_cache(session, path, tmp_path):
+    other = tiny.tiny_model(seed=1)
+    restored = spied(tiny.save_checkpoint(tmp_path / "other", other)).session()
+    restored.restore(path)
+    assert (restored.messages, restored.tokens) == (session.messages, [])
+    restored.chat("d", max_new_tokens=2)
+    assert_exact(restored, other)
 
 
 def test_a_file_longer_than_the_context_is_refused(checkpoint, session, path):
@@ -81,9 +84,9 @@ def test_saving_never_overwrites_another_kind_of_file(session, path):
     assert path.read_text() == "notes"
 
 
-def test_a_file_from_before_an_edit_of_the_config_is_refused(checkpoint, session, path, tmp_path):
+def test_so_does_one_whose_config_was_edited(checkpoint, session, path, tmp_path):
     edited = shutil.copytree(checkpoint, tmp_path / "edited")
-    spied(edited).session().restore(path)
-    edit_json(edited / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
-    with pytest.raises(UsageError, match=r"config\.json was edited"):
-        spied(edited).session().restore(path)
+    for theta, tokens in ((10000.0, session.tokens), (500.0, [])):
+        edit_json(edited / "config.json", rope_parameters={"rope_type": "default", "rope_theta": theta})
+        (restored := spied(edited).session()).restore(path)
+        assert (restored.messages, restored.tokens) == (session.messages, tokens)

@@ -135,6 +135,7 @@ void qnn_llama_model_close(qnn_llama_model *model);
  *     adapter         The NAME of the pack's adapters/NAME.safetensors
  *     template_args   Variables for the chat template, such as {"enable_thinking": false}
  *     token_by_token  true prefills on the decode graph alone
+ *     isolated        true shares no system prompt's cache, so that its speed tells nothing of other sessions
  *     priority        "foreground" (the default), or "background", whose reply pauses during any foreground one
  */
 qnn_llama_status qnn_llama_session_open(const qnn_llama_model *model, const char *options,

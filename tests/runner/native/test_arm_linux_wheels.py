@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from qnn_llama.errors import EngineError
+from qnn_llama.errors import QnnLlamaError
 from qnn_llama.runner.remote.agent import Agent
 from qnn_llama.targets.native.cargo import SOURCES
 from qnn_llama.targets.native.libraries import RUNTIME
@@ -77,7 +77,7 @@ def test_a_second_load_gives_the_same_reason(programs, libraries, emulator_pack,
     )
     with closing(Agent([*qemu(tmp_path, has_driver), str(programs / "qnn-llama-agent")], 300)) as agent:
         for _ in range(2):
-            with pytest.raises(EngineError, match=said) as caught:
+            with pytest.raises(QnnLlamaError, match=said) as caught:
                 agent.start("load", request).answer()
             messages.add(str(caught.value))
     assert len(messages) == 1

@@ -1,10 +1,7 @@
 """What happens to an open model from outside: other calls, other threads, and files that change or are left."""
 
-import fcntl
 import os
 import shutil
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,31 +121,10 @@ def test_a_session_is_labelled_with_the_adapter_that_it_ran(load, source, tmp_pa
     source.add_adapter("own", seed=1)
     (chat := model.session(adapter="own")).chat("Hi", **OPTIONS)
     chat.save(tmp_path / "chat")
-    load().session(adapter="own").restore(tmp_path / "chat")
-    source.add_adapter("own", seed=0)
-    with pytest.raises(UsageError, match="was replaced"):
-        load().session(adapter="own").restore(tmp_path / "chat")
-
-
-@pytest.mark.parametrize("runner", ["reference", "native"])
-def test_the_next_save_deletes_what_a_killed_one_left_but_not_a_running_ones(both, pack, tmp_path, runner):
-    (folder := tmp_path / "chats").mkdir()
-    both.call("load", pack=pack, options={}, script={})
-    both.call("open", session=0, options={})
-    subprocess.run([sys.executable, "-c", KILLED_SAVE, folder / "a[1]"], check=True)
-    (left,) = folder.iterdir()
-
-    def save():
-        if runner == "native":
-            both.native._request("save", 0, path=str(folder / "a[1]"))
-        else:
-            both.reference.call("save", session=0, path=folder / "a[1]")
-        return set(folder.iterdir())
-
-    fcntl.flock(running := os.open(left, os.O_RDONLY), fcntl.LOCK_EX)
-    assert save() == {left, folder / "a[1]"}
-    os.close(running)
-    assert save() == {folder / "a[1]"}
+    for seed, tokens in ((1, chat.tokens), (0, [])):  # with another, the cache is of no use
+        source.add_adapter("own", seed=seed)
+        (restored := load().session(adapter="own")).restore(tmp_path / "chat")
+        assert (restored.messages, restored.tokens) == (chat.messages, tokens)
 
 
 def test_tokenize_has_the_limit_of_a_message(native, pack):

@@ -115,7 +115,7 @@ def test_sampling_defaults_reach_the_runtime_in_types_that_it_takes(native, tmp_
 
 
 def test_another_chip_is_refused_with_both_names(native, pack):
-    assert "compiled for SM8650, and this device has SM8550" in refusal(native, pack, soc="SM8550")
+    assert "is for SM8650, and this device has SM8550" in refusal(native, pack, soc="SM8550")
     assert native.call("load", pack=pack, options={"soc": "sm8650-AB"}, script={})["soc"] == "SM8650"
 
 

@@ -272,7 +272,7 @@ def test_our_skels_come_first(preset, monkeypatch):
 )
 def test_another_makers_chip_gets_no_advice_to_export_for_it(runtime, sharded, soc, advice):
     said = run([runtime / "bin/qnn-chat", sharded[0], "Hi", "--soc", soc], 1).stderr
-    assert advice in said and ("--soc" in said) == ("--soc" in advice)
+    assert advice in said and (f"--soc {soc}" in said) == ("--soc" in advice) and "Add cpu" in said
 
 
 @pytest.mark.parametrize(

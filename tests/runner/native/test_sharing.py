@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
 import pytest
 
 from qnn_llama.bundle.chips import CHIPS
+from qnn_llama.model.config import Rope
 from qnn_llama.targets.native.cargo import SOURCES
 from support.stand_in import HashModel, sharing_config, small_config, stateful_config
 from support.tiny import byte_tokenizer
@@ -19,7 +21,9 @@ OWN_TOKENS = len("Hi" + "E\nSassistant\n")
 
 
 def write_pack(folder, config=small_config, **settings):
-    model = HashModel(folder, config(288), contexts=(64, 256), prefill=24, **settings)
+    model = HashModel(
+        folder, replace(config(288), ropes=(Rope(4), Rope(2))), contexts=(64, 256), prefill=24, **settings
+    )
     for seed, name in enumerate(["mine"] * bool(model.adapter_rank)):
         model.add_adapter(name, seed)
     return model.write_pack(ours(byte_tokenizer()).spec)
@@ -45,18 +49,20 @@ def test_a_system_prompt_is_prefilled_once(both, config, updater, tmp_path):
     ]
 
 
-def test_an_adapter_shares_no_cache_with_the_base_and_old_prompts_make_room(both, tmp_path):
+def test_adapters_and_isolated_sessions_keep_apart_and_old_prompts_make_room(both, tmp_path):
     both.call("load", pack=write_pack(tmp_path, adapter_rank=2), options={}, script=LETTERS)
     options = [
         {},
+        {"adapter": "mine", "isolated": True},
         {"adapter": "mine"},
         {"adapter": "mine"},
+        {"isolated": True},
         *({"system": letter * 60} for letter in "abc"),
         {},
     ]
     replies = [first_reply(both, n, **{"system": SYSTEM} | each) for n, each in enumerate(options)]
     shared = [reply["stats"]["prefill_tokens"] == OWN_TOKENS for reply in replies]
-    assert shared == [False, False, True, False, False, False, False]
+    assert shared == [False, False, False, True, False, False, False, False, False]
 
 
 def test_a_conversation_outlasts_an_update_of_its_model(both, tmp_path):

@@ -104,13 +104,6 @@ def test_the_cache_crosses_the_cable_only_to_be_saved_or_restored(phone, bundle,
     assert not [path for path in phone.path(HOME / "models").rglob("*") if "session" in path.name]
 
 
-def test_what_a_killed_agent_left_of_a_transfer_is_deleted(phone, bundle):
-    (left := phone.path(HOME / "qnn-llama-transfer-4194305-0")).mkdir(parents=True)  # no process has that id
-    (left / "session").write_text("private")
-    qnn_llama.load(bundle, "adb").close()
-    assert not left.exists()
-
-
 def test_a_second_load_packs_and_pushes_nothing(phone, bundle, monkeypatch):
     qnn_llama.load(bundle, "adb").close()
     monkeypatch.delattr(Device, "copy")

@@ -167,7 +167,7 @@ def test_a_large_embedding_is_cut_and_a_large_binary_refused(bundle, tmp_path, m
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (["--soc", "SM8550"], "--soc SM8550"),
+        (["--soc", "SM8550"], "--soc SM8650,SM8550"),
         (["--context", 32], "qnn-llama export"),
         (["--push"], "--push is for Genie"),
         (["--system", " "], "empty"),

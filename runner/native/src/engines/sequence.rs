@@ -39,6 +39,8 @@ pub struct CachedSequence {
     pub draft_width: Option<usize>,
     /// Its calls count as a draft model's.
     pub is_draft: bool,
+    /// It neither borrows a prefix nor shares one.
+    pub is_isolated: bool,
     /// Its checksum, or nothing.
     adapter: String,
     widths: BTreeSet<usize>,
@@ -67,6 +69,7 @@ impl CachedSequence {
                 .find(|width| (2..=MAX_DRAFT_WIDTH).contains(width))
                 .filter(|_| plan.states.is_empty()),
             is_draft: false,
+            is_isolated: false,
             adapter: adapter.map_or("", Adapter::sha256).into(),
             widths,
             contexts: plan.steps.iter().map(|step| step.context as usize).collect(),

@@ -57,6 +57,8 @@ pub struct SessionOptions {
     pub template_args: Map<String, Value>,
     /// Prefill on the decode graph alone.
     pub token_by_token: bool,
+    /// It shares no system prompt's cache, so that its speed tells nothing of other sessions.
+    pub isolated: bool,
     pub priority: Priority,
 }
 
@@ -90,6 +92,7 @@ impl Model {
         check_length(system.map_or(0, String::len))?;
         let system = Vec::from_iter(system.map(|text| message("system", text)));
         let mut sequence = CachedSequence::new(&model.engine, adapter.as_ref())?;
+        sequence.is_isolated = options.isolated;
         if options.token_by_token {
             sequence.chunk = 1;
         }

@@ -194,7 +194,9 @@ impl<'a> Turn<'a> {
         let Some(Speculation { drafter, draft_model }) = speculation.as_deref_mut().filter(|_| decoding)
         else {
             let mut unshared = None;
-            if let Some(conversation) = self.conversation.as_ref().filter(|_| self.tokens.is_empty()) {
+            if let Some(conversation) =
+                self.conversation.as_ref().filter(|_| self.tokens.is_empty() && !sequence.is_isolated)
+            {
                 sequence.borrow_prefix(ids)?;
                 let is_new = sequence.ids.is_empty() || conversation.state.turns().len() == 1;
                 unshared = is_new.then(|| conversation.shared_length()).filter(|&it| it > sequence.ids.len());
