@@ -14,7 +14,7 @@ NATIVE = (
     "native/src/**/*.json",
     "native/examples/**/*.rs",
 )
-ANDROID = ("android/library/*.*", "android/library/src/*.kt")
+ANDROID = ("android/library/*.*", "android/library/src/**/*.kt")
 
 packages = find_packages(
     include=["qnn_llama", "qnn_llama.*"], exclude=[f"qnn_llama.{name}*" for name in NESTED]

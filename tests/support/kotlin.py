@@ -10,9 +10,13 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+import qnn_llama
+from qnn_llama.bundle import Bundle
+from qnn_llama.bundle.chips import CPU
 from qnn_llama.errors import CompileError
 from qnn_llama.progress import Progress
-from qnn_llama.targets.native import aar
+from qnn_llama.targets.app.packing import write_pack
+from qnn_llama.targets.native import aar, kotlin
 from support.native import unavailable
 
 ROOT = Path(__file__).parents[2]
@@ -21,8 +25,9 @@ TESTS, SAMPLE = ROOT / "tests/runner/android", ROOT / "runner/android/sample"
 IMPORTS = (
     "android.content.Context",
     "java.io.File",
-    "java.net.URL",
+    "javax.crypto.*",
     "kotlinx.coroutines.*",
+    "kotlinx.serialization.Serializable",
     "org.json.*",
     "qnn.llama.*",
 )
@@ -39,14 +44,26 @@ def class_path():
         f"src/{path.name}": path.read_bytes()
         for path in (*TESTS.glob("src/*.kt"), *SAMPLE.glob("src/**/*.kt"))
     }
-    for page in (ROOT / "README.md", ROOT / "docs/android.md", ROOT / "docs/walkthrough.md"):
+    for page in (
+        ROOT / "README.md",
+        *(ROOT / f"docs/{name}.md" for name in ("android", "delivery", "walkthrough")),
+    ):
         files[f"src/{page.stem}.kt"] = examples(page).encode()
     return _compiled(files | {"pom.xml": (TESTS / "pom.xml").read_bytes()})
 
 
+def desktop_class_path():
+    """A program on the desktop jar, with only what that jar's POM brings, and JUnit."""
+    files = {f"src/{path.name}": path.read_bytes() for path in TESTS.glob("desktop/*.kt")}
+    return _compiled(files | {"pom.xml": (TESTS / "pom.xml").read_bytes()}, "desktop")
+
+
 def robolectric_class_path(scratch):
     """The sample's tests, without the sample, which Gradle compiles for them."""
-    files = {f"src/{path.name}": path.read_bytes() for path in TESTS.glob("app/*.kt")}
+    files = {
+        f"src/{path.name}": path.read_bytes()
+        for path in (*TESTS.glob("app/*.kt"), TESTS / "src/PackServer.kt")
+    }
     poms = {"pom.xml": TESTS / "app/pom.xml", "tests.xml": TESTS / "pom.xml"}
     try:
         paths = _compiled(files | {name: path.read_bytes() for name, path in poms.items()}).split(os.pathsep)
@@ -66,6 +83,11 @@ def robolectric_class_path(scratch):
 def android_jar():
     """Android 12's own classes and resources."""
     return next(path for path in map(Path, class_path().split(os.pathsep)) if path.match("android-all-*.jar"))
+
+
+def cpu_pack(checkpoint, folder, **options):
+    bundle = qnn_llama.export(checkpoint, soc="cpu", output=folder / "bundle", **options)
+    return write_pack(Bundle(bundle), folder / "pack", [CPU], None, False, Progress()).path
 
 
 def install_library(runtime, folder, hexagons=()):
@@ -107,15 +129,16 @@ def assert_passed(done, group, name):
     assert not failure, failure[0]
 
 
-def _compiled(files):
+def _compiled(files, platform="android"):
     library = {
-        "library.xml": (aar.SOURCES / "pom.xml").read_bytes(),
-        "library.jar": aar.compiled_classes(Progress()),
+        "library.xml": kotlin.build_pom(platform),
+        "library.jar": kotlin.compiled_classes(platform, Progress()),
     }
-    target = aar.maven_build(files | library, Progress())
+    target = kotlin.maven_build(files | library, Progress())
     own = [target / "classes", target.parent / "library.jar"]
     return os.pathsep.join([*map(str, own), (target / "classpath").read_text()])
 
 
 if __name__ == "__main__":
     class_path()
+    desktop_class_path()

@@ -17,14 +17,19 @@ NDK_HELP = "The folder of the Android NDK."
 
 def build_runtime(
     output: Annotated[str, typer.Option("--output", "-o", help="The folder for bin/, include/ and lib/.")],
-    target: Annotated[Literal["host", "android"], typer.Option(help="Where it will run.")] = "host",
+    target: Annotated[
+        Literal["host", "jvm", "android"],
+        typer.Option(help="Where it will run. jvm is this host, with the Kotlin library as a jar."),
+    ] = "host",
     ndk: Annotated[str | None, typer.Option(help=f"{NDK_HELP} Default: ${NDK_VARIABLES[0]}.")] = None,
     libraries: Annotated[
         bool, typer.Option(help="Add ONNX Runtime and QNN, and for Android the Kotlin library.")
     ] = True,
     soc: Annotated[
         list[str] | None,
-        typer.Option(help="The chips that the app is for, such as SM8650,SM8750. Default: all."),
+        typer.Option(
+            help="The chips that the app is for, such as SM8650,SM8750, or cpu alone. Default: all."
+        ),
     ] = None,
     sdk: Annotated[
         str | None,
@@ -32,13 +37,13 @@ def build_runtime(
     ] = None,
 ) -> None:
     """Build qnn-chat and the C library, which run a pack with no Python."""
-    from qnn_llama.bundle.chips import find_chip
+    from qnn_llama.bundle.chips import CPU, find_chip
     from qnn_llama.targets.adb.sdk import phone_libraries
     from qnn_llama.targets.native import runtime
     from qnn_llama.targets.native.libraries import ANDROID_QAIRT
 
     for name, value in {"--ndk": ndk, "--soc": soc, "--sdk": sdk}.items():
-        if value and target == "host":
+        if value and target != "android":
             raise UsageError(f"{name} is for Android. Add --target android, or leave it out.")
     if (soc or sdk) and not libraries:
         raise UsageError("--soc and --sdk choose among the libraries. Leave them out, or --no-libraries.")
@@ -49,11 +54,23 @@ def build_runtime(
     chips = [find_chip(name) for names in soc or () for name in names.split(",")]
     source = None
     if sdk:
-        paths = [path for chip in chips for path in phone_libraries(user_path(sdk), chip, ANDROID_QAIRT)]
+        if not (npus := [chip for chip in chips if chip != CPU]):
+            raise UsageError(
+                "The CPU needs nothing of an SDK. Leave out --sdk, or add a Snapdragon to --soc."
+            )
+        paths = [path for chip in npus for path in phone_libraries(user_path(sdk), chip, ANDROID_QAIRT)]
         source = runtime.Sdk(user_path(sdk), paths)
     folder, ndk_folder = user_path(output), user_path(ndk) if ndk else None
     with Lines() as progress:
-        runtime.build_runtime(folder, ndk_folder, progress, with_libraries=libraries, chips=chips, sdk=source)
+        runtime.build_runtime(
+            folder,
+            ndk_folder,
+            progress,
+            with_libraries=libraries,
+            chips=chips,
+            sdk=source,
+            with_jar=target == "jvm",
+        )
     print(folder)
 
 

@@ -17,10 +17,8 @@ from qnn_llama.progress import Progress
 RUNTIME, PLUGIN = "libonnxruntime.so", "libonnxruntime_providers_qnn.so"
 ANDROID_QAIRT = "2.51.0"
 # Each package, and a library that it must hold.
-ONNX_PACKAGES = {
-    "com.microsoft.onnxruntime:onnxruntime-android:1.29.0": RUNTIME,
-    "com.qualcomm.qti:onnxruntime-android-qnn:2.7.0": PLUGIN,
-}
+CPU_PACKAGE = {"com.microsoft.onnxruntime:onnxruntime-android:1.29.0": RUNTIME}
+ONNX_PACKAGES = CPU_PACKAGE | {"com.qualcomm.qti:onnxruntime-android-qnn:2.7.0": PLUGIN}
 QNN_PACKAGE = {f"com.qualcomm.qti:qnn-runtime:{ANDROID_QAIRT}": "libQnnHtp.so"}
 # Not the compiler, nor the GPU's and the CPU's back ends: only what loads a finished binary on the NPU.
 _NEEDED = re.compile(

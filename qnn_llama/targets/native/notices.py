@@ -15,10 +15,11 @@ _RULE = f"\n{'=' * 100}\n"
 
 def library_notices(packages: Mapping[str, str], sdk: Path | None, progress: Progress) -> dict[str, bytes]:
     """Those in the Maven packages and the SDK, and those in the same projects' wheels where they are installed."""
-    found: dict[str, dict[str, Path]] = {owner: _in_wheel(wheel) for owner, wheel in _WHEELS.items()}
+    found: dict[str, dict[str, Path]] = {}
     for package, library in packages.items():
+        owner = "onnxruntime" if library == RUNTIME else "qualcomm"
         own = {f"{package.split(':')[1]}/{path.name}": path for path in package_notices(package)}
-        found["onnxruntime" if library == RUNTIME else "qualcomm"] |= own
+        found.setdefault(owner, _in_wheel(_WHEELS[owner])).update(own)
     if sdk:
         found["qualcomm"] |= {f"qairt/{path.name}": path for path in _notices_in(sdk)}
     for owner in (owner for owner, paths in found.items() if not paths):

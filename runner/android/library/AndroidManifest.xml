@@ -1,7 +1,7 @@
 <?xml version="1.0" encoding="utf-8"?>
 <manifest xmlns:android="http://schemas.android.com/apk/res/android" package="qnn.llama">
 
-    <!-- A model needs Android 12. On earlier ones the app installs, and Model.load says so. -->
+    <!-- The CPU needs Android 11, and the NPU 12. On earlier ones the app installs, and is told so. -->
     <uses-sdk android:minSdkVersion="26" />
 
     <application>

@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Compiles src/. `qnn-llama build-runtime` puts the classes in an AAR, and publishes this file without <build>. -->
+<!-- `qnn-llama build-runtime` compiles src/ with one profile's dependencies, and publishes this file without <build>. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>qnn.llama</groupId>
@@ -15,17 +15,45 @@
     </dependency>
     <dependency>
       <groupId>org.jetbrains.kotlinx</groupId>
-      <artifactId>kotlinx-coroutines-android</artifactId>
-      <version>1.10.2</version>
-    </dependency>
-    <!-- Android 12's own classes, so that compiling needs no Android SDK. -->
-    <dependency>
-      <groupId>org.robolectric</groupId>
-      <artifactId>android-all</artifactId>
-      <version>12-robolectric-7732740</version>
-      <scope>provided</scope>
+      <artifactId>kotlinx-serialization-json-jvm</artifactId>
+      <version>1.9.0</version>
     </dependency>
   </dependencies>
+
+  <profiles>
+    <profile>
+      <id>android</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.jetbrains.kotlinx</groupId>
+          <artifactId>kotlinx-coroutines-android</artifactId>
+          <version>1.10.2</version>
+        </dependency>
+        <!-- Android 12's own classes, so that compiling needs no Android SDK. -->
+        <dependency>
+          <groupId>org.robolectric</groupId>
+          <artifactId>android-all</artifactId>
+          <version>12-robolectric-7732740</version>
+          <scope>provided</scope>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>desktop</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.jetbrains.kotlinx</groupId>
+          <artifactId>kotlinx-coroutines-core-jvm</artifactId>
+          <version>1.10.2</version>
+        </dependency>
+        <dependency>
+          <groupId>org.json</groupId>
+          <artifactId>json</artifactId>
+          <version>20250517</version>
+        </dependency>
+      </dependencies>
+    </profile>
+  </profiles>
 
   <build>
     <sourceDirectory>src</sourceDirectory>
@@ -38,7 +66,17 @@
           <useDaemon>false</useDaemon>
           <!-- Android 8 has the classes of Java 8, and few later ones. -->
           <jdkRelease>1.8</jdkRelease>
+          <compilerPlugins>
+            <plugin>kotlinx-serialization</plugin>
+          </compilerPlugins>
         </configuration>
+        <dependencies>
+          <dependency>
+            <groupId>org.jetbrains.kotlin</groupId>
+            <artifactId>kotlin-maven-serialization</artifactId>
+            <version>2.2.21</version>
+          </dependency>
+        </dependencies>
         <executions>
           <execution>
             <goals>

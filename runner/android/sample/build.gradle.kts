@@ -1,5 +1,6 @@
 plugins {
     id("com.android.application") version "9.0.1" // it compiles Kotlin too
+    kotlin("plugin.serialization") version "2.2.10"
 }
 
 android {
@@ -7,7 +8,7 @@ android {
     compileSdk = 36
 
     defaultConfig {
-        minSdk = 31
+        minSdk = 30
         targetSdk = 36
         versionCode = 1
     }

@@ -80,7 +80,7 @@ def android_runtime(tmp_path_factory):
         patch.setattr(libraries, "cache_folder", lambda: folder / "cache")
         patch.setattr(libraries, "_fetch", write_package)
         ndk.write_ndk(WORK / "ndk")  # at a new path, cargo would compile every crate again
-        arguments = ["--target", "android", "--ndk", str(WORK / "ndk"), "--soc", "SM8650,SM8750"]
+        arguments = ["--target", "android", "--ndk", str(WORK / "ndk"), "--soc", "SM8650,SM8750,cpu"]
         with pytest.raises(SystemExit) as ended:
             main(["build-runtime", *arguments, "-o", str(folder / "runtime")])
     assert ended.value.code == 0, f"If the linker lacks a symbol, see {ndk.SYMBOLS}"
@@ -140,11 +140,13 @@ def test_the_notices_name_the_crates_that_are_linked(android_runtime):
 
 
 @pytest.mark.parametrize("build", BUILDS)
-def test_the_apk_is_aligned_and_signed_and_asks_for_no_permission(built, build):
+def test_the_apk_is_aligned_and_signed_and_the_library_adds_no_permission(built, build):
     output_of("zipalign", "-c", "4", apk(built, build))
     output_of("apksigner", "verify", apk(built, build))
     manifest = merged_manifest(built, build).read_text()
-    assert not re.search("<(uses-permission|provider|service|receiver)", manifest)
+    own = (kotlin.SAMPLE / "src/main/AndroidManifest.xml").read_text()
+    added = r'<(?:uses-permission|provider|service|receiver)\s+android:name="(.+?)"'
+    assert re.findall(added, manifest) == re.findall(added, own) == ["android.permission.INTERNET"]
     assert 'android:name="libcdsprpc.so"' in manifest and 'android:extractNativeLibs="true"' in manifest
 
 
@@ -178,7 +180,7 @@ def test_shrinking_keeps_the_names_that_jni_needs(built):
     assert renamed["qnn.llama.Native"] == "qnn.llama.Native"
     with zipfile.ZipFile(apk(built, "release")) as archive:
         code = archive.read("classes.dex")
-    for name in (b"exchange", b"hear"):
+    for name in (b"exchange", b"hear", b"take"):
         assert bytes([len(name)]) + name + b"\0" in code  # as a dex file stores a string
 
 
@@ -192,11 +194,11 @@ def write_pack(source, folder, max_new_tokens):
 
 
 @pytest.fixture(scope="module")
-def robolectric(built, runtime, emulator_pack, tmp_path_factory):
+def robolectric(built, runtime, emulator_pack, checkpoint, tmp_path_factory):
     """What one JVM printed as it ran all the cases."""
     folder = tmp_path_factory.mktemp("robolectric")
     write_pack(emulator_pack, folder / "brief", 12)
-    write_pack(emulator_pack, folder / "endless", 10**9)
+    write_pack(kotlin.cpu_pack(checkpoint, folder / "cpu", context=256), folder / "endless", 10**9)
     with qnn_llama.load(folder / "brief", "npu") as model:
         (folder / "reply.txt").write_text(model.session().chat("Hi").text)
     environment = kotlin.install_library(runtime, folder / "app")

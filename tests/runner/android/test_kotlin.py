@@ -1,7 +1,9 @@
-"""The Kotlin library on a desktop JVM, against the emulator. The cases are in src/, and Python is their reference."""
+"""The Kotlin library on a desktop JVM, on the CPU and the emulator. The cases are in src/, and Python is their reference."""
 
 import dataclasses
+import gzip
 import json
+import os
 import re
 import shutil
 import zipfile
@@ -17,8 +19,10 @@ from qnn_llama.bundle import pack
 from qnn_llama.bundle.chips import find_chip
 from qnn_llama.bundle.manifest import file_records
 from qnn_llama.progress import Progress
-from qnn_llama.targets.native import aar
-from support import kotlin
+from qnn_llama.targets.native import aar, libraries
+from qnn_llama.targets.native.kotlin import write_jar
+from support import kotlin, seeing, vision
+from support.adapters import save_lora
 from support.native import need_programs
 
 CASES = [
@@ -36,8 +40,23 @@ def jvm():
 
 
 @pytest.fixture(scope="module")
-def python(bundle):
-    with qnn_llama.load(bundle, "htp") as model:
+def tiny_pack(checkpoint, tmp_path_factory):
+    return kotlin.cpu_pack(checkpoint, tmp_path_factory.mktemp("tiny"), context=(64, 256), prefill=32)
+
+
+@pytest.fixture(scope="module")
+def seeing_pack(tmp_path_factory):
+    """With images, an adapter, tools and reasoning, and room for a schema in a prompt."""
+    folder = tmp_path_factory.mktemp("seeing")
+    model, _ = vision.save_seeing_model(source := folder / "model", "smolvlm")
+    (source / "chat_template.jinja").write_text(seeing.TEMPLATE)
+    save_lora(folder / "lora", model, source, strength=0.2, target_modules=r".*text_model.*\.v_proj")
+    return kotlin.cpu_pack(source, folder, context=512, prefill=16, adapter={"mine": folder / "lora"})
+
+
+@pytest.fixture(scope="module")
+def python(tiny_pack):
+    with qnn_llama.load(tiny_pack, "cpu") as model:
         yield model
 
 
@@ -45,6 +64,7 @@ def python_answers(model, folder):
     chat = model.session("Be brief.")
     replies = {"first": chat.chat(ODD_TEXT, **SAMPLED)}
     chat.save(folder / "python.session")
+    count = chat.count_tokens([*chat.messages, {"role": "user", "content": "Again"}])
     replies["second"] = chat.chat("Again", **SAMPLED)
     (chat := model.session()).restore(folder / "python.session")
     replies["restored"] = chat.chat("Again", **SAMPLED)
@@ -70,6 +90,7 @@ def python_answers(model, folder):
         chat.chat(text, max_new_tokens=40).text for text in ("Why is the sky blue?", "And at sunset?")
     )
     others = {"stop_string": stop, "docs": docs, "odd_ids": model.tokenizer.encode(ODD_TEXT, special=False)}
+    others["tokens of the second"] = count
     return {name: dataclasses.asdict(reply) for name, reply in replies.items()} | others
 
 
@@ -95,6 +116,57 @@ def seeing_answers(model, folder):
     return {name: dataclasses.asdict(reply) for name, reply in replies.items()}
 
 
+def closed(properties, required):
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def typed_answers(model):
+    """What Kotlin should make of TypedTest's Order and ToolsTest's Term."""
+    properties = {
+        "name": {"type": "string", "maxLength": 3, "description": "Who"},
+        "size": {"anyOf": [{"type": "string", "enum": ["s", "LARGE"]}, {"type": "null"}]},
+        "count": {"type": "integer"},
+    }
+    shown = json.dumps(closed(properties, ["name", "size"]), separators=(",", ":"))
+    message = f"Hi\n\nAnswer in JSON that fits this schema: {shown}"
+    properties["count"] |= {"minimum": -128, "maximum": 127}
+    schema = closed(properties, ["name", "size"])
+    typed = model.session().chat(message, json_schema=schema, **SAMPLED | {"max_new_tokens": 90})
+
+    term = closed({"a": {"type": "integer", "minimum": 1, "maximum": 9}}, ["a"])
+    tools = [
+        {"type": "function", "function": {"name": "add", "description": "Adds one.", "parameters": term}}
+    ]
+    chat, options = model.session(), SAMPLED | {"max_new_tokens": 70, "tools": tools}
+    count = chat.count_tokens("Hi", tools=tools)
+    (call,) = chat.chat("Hi", tool_choice="add", **options).tool_calls
+    output = str(json.loads(call["function"]["arguments"])["a"] + 1)
+    looped = chat.chat([*chat.messages, {"role": "tool", "content": output}], **options)
+    others = {"typed message": message, "tokens with tools": count, "tool's result": output}
+    return {"typed": dataclasses.asdict(typed), "looped": dataclasses.asdict(looped)} | others
+
+
+def rewrite(folder, manifest, **changes):
+    """With the files that the folder has now."""
+    for name in (pack.MANIFEST, pack.CHECKSUM):
+        (folder / name).unlink()
+    pack.write_pack_manifest(folder, dataclasses.replace(manifest, files=file_records(folder), **changes))
+
+
+def write_releases(npu, cpu, folder):
+    """Two versions of a pack for both chips. Merging the two saves compiling again."""
+    ours, other = pack.Pack(npu).manifest, pack.Pack(cpu).manifest
+    chips = ours.chips | {"cpu": dataclasses.replace(other.chips["cpu"], plan=other.plan)}
+    both = dataclasses.replace(other, chips=chips, plan=ours.plan, binaries=ours.binaries + other.binaries)
+    shutil.copytree(npu / "SM8650", shutil.copytree(cpu, first := folder / "first") / "SM8650")
+    rewrite(first, both, name="first", emulator=True)
+    tokenizer = shutil.copytree(first, update := folder / "update") / pack.TOKENIZER_FILE
+    tokenizer.write_bytes(gzip.compress(gzip.decompress(tokenizer.read_bytes()), mtime=1))
+    (update / "new folder").mkdir()
+    (update / "new folder/a+b é.txt").write_bytes(bytes(range(256)) * 1000)
+    rewrite(update, both, name="update", emulator=True, fingerprint="0" * 64)
+
+
 def relabel(folder, socs):
     """Makes a pack say that its binaries are for these chips, which saves compiling for them."""
     manifest = pack.Pack(folder).manifest
@@ -102,8 +174,6 @@ def relabel(folder, socs):
     for soc in socs:
         shutil.copytree(folder / own, folder / soc)
     shutil.rmtree(folder / own)
-    for name in (pack.MANIFEST, pack.CHECKSUM):
-        (folder / name).unlink()
 
     def moved(item, soc, /, **changes):
         return dataclasses.replace(item, file=item.file.replace(own, soc), **changes)
@@ -114,23 +184,31 @@ def relabel(folder, socs):
         for binary in manifest.binaries
     ]
     chips = {soc: dataclasses.replace(manifest.chips[own], parts=find_chip(soc).parts) for soc in socs}
-    changed = dataclasses.replace(manifest, binaries=tuple(binaries), chips=chips, files=file_records(folder))
-    pack.write_pack_manifest(folder, changed)
+    rewrite(folder, manifest, binaries=tuple(binaries), chips=chips)
 
 
 @pytest.fixture(scope="module")
-def junit(runtime, emulator_pack, python, seeing_export, tmp_path_factory):
+def junit(runtime, emulator_pack, tiny_pack, seeing_pack, python, tmp_path_factory):
     """The folder in which one JVM ran all the cases, and what it printed."""
     folder = tmp_path_factory.mktemp("jvm")
     (folder / "scratch").mkdir()
     environment = kotlin.install_library(runtime, folder / "app", hexagons=(73, 75, 79))
-    shutil.copytree(emulator_pack, folder / "pack")
+    (index := folder / "scratch/cpu-app" / aar.ASSETS / "index.json").parent.mkdir(parents=True)
+    cpu_only = aar.library_entries({libraries.RUNTIME: runtime / "lib" / libraries.RUNTIME})
+    index.write_bytes(cpu_only[f"{aar.ASSETS}/index.json"])
+    shutil.copytree(tiny_pack, folder / "pack")
+    shutil.copytree(emulator_pack, folder / "scratch/npu")
+    write_releases(emulator_pack, tiny_pack, folder / "releases")
     relabel(shutil.copytree(emulator_pack, folder / "two-chips"), ["SM8550", "SM8750"])
-    shutil.copytree(seeing_export.pack, folder / "scratch/seeing")
-    with qnn_llama.load(seeing_export.bundle, "htp") as model:
-        answers = python_answers(python, folder) | seeing_answers(model, folder)
+    shutil.copytree(seeing_pack, folder / "scratch/seeing")
+    with qnn_llama.load(seeing_pack, "cpu") as model:
+        answers = python_answers(python, folder) | seeing_answers(model, folder) | typed_answers(model)
+    with qnn_llama.load(emulator_pack, "npu") as model:
+        answers["on the NPU"] = dataclasses.asdict(model.session("Be brief.").chat(ODD_TEXT, **SAMPLED))
     (folder / "python.json").write_text(json.dumps(answers))
     options = ["-Xcheck:jni", f"-Djava.library.path={runtime / 'lib'}"]
+    options.append(f"-Ddesktop.class.path={kotlin.desktop_class_path()}")
+    environment |= {name: value for name, value in os.environ.items() if name == "QNN_LLAMA_TEST_KILLS"}
     classes = sorted({f"tests.{name}" for name, _ in CASES})
     return folder, kotlin.junit(classes, len(CASES), kotlin.class_path(), options, folder, environment)
 
@@ -180,4 +258,19 @@ def test_the_repository_has_what_the_docs_and_the_sample_depend_on(tmp_path):
     pom = ElementTree.parse(archive.with_suffix(".pom"))
     assert pom.findtext("{*}packaging") == "aar"
     needed = [name.text for name in pom.findall("*/*/{*}artifactId")]
-    assert needed == ["kotlin-stdlib", "kotlinx-coroutines-android"]
+    assert needed == ["kotlin-stdlib", "kotlinx-serialization-json-jvm", "kotlinx-coroutines-android"]
+
+
+def test_the_desktop_jar_is_where_the_docs_say_and_brings_what_it_needs(tmp_path):
+    jar = write_jar(tmp_path, Progress())
+    name, release = jar.parent.parent.name, jar.parent.name
+    assert f'"qnn.llama:{name}:{release}"' in (kotlin.ROOT / "docs/android.md").read_text()
+    needed = {name.text for name in ElementTree.parse(jar.with_suffix(".pom")).findall("*/*/{*}artifactId")}
+    assert needed == {
+        "kotlin-stdlib",
+        "kotlinx-serialization-json-jvm",
+        "kotlinx-coroutines-core-jvm",
+        "json",
+    }
+    with zipfile.ZipFile(jar) as opened:
+        assert not [entry for entry in opened.namelist() if b"android/" in opened.read(entry)]

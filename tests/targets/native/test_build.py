@@ -15,7 +15,7 @@ from qnn_llama.cli import main
 from qnn_llama.targets.adb import build
 from qnn_llama.targets.adb.device import DeviceError
 from qnn_llama.targets.adb.sdk import agent_libraries
-from qnn_llama.targets.native import aar, notices
+from qnn_llama.targets.native import aar, kotlin, notices
 from qnn_llama.targets.native.cargo import SOURCES
 from support.android import fake_sdk
 from support.phone import script
@@ -28,7 +28,7 @@ if sys.argv[1] == "metadata":
     sys.exit()
 work = Path(os.environ["CARGO_TARGET_DIR"])
 (work / "call.json").write_text(json.dumps([sys.argv[1:], dict(os.environ)]))
-(built := work / "aarch64-linux-android/release").mkdir(parents=True, exist_ok=True)
+(built := work / ("aarch64-linux-android" if "--target" in sys.argv else "") / "release").mkdir(parents=True, exist_ok=True)
 for name in ("qnn-chat", "qnn-llama-agent", "libqnn_llama.so"):
     (built / name).write_text(name)
 """
@@ -56,7 +56,8 @@ def command(tmp_path, monkeypatch, capsys):
     (tools := tmp_path / "tools").mkdir()
     for name, code in (("cargo", CARGO), ("mvn", MAVEN)):
         script(tools / name, f'exec {shlex.join([sys.executable, "-IS", "-c", code])} "$@"')
-    monkeypatch.setattr(aar, "compiled_classes", lambda progress: b"")  # tests/runner/android compiles them
+    # tests/runner/android compiles them.
+    monkeypatch.setattr(kotlin, "compiled_classes", lambda platform, progress: platform.encode())
     monkeypatch.setenv("PATH", str(tools), prepend=os.pathsep)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for name in ("QNN_LLAMA_SDK", "ANDROID_NDK_ROOT", "ANDROID_NDK_HOME", "CARGO_TARGET_DIR"):
@@ -115,6 +116,29 @@ def test_by_default_it_ships_every_skel_and_says_which_chips_have_none(command, 
     assert "SM8750" in lacking and "SM8650" not in lacking
     android_build(command, ndk, tmp_path / "out", "--soc", "SM8650")
     assert names(tmp_path / "out/lib") == {"libqnn_llama.so"} | ONNX_RUNTIME | QNN
+
+
+def test_the_cpu_alone_fetches_and_ships_nothing_of_qualcomms(command, ndk, tmp_path):
+    notes, archive = android_build(command, ndk, tmp_path / "out", "--soc", "cpu")
+    assert "runs on the CPU alone" in notes
+    assert names(archive / "jni/arm64-v8a") == {"libqnn_llama.so", aar.RENAMED_RUNTIME}
+    assert names(archive / aar.ASSETS / "licenses") == {"crates.txt", "onnxruntime"}
+    assert not list((tmp_path / "cache").glob("*/android/*qualcomm*"))
+    _, archive = android_build(command, ndk, tmp_path / "out", "--soc", "SM8650,cpu")
+    assert names(archive / aar.ASSETS / "skels") == {"libQnnHtpV75Skel.so"}
+    android_build(command, ndk, tmp_path / "out", "--soc", "cpu")
+    assert names(tmp_path / "out/lib") == {"libqnn_llama.so", "libonnxruntime.so"}
+
+
+def test_only_the_jvm_target_needs_maven_and_writes_the_jar(command, tmp_path, monkeypatch):
+    arguments = ["build-runtime", "--no-libraries", "-o", tmp_path / "out"]
+    assert command(*arguments, "--target", "jvm")[0] == 0
+    (jar,) = (tmp_path / "out/maven").glob("qnn/llama/qnn-llama-jvm/*/*[0-9].jar")
+    assert jar.read_text() == "desktop" and (tmp_path / "out/lib/libqnn_llama.so").is_file()
+    (tmp_path / "tools/mvn").unlink()
+    monkeypatch.setenv("PATH", str(tmp_path / "tools"))
+    assert command(*arguments)[0] == 0
+    assert "needs Maven" in command(*arguments, "--target", "jvm")[2]
 
 
 def test_a_users_own_skel_is_never_deleted(command, ndk, tmp_path):
@@ -180,6 +204,14 @@ def test_mistakes_are_refused_at_once(command, ndk, tmp_path):
         ),
         (["build-runtime", "-o", tmp_path / "out", *android[:-1], "--soc", "SM8651"], "Unknown chip"),
         (["build-runtime", "-o", tmp_path / "out", *android[:-1], "--sdk", ndk], "with --soc"),
+        (
+            ["build-runtime", "-o", tmp_path / "out", *android[:-1], "--sdk", ndk, "--soc", "cpu"],
+            "Leave out --sdk",
+        ),
+        (
+            ["build-runtime", "-o", tmp_path / "out", "--target", "jvm", "--soc", "cpu"],
+            "Add --target android",
+        ),
         (["build-runtime", "-o", tmp_path / "tools/mvn"], "is a file"),
         (["build-runtime", "-o", tmp_path / "mine", *android], "build-runtime didn't write it"),
     ]:

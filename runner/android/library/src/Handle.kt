@@ -1,12 +1,11 @@
 package qnn.llama
 
-import kotlinx.coroutines.CancellationException
 import kotlinx.coroutines.CoroutineScope
 import kotlinx.coroutines.SupervisorJob
 import kotlinx.coroutines.joinAll
 import kotlinx.coroutines.launch
 import kotlinx.coroutines.withContext
-import org.json.JSONObject
+import kotlinx.serialization.json.JsonObject
 import java.util.concurrent.locks.ReentrantReadWriteLock
 import kotlin.concurrent.withLock
 
@@ -15,7 +14,11 @@ import kotlin.concurrent.withLock
  *
  * The runtime frees each on the thread that uses it last, which takes a while. So that is never the caller's.
  */
-internal class Handle(val id: Long, private val model: Handle? = null) {
+internal class Handle(
+    val id: Long,
+    private val model: Handle? = null,
+    private val onFreed: () -> Unit = {},
+) : AutoCloseable {
     /** Guards [closed], for a model and all its sessions. */
     private val monitor: Any = model?.monitor ?: Any()
     private var closed = false
@@ -23,7 +26,7 @@ internal class Handle(val id: Long, private val model: Handle? = null) {
     /** Each running call holds it for reading. */
     private val inUse = ReentrantReadWriteLock()
 
-    private val isOpen: Boolean get() = synchronized(monitor) { !closed && model?.isOpen != false }
+    val isOpen: Boolean get() = synchronized(monitor) { !closed && model?.isOpen != false }
 
     fun checkOpen() {
         if (isOpen) return
@@ -37,19 +40,19 @@ internal class Handle(val id: Long, private val model: Handle? = null) {
         return inUse.readLock().withLock { if (model == null) calls() else model.inUse.readLock().withLock(calls) }
     }
 
-    suspend fun await(name: String, arguments: Any): JSONObject {
+    suspend fun await(name: String, arguments: Any, listener: Listener = Listener { null }): JsonObject {
         checkOpen()
-        return withContext(Native.threads) { using { Native.call(name, arguments) } }
+        return withContext(Native.threads) { using { Native.call(name, arguments, listener) } }
     }
 
     /** For a request that returns at once, on any thread. After [close] it does nothing. */
     fun signal(name: String) = synchronized(monitor) { if (isOpen) Native.call(name, id) }
 
-    fun close() = synchronized(monitor) {
+    override fun close() = synchronized(monitor) {
         if (isOpen) {
             closing.launch {
                 Native.call("close", id) // which cancels the replies
-                inUse.writeLock().withLock { }
+                inUse.writeLock().withLock(onFreed)
             }
         }
         closed = true
@@ -61,16 +64,16 @@ internal class Handle(val id: Long, private val model: Handle? = null) {
 
         /** Returns when all that was closed before is freed. */
         suspend fun awaitFreed() = closings.children.toList().joinAll()
+    }
+}
 
-        /** For a call that makes a handle. A cancelled caller never gets the handle, so it is closed here. */
-        suspend fun open(call: () -> JSONObject): JSONObject {
-            var opened: JSONObject? = null
-            try {
-                return withContext(Native.threads) { call().also { opened = it } }
-            } catch (cancelled: CancellationException) {
-                opened?.let { Handle(it.getLong("handle")).close() }
-                throw cancelled
-            }
-        }
+/** A caller that fails or is cancelled never gets what `open` made, so what was given to `keep` is closed here. */
+internal suspend fun <T : AutoCloseable> closingOnFailure(open: suspend (keep: (T) -> T) -> T): T {
+    var kept: T? = null
+    try {
+        return open { it.also { kept = it } }
+    } catch (error: Throwable) {
+        kept?.close()
+        throw error
     }
 }

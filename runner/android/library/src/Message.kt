@@ -1,6 +1,6 @@
 package qnn.llama
 
-import org.json.JSONObject
+import kotlinx.serialization.json.JsonObject
 
 data class Message(
     /** "system", "user", "assistant" or "tool". */
@@ -14,17 +14,17 @@ data class Message(
     val toolCallId: String? = null,
     val name: String? = null,
 ) {
-    internal constructor(json: JSONObject) : this(
-        json.getString("role"),
+    internal constructor(json: JsonObject) : this(
+        json.string("role"),
         json.stringOrNull("content") ?: json.parts("text").joinToString("\n"),
         json.parts("id").map(::Image),
         json.stringOrNull("reasoning_content"),
-        json.objects("tool_calls", ::ToolCall),
+        json.objects("tool_calls").map(::ToolCall),
         json.stringOrNull("tool_call_id"),
         json.stringOrNull("name"),
     )
 
-    internal fun toJson(session: Long): JSONObject {
+    internal fun toJson(session: Long): JsonObject {
         val shown = images.map { jsonOf("type" to "image", "id" to it.idIn(session)) }
         return jsonOf(
             "role" to role,
@@ -38,7 +38,7 @@ data class Message(
 }
 
 /** This field of each part of a message's content that has it. */
-private fun JSONObject.parts(field: String) = list<JSONObject>("content").mapNotNull { it.stringOrNull(field) }
+private fun JsonObject.parts(field: String) = objects("content").mapNotNull { it.stringOrNull(field) }
 
 data class ToolCall(
     val id: String,
@@ -46,11 +46,12 @@ data class ToolCall(
     /** A JSON object. */
     val arguments: String,
 ) {
-    internal constructor(json: JSONObject) : this(json.optString("id"), json.optJSONObject("function") ?: json)
+    internal constructor(json: JsonObject) :
+        this(json.stringOrNull("id").orEmpty(), json["function"] as? JsonObject ?: json)
 
     // A reply has the arguments as text, and a message as an object.
-    private constructor(id: String, function: JSONObject) :
-        this(id, function.getString("name"), function.get("arguments").toString())
+    private constructor(id: String, function: JsonObject) :
+        this(id, function.string("name"), function.stringOrNull("arguments") ?: "${function["arguments"]}")
 
     internal fun toJson() =
         jsonOf("id" to id, "type" to "function", "function" to jsonOf("name" to name, "arguments" to arguments))

@@ -1,62 +1,101 @@
 package qnn.llama
 
-import android.content.Context
+import kotlinx.coroutines.currentCoroutineContext
+import kotlinx.coroutines.ensureActive
+import kotlinx.coroutines.launch
 import kotlinx.coroutines.sync.Mutex
 import kotlinx.coroutines.sync.withLock
 import kotlinx.coroutines.withContext
-import org.json.JSONObject
+import kotlinx.serialization.json.JsonObject
 import java.io.File
 
-/** A pack that is loaded onto the NPU. Any thread may use it, and its sessions take turns on the NPU. */
-class Model private constructor(private val handle: Handle, info: JSONObject) : AutoCloseable {
-    val name: String = info.getString("name")
+/** A loaded pack. Any thread may use it, and its sessions take turns on the NPU or the CPU. */
+class Model private constructor(private val handle: Handle, info: JsonObject) : AutoCloseable {
+    val name = info.string("name")
 
-    /** The chip whose binaries were loaded, such as SM8650. */
-    val soc: String = info.getString("soc")
+    /** The pack's chip that was loaded, such as SM8650 or cpu. */
+    val soc = info.string("soc")
+
+    val engine = info.enum<Engine>("engine")
 
     /** The most tokens that a conversation can hold. */
-    val contextLength = info.getInt("context")
+    val contextLength = info.int("context")
 
     /** The names that [session] takes as `adapter`, as they were when the pack was loaded. */
-    val adapters = info.list<String>("adapters")
+    val adapters = info.strings("adapters")
 
     /** The pack's own system prompt. */
     val system = info.stringOrNull("system")
 
     /** Whether messages may have images. */
-    val readsImages = info.getBoolean("reads_images")
+    val readsImages = info.boolean("reads_images")
 
-    /** True on x86, where Qualcomm's emulator stands in for the NPU. */
-    val emulated = info.getBoolean("emulated")
+    /** True where Qualcomm's emulator stands in for the NPU, on x86. */
+    val emulated = info.boolean("emulated")
 
-    /** False if the device can't share memory with the NPU, so that each call copies the KV cache. */
-    val sharedMemory = info.getBoolean("shared_memory")
+    /** Whether the KV cache's memory is shared with an NPU. An NPU that can't share copies the cache for each call. */
+    val sharedMemory = info.boolean("shared_memory")
 
-    val loadSeconds = info.getDouble("load_seconds")
+    val loadSeconds = info.double("load_seconds")
 
     /**
      * Opens a conversation with a KV cache of its own.
      *
-     * @param system The system prompt. By default the pack's, whose cache is computed already.
+     * @param system The system prompt, by default the pack's. Sessions that share one prefill it once.
      * @param adapter The NAME of an adapters/NAME.safetensors in one of the folders that were loaded.
      * @param templateArgs Variables for the chat template, such as `"enable_thinking" to false`.
+     * @param tools The session runs those that the model calls, until it has an answer.
      */
     suspend fun session(
         system: String? = null,
         overflow: Overflow = Overflow.ERROR,
         adapter: String? = null,
         templateArgs: Map<String, Any?> = emptyMap(),
+        tools: List<Tool> = emptyList(),
+        priority: Priority = Priority.FOREGROUND,
     ): Session {
-        val options =
-            jsonOf("system" to system, "overflow" to overflow, "adapter" to adapter, "template_args" to templateArgs)
+        val byName = tools.associateBy { it.name }
+        if (byName.size < tools.size) refuse("Two tools have the same name. Rename one.")
+        val options = jsonOf(
+            "system" to system,
+            "overflow" to overflow,
+            "adapter" to adapter,
+            "template_args" to templateArgs,
+            "priority" to priority,
+        )
         val arguments = jsonOf("model" to handle.id, "options" to options)
-        val opened = Handle.open { handle.using { Native.call("open_session", arguments) } }
-        return Session(Handle(opened.getLong("handle"), handle))
+        val opened = closingOnFailure { keep ->
+            withContext(Native.threads) {
+                keep(Handle(handle.using { Native.call("open_session", arguments) }.long("handle"), handle))
+            }
+        }
+        return Session(opened, byName)
     }
 
     /** The ids of plain text. */
     suspend fun tokenize(text: String): List<Int> =
-        handle.await("tokenize", jsonOf("model" to handle.id, "text" to text)).list("tokens")
+        handle.await("tokenize", jsonOf("model" to handle.id, "text" to text)).ints("tokens")
+
+    /**
+     * Frees the caches of idle sessions and, with [weights], the graphs too. Conversations stay, and the next reply
+     * loads and prefills what it needs.
+     */
+    suspend fun trim(weights: Boolean = false) {
+        handle.await("trim", jsonOf("model" to handle.id, "weights" to weights))
+    }
+
+    /** For Android's callback of this name. It returns at once, and does nothing to a closed model. */
+    fun onTrimMemory(level: Int) {
+        // A glance at another app isn't worth a prefill.
+        if (level < TRIM_MEMORY_RUNNING_LOW || level == TRIM_MEMORY_UI_HIDDEN) return
+        Native.background.launch {
+            try {
+                trim(weights = level >= TRIM_MEMORY_BACKGROUND)
+            } catch (_: QnnLlamaException) {
+                // It is closed, which frees more.
+            }
+        }
+    }
 
     /**
      * Closes the model and its sessions, as [Session.close] does. Another thread frees them, and the next [load]
@@ -66,54 +105,68 @@ class Model private constructor(private val handle: Handle, info: JSONObject) : 
         handle.close()
     }
 
-    companion object {
+    /** On Android, use the calls that take a `Context`. These are for a desktop JVM. */
+    companion object : PlatformModels() {
+        private const val TRIM_MEMORY_RUNNING_LOW = 10
+        private const val TRIM_MEMORY_UI_HIDDEN = 20
+        private const val TRIM_MEMORY_BACKGROUND = 40
+
         private val loading = Mutex()
 
-        /**
-         * Finds the pack for this phone's chip, checks it, and loads it onto the NPU. There is no CPU fallback.
-         *
-         * @param folders Each is a pack, a folder of packs for different chips, or a further part of the pack.
-         */
-        suspend fun load(context: Context, vararg folders: File, options: LoadOptions = LoadOptions()): Model =
-            load(folders.asList()) { Phone.prepare(context, options) }
+        /** Whether this machine can run a pack for these chips. It reads no pack. */
+        suspend fun availability(vararg socs: String, options: LoadOptions = LoadOptions()) =
+            availabilityOn(socs.asList()) { Device(options) }
 
-        /** The same for a desktop JVM, with the lib folder of `qnn-llama build-runtime` as java.library.path. */
-        suspend fun load(vararg folders: File, options: LoadOptions = LoadOptions()): Model =
-            load(folders.asList()) { options.toJson(null) }
+        /** Loads a pack, with the lib folder of `qnn-llama build-runtime` as java.library.path. */
+        suspend fun load(
+            vararg folders: File,
+            options: LoadOptions = LoadOptions(),
+            onProgress: suspend (Progress) -> Unit = {},
+        ) = loadOn(folders.asList(), onProgress) { Device(options) }
 
-        /**
-         * Loads the pack as [load] does, runs a stored prompt, and frees it again. What fails is told on the page,
-         * and not thrown. Close your own model first, or the NPU must hold both.
-         */
-        suspend fun selfTest(context: Context, vararg folders: File, options: LoadOptions = LoadOptions()): SelfTest {
-            val phone = Phone.describe()
+        internal suspend fun availabilityOn(socs: List<String>, device: () -> Device): Availability {
+            if (socs.isEmpty()) refuse("No chip was given. Name the pack's, such as SM8650 and cpu.")
             return try {
-                val answer = afterFreeing {
-                    withContext(Native.threads) {
-                        request("self_test", folders.asList(), Phone.prepare(context, options))
-                    }
-                }
-                SelfTest(answer.getBoolean("passed"), "${answer.getString("page").trimEnd()}\n$phone")
+                val soc = withContext(Native.threads) { device().choose(socs) }
+                Availability.Available(soc, engineOf(soc))
             } catch (error: QnnLlamaException) {
-                // These paths have the app's name.
-                val own = listOf("${context.noBackupFilesDir}", context.applicationInfo.nativeLibraryDir)
-                val cause = own.fold("${error.message}") { text, folder -> text.replace(folder, "LIBRARIES") }
-                SelfTest(false, "qnn-llama's self-test couldn't start: $cause\n$phone")
+                if (error.kind != QnnLlamaException.Kind.UNSUPPORTED) throw error
+                Availability.Unsupported(error.message)
             }
         }
 
-        private suspend fun load(folders: List<File>, options: () -> JSONObject): Model {
-            val loaded = afterFreeing { Handle.open { request("load", folders, options()) } }
-            return Model(Handle(loaded.getLong("handle")), loaded.getJSONObject("info"))
+        internal suspend fun loadOn(
+            folders: List<File>,
+            onProgress: suspend (Progress) -> Unit,
+            device: () -> Device,
+        ): Model = closingOnFailure { keep ->
+            relay(onProgress) { report -> afterFreeing { keep(open(device(), folders, report)) } }
         }
 
         /** One at a time, as a cancelled load holds the NPU's memory until it ends. */
-        private suspend fun afterFreeing(load: suspend () -> JSONObject) = loading.withLock {
+        internal suspend fun <T> afterFreeing(load: suspend () -> T) = loading.withLock {
             Handle.awaitFreed()
-            load()
+            withContext(Native.threads) { load() }
         }
 
-        private fun request(name: String, folders: List<File>, options: JSONObject) =
-            Native.call(name, jsonOf("folders" to folders, "options" to options))
+        private suspend fun open(device: Device, folders: List<File>, report: (Progress) -> Unit): Model {
+            val caller = currentCoroutineContext()
+            val listener = Listener { json ->
+                val progress = Progress(json.enum("stage"), json.long("done"), json.long("total"))
+                // Later the runtime would load on, and an exception would lose its handle.
+                if (progress.stage == Progress.Stage.CHECKING) caller.ensureActive()
+                report(progress)
+                null
+            }
+            val pack = PackFolders(folders)
+            try {
+                val engine = engineOf(device.find(pack.folders).string("soc"))
+                val loaded = device.run("load", pack, engine, jsonOf("progress" to true), listener)
+                return Model(Handle(loaded.long("handle"), onFreed = pack::close), loaded.child("info"))
+            } catch (error: Throwable) {
+                pack.close()
+                throw error
+            }
+        }
     }
 }

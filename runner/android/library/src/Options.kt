@@ -1,7 +1,6 @@
 package qnn.llama
 
 import org.json.JSONObject
-import java.io.File
 
 /** What is asked of a reply, as in Python's `chat`. Null takes the model's own setting, or else the default. */
 data class Options(
@@ -35,15 +34,16 @@ data class Options(
     val templateArgs: Map<String, Any?> = emptyMap(),
     /** Goes on with the last of the messages, which must be the assistant's. */
     val continueFinalMessage: Boolean = false,
-    /** Tools in OpenAI's form, for the chat template. A call's arguments always fit its tool's schema. */
+    /** Tools in OpenAI's form, whose calls the app runs itself. A call's arguments always fit its tool's schema. */
     val tools: List<JSONObject> = emptyList(),
-    /** False verifies no drafts. The text is the same, in more calls of the NPU. */
+    /** False verifies no drafts. The text is the same, in more calls of the engine. */
     val speculate: Boolean = true,
-    /** "auto", "none", "required", or the name of the one of [tools] that the reply must call. */
+    /** "auto", "none", "required", or the name of the tool that the reply must call. */
     val toolChoice: String? = null,
+    /** How often the session runs its own tools for one reply. After that the model must answer without them. */
+    val maxToolRounds: Int = 8,
 ) {
-    internal fun toJson(images: List<String>) = jsonOf(
-        "images" to images,
+    internal fun toJson() = jsonOf(
         "max_new_tokens" to maxNewTokens,
         "temperature" to temperature,
         "top_k" to topK,
@@ -71,7 +71,7 @@ data class Options(
 
 data class LoadOptions(
     val kvUpdater: KvUpdater = KvUpdater.SMART_MASK,
-    /** A chip's part number, such as SM8650, for a device that doesn't name its own. */
+    /** A chip's part number, such as SM8650, for a device that doesn't name its own. "cpu" takes the CPU. */
     val soc: String? = null,
     /** False skips the checksums, which read every file once. Sizes are checked either way. */
     val verify: Boolean = true,
@@ -79,14 +79,18 @@ data class LoadOptions(
     val power: Power = Power.BURST,
     /** Passed as they are to ONNX Runtime's QNN plugin. */
     val providerOptions: Map<String, String> = emptyMap(),
+    /** False refuses a device on which none of the pack's NPUs fits, in place of running on its CPU. */
+    val allowCpu: Boolean = true,
+    /** For the CPU. By default about as many as it has fast cores. */
+    val threads: Int? = null,
 ) {
-    internal fun toJson(libraries: File?) = jsonOf(
+    internal fun toJson() = jsonOf(
         "kv_updater" to kvUpdater,
-        "soc" to soc,
         "verify" to verify,
         "power" to power,
         "provider_options" to providerOptions,
-        "library_folder" to libraries,
+        "allow_cpu" to allowCpu,
+        "threads" to threads,
     )
 }
 
@@ -108,3 +112,6 @@ enum class KvUpdater { SMART_MASK, SHIFT_POINTER }
 
 /** What a session does when its context is full: throw, or drop the oldest turns. */
 enum class Overflow { ERROR, SLIDE }
+
+/** A [BACKGROUND] session's reply pauses while a [FOREGROUND] one of the same model is under way. */
+enum class Priority { FOREGROUND, BACKGROUND }

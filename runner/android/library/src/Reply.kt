@@ -1,6 +1,9 @@
 package qnn.llama
 
-import org.json.JSONObject
+import kotlinx.serialization.json.JsonObject
+
+/** What [Session.events] gives: each [Piece] and [ToolResult] as it comes, and last the whole [Reply]. */
+sealed interface ChatEvent
 
 /** The next part of a reply, in whole characters. Not all of its fields are empty. */
 data class Piece(
@@ -9,35 +12,43 @@ data class Piece(
     val reasoning: String,
     /** Of the tokens since the last piece, if [Options.logprobs] asks for them. */
     val logprobs: List<Logprob>,
-) {
-    internal constructor(json: JSONObject) :
-        this(json.getString("text"), json.getString("reasoning"), json.objects("logprobs", ::Logprob))
+) : ChatEvent {
+    internal constructor(json: JsonObject) :
+        this(json.string("text"), json.string("reasoning"), json.objects("logprobs").map(::Logprob))
 }
 
-class Reply internal constructor(json: JSONObject) {
+/** Where the session called its tools, this is what the model wrote after the last of them. */
+class Reply internal constructor(
+    json: JsonObject,
+    /** Of the session's tools, in the order in which they ran for this reply. */
+    val toolResults: List<ToolResult> = emptyList(),
+) : ChatEvent {
     /** The answer, without the reasoning before it. */
-    val text: String = json.getString("text")
+    val text = json.string("text")
 
-    val reasoning: String = json.getString("reasoning")
+    val reasoning = json.string("reasoning")
 
     /** The calls in [text] of the tools that [Options.tools] offered. */
-    val toolCalls = json.objects("tool_calls", ::ToolCall)
+    val toolCalls = json.objects("tool_calls").map(::ToolCall)
 
     /** [text] without its tool calls. */
-    val content: String = json.getString("content")
+    val content = json.string("content")
 
     /** The generated ids, without the end token. */
-    val tokens = json.list<Int>("tokens")
+    val tokens = json.ints("tokens")
 
     /** One for each of [tokens], if [Options.logprobs] asks for them. */
-    val logprobs = json.objects("logprobs", ::Logprob)
+    val logprobs = json.objects("logprobs").map(::Logprob)
 
     val finishReason = json.enum<FinishReason>("finish_reason")
 
     /** What [Overflow.SLIDE] dropped to make room for this turn. */
-    val droppedTokens = json.getInt("dropped_tokens")
+    val droppedTokens = json.int("dropped_tokens")
 
-    val stats = Stats(json.getJSONObject("stats"))
+    /** What computed it. */
+    val engine = json.enum<Engine>("engine")
+
+    val stats = Stats(json.child("stats"))
 
     override fun toString() = text
 }
@@ -50,34 +61,34 @@ data class Logprob(
     /** The likeliest tokens in its place, best first. */
     val top: List<Logprob>,
 ) {
-    internal constructor(json: JSONObject) :
-        this(json.getInt("token"), json.getString("text"), json.getDouble("logprob"), json.objects("top", ::Logprob))
+    internal constructor(json: JsonObject) :
+        this(json.int("token"), json.string("text"), json.double("logprob"), json.objects("top").map(::Logprob))
 }
 
 enum class FinishReason { STOP, STOP_STRING, LENGTH, CONTEXT_FULL, CANCELLED }
 
 /** What a reply cost. Prefill ends with the first generated token, and every call after it is decode. */
-class Stats internal constructor(json: JSONObject) {
-    val promptTokens = json.getInt("prompt_tokens")
+class Stats internal constructor(json: JsonObject) {
+    val promptTokens = json.int("prompt_tokens")
 
     /** The part of the prompt that wasn't cached yet. */
-    val prefillTokens = json.getInt("prefill_tokens")
-    val prefillCalls = json.getInt("prefill_calls")
-    val prefillSeconds = json.getDouble("prefill_seconds")
-    val generatedTokens = json.getInt("generated_tokens")
-    val decodeCalls = json.getInt("decode_calls")
-    val decodeSeconds = json.getDouble("decode_seconds")
+    val prefillTokens = json.int("prefill_tokens")
+    val prefillCalls = json.int("prefill_calls")
+    val prefillSeconds = json.double("prefill_seconds")
+    val generatedTokens = json.int("generated_tokens")
+    val decodeCalls = json.int("decode_calls")
+    val decodeSeconds = json.double("decode_seconds")
 
     /** Of a draft model. Their time counts as decoding's. */
-    val draftCalls = json.getInt("draft_calls")
+    val draftCalls = json.int("draft_calls")
 
     /** Of images that the session didn't hold yet, and the time that those took. */
-    val encodedTiles = json.getInt("encoded_tiles")
-    val imageSeconds = json.getDouble("image_seconds")
+    val encodedTiles = json.int("encoded_tiles")
+    val imageSeconds = json.double("image_seconds")
 
     /** False if the seconds are the emulator's, which say nothing about a phone. */
-    val timedOnDevice = json.getBoolean("timed_on_device")
+    val timedOnDevice = json.boolean("timed_on_device")
 
-    /** All that the reply moved to and from memory: the NPU by the compiler's figures, and the CPU's head rows. */
-    val ddrBytes = json.getLong("ddr_bytes")
+    /** All that the reply moved to and from memory, by the compiler's figures. */
+    val ddrBytes = json.long("ddr_bytes")
 }

@@ -1,13 +1,10 @@
 package tests
 
 import android.graphics.Bitmap
-import docs.android.answerWithTools
 import kotlinx.coroutines.flow.toList
-import kotlinx.coroutines.runBlocking
 import org.json.JSONObject
 import qnn.llama.Image
 import qnn.llama.Message
-import qnn.llama.Model
 import qnn.llama.Options
 import qnn.llama.QnnLlamaException.Kind
 import qnn.llama.ToolCall
@@ -19,8 +16,6 @@ import kotlin.test.assertFailsWith
 import kotlin.test.assertFalse
 import kotlin.test.assertTrue
 
-private val seeing by lazy { runBlocking { Model.load(File("scratch/seeing")) } }
-
 /** Images, adapters, reasoning and tools. */
 class AbilitiesTest {
     private val colours = IntArray(70 * 30).also { ByteBuffer.wrap(File("photo.argb").readBytes()).asIntBuffer()[it] }
@@ -31,11 +26,13 @@ class AbilitiesTest {
     @Test fun `a bitmap gives Python's reply, and is encoded once`() = test {
         assertTrue(seeing.readsImages && !model.readsImages)
         val session = seeing.session()
+        val count = session.countTokens("What?", images = listOf(photo))
         val first = session.chat("What?", SAMPLED, listOf(photo)).also { assertAsPython("photo", it) }
         val second = session.chat("So?", SAMPLED).also { assertAsPython("photo again", it) }
         val edited = session.chat(session.messages().take(1), SAMPLED)
         val resent = session.chat(listOf(Message("user", "What?", listOf(Image(photo)))), SAMPLED)
         assertEquals(listOf(3, 0, 0, 0), listOf(first, second, edited, resent).map { it.stats.encodedTiles })
+        assertEquals(first.stats.promptTokens, count)
         assertEquals(first.tokens to first.tokens, edited.tokens to resent.tokens)
     }
 
@@ -91,7 +88,7 @@ class AbilitiesTest {
         assertEquals(listOf("add" to "{}"), reply.toolCalls.map { it.name to it.arguments })
     }
 
-    @Test fun `the docs' tool loop runs each call`() = test {
+    @Test fun `an app's own tool loop runs each call`() = test {
         val (session, ran) = seeing.session() to mutableListOf<Int>()
         answerWithTools(session, "Hi", calling) { call -> "2".also { ran += JSONObject(call.arguments).getInt("a") } }
         assertEquals(listOf(1), ran)

@@ -4,6 +4,7 @@ import kotlinx.coroutines.async
 import kotlinx.coroutines.awaitAll
 import kotlinx.coroutines.flow.toList
 import org.json.JSONObject
+import qnn.llama.Engine
 import qnn.llama.FinishReason
 import qnn.llama.KvUpdater
 import qnn.llama.LoadOptions
@@ -27,8 +28,9 @@ fun assertAsPython(name: String, reply: Reply) {
     assertEquals(expected.getString("reasoning"), reply.reasoning, name)
     assertEquals(expected.getString("finish_reason"), reply.finishReason.name.lowercase(), name)
     assertEquals(expected.getInt("dropped_tokens"), reply.droppedTokens, name)
-    val counts = with(reply.stats) { listOf(promptTokens, prefillTokens, prefillCalls, generatedTokens, decodeCalls) }
-    val names = listOf("prompt_tokens", "prefill_tokens", "prefill_calls", "generated_tokens", "decode_calls")
+    // What is prefilled depends on the sessions that came before, as they share system prompts.
+    val counts = with(reply.stats) { listOf(promptTokens, generatedTokens, decodeCalls) }
+    val names = listOf("prompt_tokens", "generated_tokens", "decode_calls")
     assertEquals(names.map(expected.getJSONObject("stats")::getInt), counts, name)
 }
 
@@ -38,7 +40,9 @@ class ChatTest {
         val pieces = session.stream(ODD_TEXT, SAMPLED).toList()
         assertTrue(pieces.size > 1 && "" !in pieces)
         assertEquals(python.getJSONObject("first").getString("text"), pieces.joinToString(""))
-        assertAsPython("second", session.chat("Again", SAMPLED))
+        val reply = session.chat("Again", SAMPLED).also { assertAsPython("second", it) }
+        val stats = python.getJSONObject("second").getJSONObject("stats")
+        assertEquals(stats["prefill_tokens"] to stats["prefill_calls"], reply.stats.run { prefillTokens to prefillCalls })
     }
 
     @Test fun `every option reaches the runtime`() = test {
@@ -76,9 +80,14 @@ class ChatTest {
         }
     }
 
-    @Test fun `shift pointer gives the same reply`() = test {
-        Model.load(pack, options = LoadOptions(KvUpdater.SHIFT_POINTER, verify = false)).use {
-            assertAsPython("first", it.session("Be brief.").chat(ODD_TEXT, SAMPLED))
+    @Test fun `the NPU gives Python's reply with either cache policy`() = test {
+        for (policy in KvUpdater.entries) {
+            Model.load(npuPack, options = LoadOptions(policy, verify = false)).use {
+                val reply = it.session("Be brief.").chat(ODD_TEXT, SAMPLED)
+                assertAsPython("on the NPU", reply)
+                assertEquals(Engine.NPU to Engine.NPU, it.engine to reply.engine)
+                assertFalse(reply.stats.timedOnDevice || it.sharedMemory)
+            }
         }
     }
 
@@ -117,7 +126,8 @@ class ChatTest {
 
     @Test fun `a full context throws or slides`() = test {
         val turns = listOf("user", "assistant", "user").map { Message(it, "x".repeat(90)) }
-        assertRefused(Kind.CONTEXT_OVERFLOW, "holds ${model.contextLength}") { model.session().chat(turns) }
+        val error = assertRefused(Kind.CONTEXT_OVERFLOW, "context holds") { model.session().chat(turns) }
+        assertEquals(model.session().countTokens(turns) to model.contextLength, error.tokens to error.contextLength)
         assertAsPython("slid", model.session(overflow = Overflow.SLIDE).chat(turns, SAMPLED))
     }
 
@@ -138,6 +148,5 @@ class ChatTest {
         val reply = session.chat(ODD_TEXT, SAMPLED)
         assertAsPython("first", reply)
         assertEquals(FinishReason.LENGTH, reply.finishReason)
-        assertFalse(reply.stats.timedOnDevice)
     }
 }

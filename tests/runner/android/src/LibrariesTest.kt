@@ -25,7 +25,7 @@ class LibrariesTest {
     }
 
     private suspend fun load(libraries: File = installed, options: LoadOptions = LoadOptions()) =
-        Model.load(context(libraries, home), pack, options = options).close()
+        Model.load(context(libraries, home), npuPack, options = options).close()
 
     @Test fun `only the phone's skel is unpacked, and only if it is missing or cut short`() = test {
         File(home, "qnn-llama/of an earlier release").mkdirs()
@@ -48,15 +48,15 @@ class LibrariesTest {
         assertEquals(setOf("v73", "v75", "v79"), skels.values.toSet())
     }
 
-    @Test fun `another maker's phone stores no skel`() = test {
+    @Test fun `a phone that runs on its CPU stores no skel`() = test {
         Build.SOC_MODEL = "Tensor G4"
-        assertRefused(Kind.ENGINE, "no Snapdragon") { load() }
+        Model.load(context(installed, home), File("releases/first")).close()
         assertEquals(emptyMap(), skels)
     }
 
     @Test fun `a self-test that can't start names no folder of the app`() = test {
         File(home, "qnn-llama").writeText("in the way")
-        val page = Model.selfTest(context(installed, home), pack).page
+        val page = Model.selfTest(context(installed, home), npuPack).page
         assertEquals(true to false, ("LIBRARIES/qnn-llama" in page) to ("$home" in page), page)
     }
 
@@ -64,7 +64,7 @@ class LibrariesTest {
         File(home, "qnn-llama").writeText("in the way")
         assertRefused(Kind.ENGINE, "Free some storage") { load() }
         Build.SOC_MODEL = "SM8850"
-        assertRefused(Kind.ENGINE, "with SM8850 added to --soc") { load() }
+        assertRefused(Kind.UNSUPPORTED, "with SM8850 added to --soc") { load() }
     }
 
     @Test fun `the links follow an update of the app`() = test {

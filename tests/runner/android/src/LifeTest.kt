@@ -11,6 +11,7 @@ import kotlinx.coroutines.launch
 import qnn.llama.FinishReason
 import qnn.llama.Model
 import qnn.llama.Overflow
+import qnn.llama.Progress
 import qnn.llama.QnnLlamaException
 import qnn.llama.QnnLlamaException.Kind
 import java.io.File
@@ -98,7 +99,7 @@ class LifeTest {
             .associate { it.id to threads.getThreadCpuTime(it.id) }
         // The JVM loads classes in the first round.
         val (own, others) = List(2) {
-            val (own, folder) = ownModel()
+            val (own, folder) = ownModel(npuPack)
             val session = own.session()
             val before = spent()
             val start = threads.currentThreadCpuTime
@@ -112,11 +113,15 @@ class LifeTest {
         assertTrue(own < others, "close took $own ns on the caller's thread, and $others ns on the library's")
     }
 
-    @Test fun `a cancelled load leaves nothing loaded`() = test {
+    @Test fun `a load that is cancelled, or whose listener throws, leaves nothing loaded`() = test {
         val folder = newFolder().also { pack.copyRecursively(it) }
         val job = launch(start = CoroutineStart.UNDISPATCHED) { Model.load(folder) }
         while (!isOpen(folder)) Thread.sleep(1) // without suspending, so the job can't go on
         job.cancelAndJoin()
+        assertFreedBeforeALoad(folder)
+        assertFailsWith<ArithmeticException> {
+            Model.load(folder) { if (it.stage == Progress.Stage.LOADING) throw ArithmeticException() }
+        }
         assertFreedBeforeALoad(folder)
     }
 
@@ -149,11 +154,11 @@ class LifeTest {
         assertFreedBeforeALoad(folder)
     }
 
-    private suspend fun ownModel() = newFolder().also { pack.copyRecursively(it) }.let { Model.load(it) to it }
+    private suspend fun ownModel(from: File = pack) = newFolder().also { from.copyRecursively(it) }.let { Model.load(it) to it }
 
     /** A load that fails at once leaves no time to free the model, unless it waits for that. */
     private suspend fun assertFreedBeforeALoad(folder: File) {
-        assertRefused(Kind.PACK, "doesn't exist") { Model.load(File("absent")) }
+        assertRefused(Kind.MISSING, "doesn't exist") { Model.load(File("absent")) }
         assertFalse(isOpen(folder))
     }
 

@@ -1,8 +1,9 @@
 package tests
 
 import android.os.Build
-import docs.android.ask
-import docs.android.download
+import docs.android.canChat
+import qnn.llama.Availability
+import qnn.llama.Engine
 import qnn.llama.LoadOptions
 import qnn.llama.Model
 import qnn.llama.Pack
@@ -15,11 +16,13 @@ import kotlin.test.assertContains
 import kotlin.test.assertEquals
 import kotlin.test.assertFalse
 import kotlin.test.assertTrue
+import docs.android.ask as askAsTheDocs
 
 /** What an app does on a phone: get a pack, and load it with a Context. */
 class PhoneTest {
     /** The pack's binaries, under the names of two other chips. */
     private val twoChips = File("two-chips")
+    private val both = File("releases/first")
 
     @AfterTest fun restoreThePhone() {
         Build.SOC_MODEL = "SM8650"
@@ -27,34 +30,72 @@ class PhoneTest {
     }
 
     @Test fun `the docs' example gives Python's text`() = test {
-        var shown = ""
-        ask(context()) { shown += it }
-        assertEquals(python.getString("docs"), shown)
+        for (example in listOf(::ask, ::askAsTheDocs)) {
+            var shown = ""
+            example(context()) { shown += it }
+            assertEquals(python.getString("docs"), shown)
+        }
         assertTrue(File("sky.session").isFile)
     }
 
-    @Test fun `the pack is chosen by the phone's chip`() = test {
-        val chips = mapOf("SM8650" to "SM8650", "sm8750P" to "SM8750", "QCS8550" to "SM8550")
+    @Test fun `among packs, the one for the phone's chip goes before one for the CPU`() = test {
+        val chips = mapOf("SM8650" to "cpu", "sm8750P" to "SM8750", "QCS8550" to "SM8550")
         for ((part, chip) in chips) {
             Build.SOC_MODEL = part
             Model.load(context(), File(".")).use { assertEquals(chip, it.soc) }
         }
     }
 
+    @Test fun `asking, finding and loading agree on the NPU or the CPU, and on refusing the CPU`() = test {
+        class Case(val phone: String, val soc: String, val why: String, val api: Int = 31, val app: String = "app")
+        val cases = listOf(
+            Case("SM8650-AB", "SM8650", ""),
+            Case("Tensor G4", "cpu", "no Snapdragon"),
+            Case("s5e9945", "cpu", "no Snapdragon"),
+            Case("SM8750", "cpu", "--soc SM8750"),
+            Case("SM7325", "cpu", "has SM7325"),
+            Case("SM8650", "cpu", "needs Android 12", api = 30),
+            Case("SM8650", "cpu", "SM8650 added to --soc", app = "scratch/cpu-app"),
+            Case("unknown", "cpu", "no libraries for an NPU", app = "scratch/cpu-app"),
+        )
+        for (case in cases) {
+            Build.SOC_MODEL = case.phone
+            Build.VERSION.SDK_INT = case.api
+            val app = context(home = newFolder(), assets = "${case.app}/assets")
+            val engine = if (case.soc == "cpu") Engine.CPU else Engine.NPU
+            assertEquals(Availability.Available(case.soc, engine), Model.availability(app, "SM8650", "cpu"))
+            assertEquals(case.soc, Pack.find(app, both).soc)
+            Model.load(app, both).use { assertEquals(case.soc to engine, it.soc to it.engine) }
+            if (engine == Engine.NPU) continue
+            val npuOnly = LoadOptions(allowCpu = false)
+            val answer = Model.availability(app, "SM8650", "cpu", options = npuOnly) as Availability.Unsupported
+            assertContains(answer.reason, case.why)
+            assertTrue(Model.availability(app, "SM8650") is Availability.Unsupported)
+            val error = assertRefused(Kind.UNSUPPORTED, case.why) { Model.load(app, both, options = npuOnly) }
+            assertEquals(listOf("SM8650", "cpu"), error.socs)
+            assertEquals(case.phone.takeIf { case.api > 30 && it != "unknown" }, error.soc)
+        }
+    }
+
     @Test fun `a phone that can't run the pack is told why`() = test {
         assertRefused(Kind.ENGINE, "useLegacyPackaging") { Model.load(context(newFolder()), pack) }
+        assertRefused(Kind.USAGE, "no chip's name") { Model.availability(context(), "Pixel") }
+        assertRefused(Kind.USAGE, "No chip") { Model.availability(context()) }
         Build.SOC_MODEL = "Tensor G4"
-        assertRefused(Kind.ENGINE, "Tensor G4, which is no Snapdragon") { Model.load(context(), pack, twoChips) }
-        Model.load(context(), pack, options = LoadOptions(soc = "SM8650")).close()
-        Build.VERSION.SDK_INT = 30
-        assertRefused(Kind.ENGINE, "needs Android 12") { Model.load(context(), pack) }
+        assertRefused(Kind.UNSUPPORTED, "no Snapdragon") { Model.load(context(), npuPack, twoChips) }
+        Model.load(context(), npuPack, options = LoadOptions(soc = "SM8650")).close()
+        assertTrue(canChat(context()))
+        Build.VERSION.SDK_INT = 29
+        assertFalse(canChat(context()))
+        assertRefused(Kind.UNSUPPORTED, "needs Android 11") { Model.load(context(), pack) }
     }
 
     @Test fun `the self-test gives a page whether it passes, the load fails, or it can't start`() = test {
         val options = LoadOptions(power = Power.LOW_BALANCED, providerOptions = mapOf("rpc_control_latency" to "9"))
-        val passed = Model.selfTest(context(), pack, options = options)
+        val passed = Model.selfTest(context(), npuPack, options = options)
         assertTrue(passed.passed, passed.page)
         assertContains(passed.page, """power low_balanced, provider options ["rpc_control_latency"]""")
+        assertContains(Model.selfTest(context(), pack, options = LoadOptions(threads = 3)).page, Regex("Threads +3"))
         val failed = mapOf(
             "doesn't exist" to Model.selfTest(context(), File("absent")),
             "useLegacyPackaging" to Model.selfTest(context(newFolder()), pack),
@@ -75,12 +116,12 @@ class PhoneTest {
     @Test fun `folders with no pack, a damaged one or two that fit are refused`() = test {
         val copy = newFolder()
         assertRefused(Kind.USAGE, "No folder") { Model.load() }
-        assertRefused(Kind.PACK, "doesn't exist") { Model.load(File("absent")) }
-        assertRefused(Kind.PACK, "no pack.json") { Model.load(copy) }
+        assertRefused(Kind.MISSING, "doesn't exist") { Model.load(File("absent")) }
+        assertRefused(Kind.MISSING, "no pack.json") { Model.load(copy) }
         pack.copyRecursively(copy)
         assertRefused(Kind.USAGE, "Both") { Model.load(pack, copy) }
         File(copy, "tables.safetensors").apply { writeBytes(readBytes().reversedArray()) }
-        assertRefused(Kind.PACK, "tables.safetensors") { Model.load(copy) }
+        assertRefused(Kind.DAMAGED, "tables.safetensors") { Model.load(copy) }
     }
 
     @Test fun `a pack loads from the parts that a store delivers`() = test {
@@ -91,12 +132,12 @@ class PhoneTest {
         val binaries = File(chip, "SM8750").listFiles()!!.associate { "SM8750/${it.name}" to it.length() }
         Build.SOC_MODEL = "SM8750"
         assertEquals("SM8750" to binaries, Pack.find(shared, soc = "SM8750P").let { it.soc to it.missing })
-        assertRefused(Kind.PACK, "is missing") { Model.load(context(), shared) }
+        assertRefused(Kind.MISSING, "is missing") { Model.load(context(), shared) }
         assertEquals(emptyMap(), Pack.find(chip, shared, soc = "SM8750").missing)
-        Model.load(context(), chip, shared).use { assertAsPython("complete", it.session().complete("Once", SAMPLED)) }
+        Model.load(context(), chip, shared).use { assertAsPython("on the NPU", it.session("Be brief.").chat(ODD_TEXT, SAMPLED)) }
     }
 
-    @Test fun `the docs' download takes one chip's files, and mends one that was cut short`() = test {
+    @Test fun `an app's own download takes one chip's files, and mends one that was cut short`() = test {
         val (url, folder) = "file:${twoChips.absolutePath}" to newFolder()
         download(url, folder)
         File(folder, "tables.safetensors").writeText("cut")

@@ -5,49 +5,53 @@ import android.app.AlertDialog
 import android.content.Intent
 import android.graphics.Typeface
 import android.os.Bundle
-import android.view.ViewGroup.LayoutParams.MATCH_PARENT
-import android.view.ViewGroup.LayoutParams.WRAP_CONTENT
-import android.widget.Button
-import android.widget.EditText
-import android.widget.LinearLayout
-import android.widget.ScrollView
+import android.view.View
+import android.widget.FrameLayout
+import android.widget.PopupMenu
 import android.widget.TextView
 import kotlinx.coroutines.Job
 import kotlinx.coroutines.MainScope
 import kotlinx.coroutines.awaitCancellation
 import kotlinx.coroutines.cancel
 import kotlinx.coroutines.cancelAndJoin
+import kotlinx.coroutines.coroutineScope
 import kotlinx.coroutines.launch
-import qnn.llama.FinishReason
+import qnn.llama.Availability
 import qnn.llama.Model
-import qnn.llama.Options
-import qnn.llama.Overflow
+import qnn.llama.Pack
 import qnn.llama.QnnLlamaException
-import qnn.llama.Session
-import qnn.llama.Stats
 import java.io.File
+
+/** The chips that your pack was exported for. */
+private val SOCS = arrayOf("SM8650", "SM8750", "cpu")
 
 /** Where `adb push` puts a pack, or several for different chips. */
 private val PUSHED = File("/data/local/tmp/packs")
 
-/** A chat on one screen. It builds its views in code, so that it needs no library but qnn-llama. */
+/** Gets a model onto the phone, and keeps it loaded for a [Chat]. It does one thing at a time. */
 class ChatActivity : Activity() {
     private val scope = MainScope()
-    private val status by lazy { TextView(this) }
-    private val transcript by lazy { TextView(this).apply { textSize = 16f } }
-    private val scroller by lazy { ScrollView(this).apply { addView(transcript) } }
-    private val input by lazy { EditText(this).apply { hint = "Message" } }
-    private val button by lazy { Button(this).apply { text = "Send" } }
-    private val testButton by lazy { Button(this).apply { text = "Self-test" } }
-    private val packs by lazy { File(filesDir, "packs").takeIf { it.isDirectory } ?: PUSHED }
-    private lateinit var chat: Job
-    private var replying = false
+    private val frame by lazy { FrameLayout(this).apply { fitsSystemWindows = true } }
+    private val download by lazy { DownloadScreen(this) }
+    private val preferences by lazy { getPreferences(MODE_PRIVATE) }
+    private val installed by lazy { File(noBackupFilesDir, "pack") }
+    private val folder get() = if (PUSHED.isDirectory && !installed.isDirectory) PUSHED else installed
+    private var task: Job? = null
+    private var model: Model? = null
 
     override fun onCreate(savedInstanceState: Bundle?) {
         super.onCreate(savedInstanceState)
-        setContentView(layout())
-        testButton.setOnClickListener { selfTest() }
-        chat = startChat()
+        setContentView(frame)
+        download.address.setText(preferences.getString("address", ""))
+        download.action.setOnClickListener { if (task?.isActive == true) offerDownload("Paused") else install() }
+        download.selfTest.setOnClickListener { selfTest() }
+        scope.launch { download.device.text = describeDevice() }
+        start { chat() }
+    }
+
+    override fun onTrimMemory(level: Int) {
+        super.onTrimMemory(level)
+        model?.onTrimMemory(level)
     }
 
     override fun onDestroy() {
@@ -55,89 +59,80 @@ class ChatActivity : Activity() {
         super.onDestroy()
     }
 
-    private fun startChat(): Job {
-        button.isEnabled = false
-        status.text = "Loading from $packs"
-        transcript.text = ""
-        return launchShowingErrors {
-            Model.load(this, packs).use { model ->
-                val session = model.session(overflow = Overflow.SLIDE)
-                status.text = "%s on %s, loaded in %.1f s".format(model.name, model.soc, model.loadSeconds)
-                button.setOnClickListener { if (replying) session.cancel() else send(session) }
-                button.isEnabled = true
-                awaitCancellation() // upon which `use` closes the model
+    private suspend fun describeDevice() = when (val answer = Model.availability(this, *SOCS)) {
+        is Availability.Available -> "It will run on the ${answer.engine}. Nothing that you write leaves this device."
+        is Availability.Unsupported -> answer.reason
+    }
+
+    /** Ends what was running, which closes the model. */
+    private fun start(work: suspend () -> Unit) {
+        val earlier = task
+        task = scope.launch {
+            earlier?.cancelAndJoin()
+            show(download.apply { showBusy() })
+            try {
+                work()
+            } catch (error: QnnLlamaException) {
+                show(download.apply { showIdle(error.message) })
             }
         }
     }
 
-    private fun selfTest() = scope.launch {
-        button.isEnabled = false
-        testButton.isEnabled = false
-        chat.cancelAndJoin() // the test loads the model itself
-        status.text = "Testing"
-        val result = Model.selfTest(this@ChatActivity, packs)
+    private fun offerDownload(note: String) = start { download.showIdle(note) }
+
+    /** The same call updates and repairs. With no address, it goes back to the model that is here. */
+    private fun install() = start {
+        val address = download.address.text.toString().trim()
+        preferences.edit().putString("address", address).apply()
+        if (address.isNotEmpty()) Pack.install(this, address, installed) { download.show(it) }
+        chat()
+    }
+
+    private suspend fun chat() {
+        if (!folder.isDirectory) return download.showIdle("Give the address of a pack.")
+        Model.load(this, folder) { download.show(it) }.use { loaded ->
+            model = loaded
+            coroutineScope {
+                val screen = ChatScreen(this@ChatActivity)
+                val chat = Chat(loaded, screen, this).apply { open() }
+                screen.menu.setOnClickListener { showMenu(it, chat) }
+                show(screen)
+                awaitCancellation()
+            }
+        }
+    }
+
+    private fun showMenu(anchor: View, chat: Chat) {
+        val actions = mapOf(
+            "New chat" to { chat.startAgain() },
+            "Update the model" to { offerDownload("Only what has changed is downloaded.") },
+            "Self-test" to { selfTest() },
+        )
+        val popup = PopupMenu(this, anchor)
+        actions.keys.forEachIndexed { id, title -> popup.menu.add(0, id, id, title) }
+        popup.setOnMenuItemClickListener { item ->
+            actions.getValue("${item.title}")()
+            true
+        }
+        popup.show()
+    }
+
+    private fun selfTest() = start {
+        download.status.text = "Testing"
+        val result = Model.selfTest(this, folder)
         val share = Intent(Intent.ACTION_SEND).setType("text/plain").putExtra(Intent.EXTRA_TEXT, result.page)
-        AlertDialog.Builder(this@ChatActivity)
+        AlertDialog.Builder(this)
             .setTitle(if (result.passed) "Passed" else "Failed")
             .setMessage(result.page)
             .setPositiveButton("Share") { _, _ -> startActivity(Intent.createChooser(share, null)) }
             .setNegativeButton("Close", null)
             .show()
             .findViewById<TextView>(android.R.id.message)?.typeface = Typeface.MONOSPACE
-        testButton.isEnabled = true
-        chat = startChat()
+        chat()
     }
 
-    private fun send(session: Session) = launchShowingErrors {
-        val message = input.text.toString().ifBlank { return@launchShowingErrors }
-        input.text.clear()
-        show("> $message\n\n")
-        setReplying(true)
-        try {
-            val reply = session.chat(message, Options(temperature = 0.7, topP = 0.9)) { show(it.text) }
-            status.text = describe(reply.stats) + if (reply.finishReason == FinishReason.CANCELLED) ". Stopped" else ""
-        } finally {
-            show("\n\n")
-            setReplying(false)
-        }
-    }
-
-    private fun launchShowingErrors(block: suspend () -> Unit) = scope.launch {
-        try {
-            block()
-        } catch (error: QnnLlamaException) {
-            status.text = error.message
-        }
-    }
-
-    private fun setReplying(now: Boolean) {
-        replying = now
-        button.text = if (now) "Stop" else "Send"
-    }
-
-    private fun show(text: String) {
-        transcript.append(text)
-        scroller.post { scroller.scrollTo(0, transcript.bottom) }
-    }
-
-    private fun describe(stats: Stats): String {
-        val first = "First token in %.2f s".format(stats.prefillSeconds)
-        if (stats.decodeCalls == 0) return first
-        return "$first, then %.1f tokens/s".format((stats.generatedTokens - 1) / stats.decodeSeconds)
-    }
-
-    private fun layout() = LinearLayout(this).apply {
-        val margin = (12 * resources.displayMetrics.density).toInt()
-        val row = LinearLayout(context).apply {
-            addView(input, LinearLayout.LayoutParams(0, WRAP_CONTENT, 1f))
-            addView(button)
-            addView(testButton)
-        }
-        for (view in listOf(status, transcript, row)) view.setPadding(margin, margin, margin, margin)
-        orientation = LinearLayout.VERTICAL
-        fitsSystemWindows = true
-        addView(status)
-        addView(scroller, LinearLayout.LayoutParams(MATCH_PARENT, 0, 1f))
-        addView(row)
+    private fun show(screen: View) {
+        frame.removeAllViews()
+        frame.addView(screen)
     }
 }
