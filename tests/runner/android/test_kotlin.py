@@ -1,4 +1,4 @@
-"""The Kotlin library on a desktop JVM, on the CPU and the emulator. The cases are in src/, and Python is their reference."""
+"""The Kotlin library on a desktop JVM. Python is the reference of the cases in src/."""
 
 import dataclasses
 import gzip

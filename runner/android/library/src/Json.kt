@@ -39,7 +39,9 @@ internal fun parseObject(bytes: ByteArray) = Json.parseToJsonElement(bytes.decod
 /** With these fields in place of its own. Null ones change nothing. */
 internal fun JsonObject.with(vararg fields: Pair<String, Any?>) = JsonObject(this + jsonOf(*fields))
 
-internal fun JsonObject.stringOrNull(name: String) = (get(name) as? JsonPrimitive)?.takeUnless { it is JsonNull }?.content
+internal fun JsonObject.stringOrNull(name: String) = (get(name) as? JsonPrimitive)?.takeUnless {
+    it is JsonNull
+}?.content
 
 internal fun JsonObject.string(name: String) = getValue(name).jsonPrimitive.content
 

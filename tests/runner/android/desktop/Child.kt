@@ -31,11 +31,14 @@ fun main(arguments: Array<String>) = runBlocking {
         }
 
         "see" -> Model.load(folder).use { model ->
-            val types = listOf(Model::class, Model.Companion::class, Session::class, Pack.Companion::class, Image::class)
+            val types =
+                listOf(Model::class, Model.Companion::class, Session::class, Pack.Companion::class, Image::class)
             val members = types.flatMap { with(it.java) { listOf(*methods, *declaredMethods, *declaredConstructors) } }
             println(members.flatMap { it.genericParameterTypes.asList() }.filter { "android" in it.typeName })
             val colours = IntArray(70 * 30).also { ByteBuffer.wrap(File("photo.argb").readBytes()).asIntBuffer()[it] }
-            val photo = BufferedImage(70, 30, BufferedImage.TYPE_INT_ARGB).apply { setRGB(0, 0, 70, 30, colours, 0, 70) }
+            val photo = BufferedImage(70, 30, BufferedImage.TYPE_INT_ARGB).apply {
+                setRGB(0, 0, 70, 30, colours, 0, 70)
+            }
             println(model.session().chat("What?", sampled, listOf(photo)).tokens)
         }
     }

@@ -42,7 +42,12 @@ class ChatTest {
         assertEquals(python.getJSONObject("first").getString("text"), pieces.joinToString(""))
         val reply = session.chat("Again", SAMPLED).also { assertAsPython("second", it) }
         val stats = python.getJSONObject("second").getJSONObject("stats")
-        assertEquals(stats["prefill_tokens"] to stats["prefill_calls"], reply.stats.run { prefillTokens to prefillCalls })
+        assertEquals(
+            stats["prefill_tokens"] to stats["prefill_calls"],
+            reply.stats.run {
+                prefillTokens to prefillCalls
+            },
+        )
     }
 
     @Test fun `every option reaches the runtime`() = test {

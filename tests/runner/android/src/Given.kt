@@ -36,7 +36,8 @@ val SAMPLED = Options(maxNewTokens = 12, temperature = 0.9, seed = -5)
 val ENDLESS = Options(maxNewTokens = 1_000_000, jsonSchema = JSONObject("""{"type": "string", "minLength": 900000}"""))
 
 /** All on one thread, as an app's coroutines are on its main thread. */
-fun test(minutes: Long = 1, body: suspend CoroutineScope.() -> Unit) = runBlocking { withTimeout(minutes * 60_000, body) }
+fun test(minutes: Long = 1, body: suspend CoroutineScope.() -> Unit) =
+    runBlocking { withTimeout(minutes * 60_000, body) }
 
 suspend fun waitUntil(condition: suspend () -> Boolean) {
     while (!condition()) delay(2)
@@ -56,12 +57,13 @@ inline fun assertRefused(kind: QnnLlamaException.Kind, reason: String, block: ()
 /** Where Android would have put the AAR's native libraries. */
 val installed = File("app/jni/arm64-v8a")
 
-fun context(libraries: File = installed, home: File = File("scratch"), assets: String = "app/assets"): Context = object : ContextWrapper(null) {
-    override fun getFilesDir() = File(".")
+fun context(libraries: File = installed, home: File = File("scratch"), assets: String = "app/assets"): Context =
+    object : ContextWrapper(null) {
+        override fun getFilesDir() = File(".")
 
-    override fun getNoBackupFilesDir() = home
+        override fun getNoBackupFilesDir() = home
 
-    override fun getAssets() = AssetManager(File(assets))
+        override fun getAssets() = AssetManager(File(assets))
 
-    override fun getApplicationInfo() = ApplicationInfo().apply { nativeLibraryDir = libraries.path }
-}
+        override fun getApplicationInfo() = ApplicationInfo().apply { nativeLibraryDir = libraries.path }
+    }

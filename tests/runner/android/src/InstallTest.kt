@@ -33,7 +33,8 @@ fun versionsIn(folder: File) = folder.walk().filter { it.name == "pack.json" }.m
 
 /** The packs `first` and `update` have SM8650 and cpu. With no Context, the CPU is asked for. */
 class InstallTest {
-    private val (first, update) = File("releases/first") to File("releases/update")
+    private val first = File("releases/first")
+    private val update = File("releases/update")
     private val server = PackServer(first)
     private val folder = newFolder()
 

@@ -154,7 +154,10 @@ class LifeTest {
         assertFreedBeforeALoad(folder)
     }
 
-    private suspend fun ownModel(from: File = pack) = newFolder().also { from.copyRecursively(it) }.let { Model.load(it) to it }
+    private suspend fun ownModel(from: File = pack) = newFolder().also { from.copyRecursively(it) }.let {
+        Model.load(it) to
+            it
+    }
 
     /** A load that fails at once leaves no time to free the model, unless it waits for that. */
     private suspend fun assertFreedBeforeALoad(folder: File) {

@@ -134,7 +134,9 @@ class PhoneTest {
         assertEquals("SM8750" to binaries, Pack.find(shared, soc = "SM8750P").let { it.soc to it.missing })
         assertRefused(Kind.MISSING, "is missing") { Model.load(context(), shared) }
         assertEquals(emptyMap(), Pack.find(chip, shared, soc = "SM8750").missing)
-        Model.load(context(), chip, shared).use { assertAsPython("on the NPU", it.session("Be brief.").chat(ODD_TEXT, SAMPLED)) }
+        Model.load(context(), chip, shared).use {
+            assertAsPython("on the NPU", it.session("Be brief.").chat(ODD_TEXT, SAMPLED))
+        }
     }
 
     @Test fun `an app's own download takes one chip's files, and mends one that was cut short`() = test {

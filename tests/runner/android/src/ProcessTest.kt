@@ -13,7 +13,8 @@ import kotlin.test.assertEquals
 /** With a second JVM, which runs desktop/Child.kt on the desktop jar. */
 class ProcessTest {
     private val server = PackServer(File("releases"))
-    private val (first, update) = "${server.url}/first" to "${server.url}/update"
+    private val first = "${server.url}/first"
+    private val update = "${server.url}/update"
     private val folder = newFolder()
     private lateinit var child: Process
 
@@ -24,7 +25,8 @@ class ProcessTest {
 
     private fun start(vararg arguments: Any, lib: String = System.getProperty("java.library.path")): BufferedReader {
         val java = listOf("${System.getProperty("java.home")}/bin/java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
-        val program = listOf("-Djava.library.path=$lib", "-cp", System.getProperty("desktop.class.path"), "tests.ChildKt")
+        val program =
+            listOf("-Djava.library.path=$lib", "-cp", System.getProperty("desktop.class.path"), "tests.ChildKt")
         child = ProcessBuilder(java + program + arguments.map { "$it" })
             .redirectError(ProcessBuilder.Redirect.INHERIT).start()
         return child.inputStream.bufferedReader()
@@ -77,7 +79,10 @@ class ProcessTest {
     }
 
     @Test fun `a machine on which the runtime can't load is unsupported`() {
-        assertContains(start("ask", folder, lib = "$folder").readLine(), "Unsupported(reason=libqnn_llama.so didn't load")
+        assertContains(
+            start("ask", folder, lib = "$folder").readLine(),
+            "Unsupported(reason=libqnn_llama.so didn't load",
+        )
     }
 
     @Test fun `the desktop jar names no class of Android, and reads a BufferedImage`() {

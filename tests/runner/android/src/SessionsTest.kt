@@ -53,7 +53,10 @@ class SessionsTest {
     @Test fun `countTokens is Python's count, and changes nothing`() = test {
         val session = begun()
         assertEquals(python.getInt("tokens of the second"), session.countTokens("Again"))
-        assertEquals(python.getInt("tokens of the second"), session.countTokens(session.messages() + Message("user", "Again")))
+        assertEquals(
+            python.getInt("tokens of the second"),
+            session.countTokens(session.messages() + Message("user", "Again")),
+        )
         assertAsPython("second", session.chat("Again", SAMPLED))
     }
 
@@ -74,7 +77,10 @@ class SessionsTest {
         val reverse = Cipher.getInstance(cipher.algorithm).apply { init(Cipher.DECRYPT_MODE, key, cipher.parameters) }
         val restored = model.session().apply { restore(CipherInputStream(file.inputStream(), reverse)) }
         val reply = restored.chat("Again", SAMPLED).also { assertAsPython("restored", it) }
-        assertEquals(python.getJSONObject("restored").getJSONObject("stats")["prefill_tokens"], reply.stats.prefillTokens)
+        assertEquals(
+            python.getJSONObject("restored").getJSONObject("stats")["prefill_tokens"],
+            reply.stats.prefillTokens,
+        )
     }
 
     @Test fun `a stream that fails or holds no session leaves the session as it was`() = test {

@@ -57,7 +57,9 @@ class ToolsTest {
     @Test fun `calls are kept out of the stream, and after the last round the model must answer`() = test {
         val said = "So ${call(1)}"
         val events = adding().events("Hi", saying(said, rounds = 2)).toList()
-        val shown = events.dropLast(1).joinToString("") { if (it is ToolResult) "<${it.output}>" else (it as Piece).text }
+        val shown = events.dropLast(1).joinToString("") {
+            if (it is ToolResult) "<${it.output}>" else (it as Piece).text
+        }
         assertEquals("So <2>So <2>$said", shown)
         assertEquals(emptyList(), (events.last() as Reply).toolCalls)
         for (text in listOf("fun", "functools are fun", "if a < b {}")) {

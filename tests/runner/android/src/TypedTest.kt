@@ -34,10 +34,12 @@ class TypedTest {
     value class Id(val number: UByte)
 
     @Serializable sealed interface Shape {
-        @Serializable @SerialName("o")
+        @Serializable
+        @SerialName("o")
         data object Dot : Shape
 
-        @Serializable @SerialName("p")
+        @Serializable
+        @SerialName("p")
         data class Pair(val id: Id, @Bounds(max = 1) val parts: List<Shape>) : Shape
     }
 
@@ -83,7 +85,12 @@ class TypedTest {
         val orders = mixed.flatMap { it.orders }
         assertEquals(setOf(Size.SMALL, Size.LARGE, null), orders.map { it.size }.toSet())
         assertEquals(setOf(true, false), orders.map { it.count == 1.toByte() }.toSet())
-        assertEquals(setOf(1, 2) to setOf(-3, -2), mixed.map { it.orders.size }.toSet() to mixed.map { +it.low }.toSet())
+        assertEquals(
+            setOf(1, 2) to setOf(-3, -2),
+            mixed.map {
+                it.orders.size
+            }.toSet() to mixed.map { +it.low }.toSet(),
+        )
         assertTrue(orders.all { it.name.codePoints().count() <= 3 } && mixed.any { it.open.isNotEmpty() })
         val shapes = samples<Shape>(16)
         assertTrue(Shape.Dot in shapes && shapes.any { it is Shape.Pair && it.parts.isNotEmpty() })

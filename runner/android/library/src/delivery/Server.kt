@@ -164,6 +164,12 @@ internal class Server(url: String, val options: DownloadOptions) {
 
         fun isWeb(url: URL) = url.protocol in setOf("http", "https") && url.host.isNotEmpty() && url.port <= 0xFFFF
 
-        fun origin(url: URL) = Triple(url.protocol, url.host.lowercase(), url.port.takeIf { it >= 0 } ?: url.defaultPort)
+        fun origin(url: URL) = Triple(
+            url.protocol,
+            url.host.lowercase(),
+            url.port.takeIf {
+                it >= 0
+            } ?: url.defaultPort,
+        )
     }
 }

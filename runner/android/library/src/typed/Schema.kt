@@ -54,7 +54,8 @@ internal class Schema private constructor(private val hasTypesRanges: Boolean) {
         else -> unfit(path, "has a class that is known only at run time", "Use a sealed or a final class")
     }
 
-    private fun item(type: SerialDescriptor, index: Int, path: String) = of(type.getElementDescriptor(index), null, path)
+    private fun item(type: SerialDescriptor, index: Int, path: String) =
+        of(type.getElementDescriptor(index), null, path)
 
     private fun integer(range: LongRange, bounds: Bounds?, path: String): JsonObject {
         val schema = bounded("integer", "imum", bounds, path)
