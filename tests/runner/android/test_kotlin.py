@@ -51,7 +51,7 @@ def seeing_pack(tmp_path_factory):
     model, _ = vision.save_seeing_model(source := folder / "model", "smolvlm")
     (source / "chat_template.jinja").write_text(seeing.TEMPLATE)
     save_lora(folder / "lora", model, source, strength=0.2, target_modules=r".*text_model.*\.v_proj")
-    return kotlin.cpu_pack(source, folder, context=512, prefill=16, adapter={"mine": folder / "lora"})
+    return kotlin.cpu_pack(source, folder, context=768, prefill=16, adapter={"mine": folder / "lora"})
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +124,12 @@ def typed_answers(model):
     """What Kotlin should make of TypedTest's Order and ToolsTest's Term."""
     properties = {
         "name": {"type": "string", "maxLength": 3, "description": "Who"},
-        "size": {"anyOf": [{"type": "string", "enum": ["s", "LARGE"]}, {"type": "null"}]},
+        "size": {
+            "anyOf": [
+                {"type": "string", "enum": ["s", "LARGE"], "description": "LARGE: Big"},
+                {"type": "null"},
+            ]
+        },
         "count": {"type": "integer"},
     }
     shown = json.dumps(closed(properties, ["name", "size"]), separators=(",", ":"))
@@ -156,7 +161,7 @@ def rewrite(folder, manifest, **changes):
 def write_releases(npu, cpu, folder):
     """Two versions of a pack for both chips. Merging the two saves compiling again."""
     ours, other = pack.Pack(npu).manifest, pack.Pack(cpu).manifest
-    chips = ours.chips | {"cpu": dataclasses.replace(other.chips["cpu"], plan=other.plan)}
+    chips = ours.chips | {"cpu": dataclasses.replace(other.chips["cpu"], plan=pack.Pack(cpu).plan_for("cpu"))}
     both = dataclasses.replace(other, chips=chips, plan=ours.plan, binaries=ours.binaries + other.binaries)
     shutil.copytree(npu / "SM8650", shutil.copytree(cpu, first := folder / "first") / "SM8650")
     rewrite(first, both, name="first", emulator=True)

@@ -190,7 +190,7 @@ class Session internal constructor(private val handle: Handle, private val tools
 
             FinishReason.CANCELLED -> "it was cancelled" to null
 
-            else -> "it was cut off. Give its text and lists @Bounds, or it more tokens" to null
+            else -> "it was cut off. Limit its texts and lists with @Bounds, or allow more tokens" to null
         }
         val message = "The reply is no ${type.descriptor.serialName}: $problem."
         throw QnnLlamaException(QnnLlamaException.Kind.DECODING, message, cause, reply = reply)

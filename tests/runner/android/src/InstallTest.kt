@@ -16,6 +16,7 @@ import qnn.llama.Progress.Stage
 import qnn.llama.QnnLlamaException.Kind
 import tests.PackServer.Response
 import java.io.File
+import java.nio.file.Files
 import java.security.MessageDigest
 import java.util.concurrent.atomic.AtomicBoolean
 import kotlin.test.AfterTest
@@ -159,9 +160,23 @@ class InstallTest {
         assertEquals("mine", mine.readText())
     }
 
+    @Test fun `where no hard link can be made, as on Android, an update copies what is unchanged`() = test {
+        install()
+        val old = versionsIn(folder).single()
+        File(folder, ".qnn-llama/partial/link/in the way").mkdirs()
+        server.folder = update
+        Model.load(folder, options = ON_CPU).use {
+            install()
+            val copy = File((versionsIn(folder) - old).single(), WEIGHTS)
+            assertFalse(Files.isSameFile(copy.toPath(), File(old, WEIGHTS).toPath()))
+        }
+        assertEquals(File(first, WEIGHTS).length(), server.sent[WEIGHTS])
+        assertLoads("update")
+    }
+
     @Test fun `a pack that changes on the server in mid-file is installed as it is at the end`() = test {
         server.spoil("tokenizer.json.gzip") { response ->
-            if (server.folder == update) response else response.copy(limit = 500).also { server.folder = update }
+            if (server.folder == update) response else response.copy(limit = 2).also { server.folder = update }
         }
         install()
         assertLoads("update")

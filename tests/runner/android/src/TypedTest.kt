@@ -21,6 +21,8 @@ class TypedTest {
     @Serializable enum class Size {
         @SerialName("s")
         SMALL,
+
+        @Description("Big")
         LARGE,
     }
 

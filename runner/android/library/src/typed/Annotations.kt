@@ -5,7 +5,7 @@ package qnn.llama
 import kotlinx.serialization.ExperimentalSerializationApi
 import kotlinx.serialization.SerialInfo
 
-/** Tells the model what a class or a property means. */
+/** Tells the model what a class, a property or an enum's entry means. */
 @SerialInfo
 @Target(AnnotationTarget.CLASS, AnnotationTarget.PROPERTY)
 annotation class Description(val text: String)

@@ -46,7 +46,7 @@ internal class Schema private constructor(private val hasTypesRanges: Boolean) {
 
     private fun unbounded(type: SerialDescriptor, path: String) = when (type.kind) {
         PrimitiveKind.BOOLEAN -> jsonOf("type" to "boolean")
-        SerialKind.ENUM -> jsonOf("type" to "string", "enum" to type.elementNames.toList(), description(type))
+        SerialKind.ENUM -> enum(type)
         StructureKind.MAP -> map(type, path)
         StructureKind.CLASS, StructureKind.OBJECT -> recursive(type, path) { record(type, path) }
         PolymorphicKind.SEALED -> recursive(type, path) { union(type, path) }
@@ -74,6 +74,15 @@ internal class Schema private constructor(private val hasTypesRanges: Boolean) {
         return jsonOf("type" to type, "min$keyword" to least, "max$keyword" to most)
     }
 
+    /** A schema has no place for a value's own description, so those join the enum's. */
+    private fun enum(type: SerialDescriptor): JsonObject {
+        val meanings = type.elementNames.mapIndexedNotNull { index, name ->
+            type.getElementAnnotations(index).one<Description>()?.let { "$name: ${it.text}" }
+        }
+        val text = (listOfNotNull(description(type).second) + meanings).joinToString("; ").ifEmpty { null }
+        return jsonOf("type" to "string", "enum" to type.elementNames.toList(), "description" to text)
+    }
+
     private fun map(type: SerialDescriptor, path: String): JsonObject {
         val (key, value) = item(type, 0, path) to item(type, 1, path)
         return when {
@@ -88,7 +97,8 @@ internal class Schema private constructor(private val hasTypesRanges: Boolean) {
         val properties = type.elementNames.withIndex().associate { (index, name) ->
             val notes = type.getElementAnnotations(index)
             val schema = of(type.getElementDescriptor(index), notes.one(), "$path.$name")
-            name to schema.with("description" to notes.one<Description>()?.text)
+            val texts = listOfNotNull(notes.one<Description>()?.text, schema.stringOrNull("description"))
+            name to schema.with("description" to texts.joinToString("; ").ifEmpty { null })
         }
         if (tag in properties) unfit("$path.$tag", "has the name that tells subclasses apart", "Rename it")
         val tagged = listOfNotNull(tag).associateWith { jsonOf("const" to type.serialName) }
