@@ -28,7 +28,8 @@ if sys.argv[1] == "metadata":
     sys.exit()
 work = Path(os.environ["CARGO_TARGET_DIR"])
 (work / "call.json").write_text(json.dumps([sys.argv[1:], dict(os.environ)]))
-(built := work / ("aarch64-linux-android" if "--target" in sys.argv else "") / "release").mkdir(parents=True, exist_ok=True)
+target = "aarch64-linux-android" if "--target" in sys.argv else ""
+(built := work / target / "release").mkdir(parents=True, exist_ok=True)
 for name in ("qnn-chat", "qnn-llama-agent", "libqnn_llama.so"):
     (built / name).write_text(name)
 """

@@ -57,6 +57,10 @@ class SampleTest {
         leave()
         launch()
         waitUntil { texts("bubble").size == 2 }
+        choose("Update the model")
+        waitUntil { button("Download") != null }
+        views.single { it.text == "Back to the chat" }.performClick()
+        waitUntil { texts("bubble").size == 2 }
         choose("New chat")
         waitUntil { texts("bubble").isEmpty() }
     }

@@ -79,7 +79,7 @@ class Chat(private val model: Model, private val screen: ChatScreen, private val
             } finally {
                 screen.action.text = "Send"
             }
-            save()
+            scope.launch { save() }
         }
     }
 

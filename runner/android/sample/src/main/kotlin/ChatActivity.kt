@@ -20,6 +20,7 @@ import qnn.llama.Availability
 import qnn.llama.Model
 import qnn.llama.Pack
 import qnn.llama.QnnLlamaException
+import qnn.llama.QnnLlamaException.Kind
 import java.io.File
 
 /** The chips that your pack was exported for. */
@@ -44,6 +45,7 @@ class ChatActivity : Activity() {
         setContentView(frame)
         download.address.setText(preferences.getString("address", ""))
         download.action.setOnClickListener { if (task?.isActive == true) offerDownload("Paused") else install() }
+        download.back.setOnClickListener { start { chat() } }
         download.selfTest.setOnClickListener { selfTest() }
         scope.launch { download.device.text = describeDevice() }
         start { chat() }
@@ -73,18 +75,20 @@ class ChatActivity : Activity() {
             try {
                 work()
             } catch (error: QnnLlamaException) {
-                show(download.apply { showIdle(error.message) })
+                val isLocal = error.paths.any { it.isAbsolute } && error.kind in setOf(Kind.MISSING, Kind.DAMAGED)
+                val note = if (isLocal) "The model isn't whole. Download fetches what it lacks." else error.message
+                show(download.apply { showIdle(note) })
             }
         }
     }
 
     private fun offerDownload(note: String) = start { download.showIdle(note) }
 
-    /** The same call updates and repairs. With no address, it goes back to the model that is here. */
+    /** The same call updates and repairs. */
     private fun install() = start {
         val address = download.address.text.toString().trim()
         preferences.edit().putString("address", address).apply()
-        if (address.isNotEmpty()) Pack.install(this, address, installed) { download.show(it) }
+        Pack.install(this, address, installed) { download.show(it) }
         chat()
     }
 
@@ -92,6 +96,7 @@ class ChatActivity : Activity() {
         if (!folder.isDirectory) return download.showIdle("Give the address of a pack.")
         Model.load(this, folder) { download.show(it) }.use { loaded ->
             model = loaded
+            download.back.visibility = View.VISIBLE
             coroutineScope {
                 val screen = ChatScreen(this@ChatActivity)
                 val chat = Chat(loaded, screen, this).apply { open() }

@@ -16,6 +16,7 @@ class DownloadScreen(context: Context) : LinearLayout(context) {
     }
     val action = context.button("Download")
     val status = context.label(14, context.faintInk).apply { tag = "status" }
+    val back = context.label(14, context.accent, "Back to the chat").apply { pad(16, 14) }
     val selfTest = context.label(14, context.accent, "Self-test").apply { pad(16, 14) }
     private val bar = ProgressBar(context, null, android.R.attr.progressBarStyleHorizontal).apply { max = 1000 }
 
@@ -29,7 +30,8 @@ class DownloadScreen(context: Context) : LinearLayout(context) {
         add(action, height = context.dp(48), top = 12)
         add(bar, top = 24)
         add(status, top = 4)
-        add(selfTest, LayoutParams.WRAP_CONTENT, top = 16, side = Gravity.CENTER_HORIZONTAL)
+        for (link in listOf(back, selfTest)) add(link, LayoutParams.WRAP_CONTENT, side = Gravity.CENTER_HORIZONTAL)
+        back.visibility = GONE
     }
 
     fun showIdle(note: String) {
