@@ -10,12 +10,8 @@ import subprocess
 import zipfile
 from pathlib import Path
 
-import qnn_llama
-from qnn_llama.bundle import Bundle
-from qnn_llama.bundle.chips import CPU
 from qnn_llama.errors import CompileError
 from qnn_llama.progress import Progress
-from qnn_llama.targets.app.packing import write_pack
 from qnn_llama.targets.native import aar, kotlin
 from support.native import unavailable
 
@@ -83,11 +79,6 @@ def robolectric_class_path(scratch):
 def android_jar():
     """Android 12's own classes and resources."""
     return next(path for path in map(Path, class_path().split(os.pathsep)) if path.match("android-all-*.jar"))
-
-
-def cpu_pack(checkpoint, folder, **options):
-    bundle = qnn_llama.export(checkpoint, soc="cpu", output=folder / "bundle", **options)
-    return write_pack(Bundle(bundle), folder / "pack", [CPU], None, False, Progress()).path
 
 
 def install_library(runtime, folder, hexagons=()):

@@ -19,7 +19,7 @@ from qnn_llama.cli import main
 from qnn_llama.targets.native import aar, libraries
 from qnn_llama.targets.native.cargo import SOURCES
 from support import gradle, kotlin, ndk
-from support.native import need_programs
+from support.native import need_programs, pack_for_app
 
 pytestmark = pytest.mark.slow_build
 WORK = Path(os.environ["CARGO_TARGET_DIR"]) / "android"
@@ -194,11 +194,11 @@ def write_pack(source, folder, max_new_tokens):
 
 
 @pytest.fixture(scope="module")
-def robolectric(built, runtime, emulator_pack, checkpoint, tmp_path_factory):
+def robolectric(built, runtime, emulator_pack, cpu_bundle, tmp_path_factory):
     """What one JVM printed as it ran all the cases."""
     folder = tmp_path_factory.mktemp("robolectric")
     write_pack(emulator_pack, folder / "brief", 12)
-    write_pack(kotlin.cpu_pack(checkpoint, folder / "cpu", context=256), folder / "endless", 10**9)
+    write_pack(pack_for_app(cpu_bundle, folder / "cpu"), folder / "endless", 10**9)
     with qnn_llama.load(folder / "brief", "npu") as model:
         (folder / "reply.txt").write_text(model.session().chat("Hi").text)
     environment = kotlin.install_library(runtime, folder / "app")

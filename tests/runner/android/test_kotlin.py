@@ -23,7 +23,7 @@ from qnn_llama.targets.native import aar, libraries
 from qnn_llama.targets.native.kotlin import write_jar
 from support import kotlin, seeing, vision
 from support.adapters import save_lora
-from support.native import need_programs
+from support.native import need_programs, pack_for_app
 
 CASES = [
     (path.stem, name)
@@ -40,8 +40,8 @@ def jvm():
 
 
 @pytest.fixture(scope="module")
-def tiny_pack(checkpoint, tmp_path_factory):
-    return kotlin.cpu_pack(checkpoint, tmp_path_factory.mktemp("tiny"), context=(64, 256), prefill=32)
+def tiny_pack(cpu_bundle, tmp_path_factory):
+    return pack_for_app(cpu_bundle, tmp_path_factory.mktemp("tiny") / "pack")
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,9 @@ def seeing_pack(tmp_path_factory):
     model, _ = vision.save_seeing_model(source := folder / "model", "smolvlm")
     (source / "chat_template.jinja").write_text(seeing.TEMPLATE)
     save_lora(folder / "lora", model, source, strength=0.2, target_modules=r".*text_model.*\.v_proj")
-    return kotlin.cpu_pack(source, folder, context=768, prefill=16, adapter={"mine": folder / "lora"})
+    options = {"context": 768, "prefill": 16, "adapter": {"mine": folder / "lora"}}
+    bundle = qnn_llama.export(source, soc="cpu", output=folder / "bundle", **options)
+    return pack_for_app(bundle, folder / "pack")
 
 
 @pytest.fixture(scope="module")

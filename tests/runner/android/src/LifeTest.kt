@@ -115,6 +115,7 @@ class LifeTest {
 
     @Test fun `a load that is cancelled, or whose listener throws, leaves nothing loaded`() = test {
         val folder = newFolder().also { pack.copyRecursively(it) }
+        assertFreedBeforeALoad(folder) // or this load could wait for an earlier test's model
         val job = launch(start = CoroutineStart.UNDISPATCHED) { Model.load(folder) }
         while (!isOpen(folder)) Thread.sleep(1) // without suspending, so the job can't go on
         job.cancelAndJoin()

@@ -1,7 +1,9 @@
 package tests
 
+import android.content.ComponentCallbacks2
 import docs.android.saveEncrypted
 import kotlinx.coroutines.async
+import kotlinx.coroutines.delay
 import kotlinx.coroutines.flow.toList
 import qnn.llama.Engine
 import qnn.llama.LoadOptions
@@ -116,8 +118,12 @@ class SessionsTest {
                 assertEquals(reply.stats.promptTokens, reply.stats.prefillTokens)
             }
             val session = own.session().apply { complete("x".repeat(40), SAMPLED) }
-            own.onTrimMemory(android.content.ComponentCallbacks2.TRIM_MEMORY_BACKGROUND)
-            waitUntil { session.complete("x".repeat(40), SAMPLED).stats.run { prefillTokens == promptTokens } }
+            // It returns at once, and passes over a session that is in a call by then.
+            waitUntil {
+                own.onTrimMemory(ComponentCallbacks2.TRIM_MEMORY_BACKGROUND)
+                delay(5)
+                session.complete("x".repeat(40), SAMPLED).stats.run { prefillTokens == promptTokens }
+            }
         }
     }
 
