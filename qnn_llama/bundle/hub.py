@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from os.path import getmtime
 from pathlib import Path, PurePosixPath
 
 from qnn_llama.bundle import adapters, is_bundle, manifest, pack
@@ -30,7 +31,9 @@ def locate(name: str | Path, chips: ChooseChips) -> Path:
                 snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
             )
             if pack.is_pack(cached) or is_bundle(cached):
-                return cached
+                # `show`, or a download that was cut, leaves the newest upload with only some of its files.
+                earlier = () if revision else sorted(cached.parent.iterdir(), key=getmtime, reverse=True)
+                return next((each for each in (cached, *earlier) if _is_whole(each, chips)), cached)
         raise _failure(name, error) from error
     return _download(repo, revision, {file.rfilename for file in listing.siblings or []}, chips)
 
@@ -50,17 +53,27 @@ def _download(repo: str, revision: str | None, listed: set[str], chips: ChooseCh
         )
     folder = fetch(index, revision).parent
     commit = folder.name  # so that all files are of one upload
-    if index == manifest.MANIFEST:
-        wanted = set(manifest.read_content(folder)["files"])
-    else:
+    if index == pack.MANIFEST:
         fetch(pack.CHECKSUM, commit)
-        content = pack.current_manifest(folder)
-        others = content.chips.keys() - set(chips(content))
-        wanted = {name for name in content.files if others.isdisjoint(PurePosixPath(name).parts)}
+    wanted = _needed(folder, chips)
     wanted |= {name for name in listed if PurePosixPath(name).parent.name == adapters.FOLDER}
     for name in sorted(wanted & listed):
         fetch(name, commit)
     return folder
+
+
+def _needed(folder: Path, chips: ChooseChips) -> set[str]:
+    if not (folder / pack.MANIFEST).exists():
+        return set(manifest.read_content(folder)["files"])
+    content = pack.current_manifest(folder)
+    others = content.chips.keys() - set(chips(content))
+    return {name for name in content.files if others.isdisjoint(PurePosixPath(name).parts)}
+
+
+def _is_whole(folder: Path, chips: ChooseChips) -> bool:
+    with suppress(BundleError):
+        return all((folder / name).exists() for name in _needed(folder, chips))
+    return False
 
 
 def _failure(name: str | Path, error: Exception) -> BundleError:

@@ -26,7 +26,7 @@ from qnn_llama.bundle.npu_memory import npu_warning
 from qnn_llama.bundle.weights import load_weights
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.cpu.stages import write_stage
-from qnn_llama.errors import BundleError, CheckpointError, RuinedError
+from qnn_llama.errors import BundleError, CheckpointError, RuinedError, UsageError
 from qnn_llama.evaluation.quality.reference import source_checkpoint
 from qnn_llama.evaluation.quality.streaming import Simulation, held_out_samples, measure
 from qnn_llama.evaluation.quality.verdict import remedy, ruin, ruin_sentence
@@ -42,7 +42,7 @@ from qnn_llama.pipeline.cores import SharedCores
 from qnn_llama.pipeline.design import Design
 from qnn_llama.pipeline.drafts import check_can_draft, draft_cost, draft_request, place_draft
 from qnn_llama.pipeline.needs import check_needs
-from qnn_llama.pipeline.origins import open_origin
+from qnn_llama.pipeline.origins import FromBundle, open_origin
 from qnn_llama.pipeline.request import ExportRequest
 from qnn_llama.pipeline.staging import Staging, check_destination, staged, staging_folder
 from qnn_llama.progress import Progress
@@ -71,7 +71,30 @@ class Export:
         self._recipe, self._layout = self._design.recipe, self._design.layout
         for lora in self._loras.values():
             lora.check_fits(self._base, self._layout, shlex.quote(request.model))
+        self._kept = self._kept_binaries()
         self._draft = self._draft_export()
+
+    def _kept_binaries(self) -> tuple[Binary, ...]:
+        """A bundle's binaries for its NPUs, if only cpu comes or goes, or if this host couldn't compile them."""
+        if not isinstance(origin := self._origin, FromBundle):
+            return ()
+        earlier, request, problem = origin.earlier, self._request, host_problem()
+        binaries = tuple(each for each in earlier.manifest.binaries if each.soc != CPU.name)
+        is_same = (
+            [soc for soc in earlier.socs if soc != CPU.name] == [chip.name for chip in request.npus]
+            and replace(earlier.layout, damped_from=None) == self._layout
+            and earlier.plan == self._layout.plan(origin.config)
+            and self._recipe == origin.recipe
+            and not earlier.binaries_fault
+        )
+        if is_same and (problem or len(earlier.socs) != len(request.chips)):
+            return binaries
+        if binaries and problem and request.npus and self._output == earlier.path.resolve():
+            raise UsageError(
+                f"This would replace the binaries of {request.model}, and Qualcomm's compiler can't run here, as "
+                f"{problem}. Give another -o, or export on x86-64 Linux."
+            )
+        return ()
 
     def _draft_export(self) -> "Export | None":
         output = Staging(staging_folder(self._output)).scratch / DRAFT_FOLDER
@@ -121,7 +144,7 @@ class Export:
         written = sum(path.stat().st_size for path in staging_folder(self._output).rglob("*"))
         check_needs(self._design.needs, self._output, written)
         note(f"Exporting {origin.name} for {', '.join(map(str, chips))} as {origin.ptq}.")
-        if self._request.npus and (problem := host_problem()):
+        if self._request.npus and not self._kept and (problem := host_problem()):
             note(
                 f"Qualcomm's compiler can't run here, as {problem}. The model will be quantized, not compiled "
                 "for an NPU."
@@ -145,7 +168,9 @@ class Export:
         encodings = choose_encodings(
             config, ranges, activations, layout.adapter_rank, damped_from, layout.adapts_embeddings
         )
-        if origin.earlier and origin.earlier.encodings.items() >= encodings.items():
+        if self._kept and origin.earlier:
+            layout, encodings = origin.earlier.layout, origin.earlier.encodings
+        elif origin.earlier and origin.earlier.encodings.items() >= encodings.items():
             encodings = origin.earlier.encodings  # the fingerprint covers those that no graph reads too
         write_text(folder / files.RANGES_FILE, files.RANGES.dump_json(ranges, indent=1).decode())
         write_text(folder / files.ENCODINGS_FILE, files.ENCODINGS.dump_json(encodings, indent=1).decode())
@@ -155,10 +180,11 @@ class Export:
         build = Build(config, layout, encodings, folder.joinpath, self._request.npus, for_device=True)
         binaries, (quality, stage_errors, own_quality) = self._compile_and_measure(build, staging)
         for_cpu = self._lower_for_cpu(build, folder)
+        compiler = origin.earlier.manifest.qairt_version if self._kept and origin.earlier else ""
         manifest = Manifest(
             soc=self._request.chips[0].name,
             other_socs=tuple(chip.name for chip in self._request.chips[1:]),
-            qairt_version=qairt_version() if binaries else "",
+            qairt_version=compiler or (qairt_version() if binaries else ""),
             source=origin.source,
             config=config,
             chat=origin.tokenizer.chat,
@@ -210,9 +236,14 @@ class Export:
         return " ".join([*sentences, ADAPTER_REMEDY]) if sentences else ""
 
     def _compile_and_measure(self, build: Build, staging: Staging) -> tuple[tuple[Binary, ...], Measured]:
-        if host_problem() or not build.chips:
-            shutil.rmtree(staging.bundle / "binaries", ignore_errors=True)
-            return (), self._quality(build, staging.bundle, SharedCores(0, 0))
+        if self._kept or host_problem() or not build.chips:
+            for stale in (*staging.scratch.glob("compiled_*"), staging.bundle / "binaries"):
+                shutil.rmtree(stale, ignore_errors=True)
+            for binary in self._kept:
+                assert self._origin.earlier
+                (staging.bundle / binary.file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self._origin.earlier.file(binary.file), staging.bundle / binary.file)
+            return self._kept, self._quality(build, staging.bundle, SharedCores(0, 0))
         cores = SharedCores(background_compilers(build.compiler_peaks), len(build.targets))
         advance = cores.counting(self._progress.stage("Compiling", len(build.targets)))
         with compiling(build, staging.bundle, _records_folder(build, staging), advance) as wait:

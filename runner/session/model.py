@@ -81,7 +81,7 @@ class HostModel(Model):
     def _open_session(self, options: SessionOptions) -> HostSession:
         adapter, drafting = options.adapter, self._drafting
         sequence = CachedSequence(self.engine, self.policy, adapter, token_by_token=options.token_by_token)
-        sequence.is_isolated = options.isolated
+        sequence.is_isolated = options.isolated or options.token_by_token
         # With another system prompt, the template's start is still of use.
         if self._prefilled and self._prefilled.entries and not adapter:
             sequence.write(self._prefilled.state.tokens, self._prefilled.entries)

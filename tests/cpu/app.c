@@ -56,6 +56,8 @@ int main(int count, char **arguments) {
     EXPECT(takes("SM8550, SM8650,cpu", "{\"soc\": \"QCS8550\"}", "SM8550"));
     EXPECT(takes("SM8650,cpu", "{\"soc\": \"Tensor G4\"}", "cpu") && takes("SM8650,cpu", NULL, "cpu"));
     EXPECT(qnn_llama_check_device("SM8650,cpu", "{\"allow_cpu\": false}", NULL) == QNN_LLAMA_UNSUPPORTED);
+    EXPECT(!qnn_llama_check_device("QCS8550", "{\"soc\": \"SM8550\"}", NULL));
+    EXPECT(!qnn_llama_check_device("SM8650-AB", "{\"soc\": \"SM8650\"}", NULL));
     EXPECT(qnn_llama_check_device("8 Gen 3", NULL, NULL) == QNN_LLAMA_USAGE);
     EXPECT(qnn_llama_check_device("SM8650", "{\"soc\": \"s5e9945\"}", NULL) == QNN_LLAMA_UNSUPPORTED);
     puts(qnn_llama_last_error_json());

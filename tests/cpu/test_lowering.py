@@ -138,3 +138,17 @@ def test_a_pack_runs_without_torch_or_qualcomms_plugin(cpu_pack):
     command = [sys.executable, "-c", script, "run", cpu_pack, "Hi", "--max-new-tokens=5", "--json"]
     reply = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (reply["engine"], len(reply["tokens"])) == ("cpu", 5)
+
+
+@pytest.mark.htp
+@pytest.mark.parametrize("problem", [None, "this is Darwin on arm64"])
+def test_adding_the_cpu_keeps_the_npus_binaries(bundle, copied, monkeypatch, problem):
+    before = Bundle(folder := copied(bundle))
+    monkeypatch.setattr("qnn_llama.pipeline.exporter.host_problem", lambda: problem)
+    monkeypatch.setattr("qnn_llama.pipeline.exporter.compiling", None)
+    after = Bundle(qnn_llama.export(folder, soc=f"{before.socs[0]},cpu", output=folder))
+    assert (after.binaries, after.manifest.qairt_version) == (before.binaries, before.manifest.qairt_version)
+    assert before.manifest.files.items() < after.manifest.files.items()
+    if problem:
+        with pytest.raises(qnn_llama.UsageError, match="would replace the binaries"):
+            qnn_llama.export(folder, soc=before.socs[0], context=48, output=folder)

@@ -40,7 +40,9 @@ ProviderOption = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(help="For the cpu engine.", show_default="the fast cores")]
 Context = Annotated[int | None, typer.Option(help="The context length, when running a checkpoint.")]
-Speculate = Annotated[bool, typer.Option(help="Verify several drafted tokens a call. The text is the same.")]
+Speculate = Annotated[
+    bool, typer.Option(help="Verify several drafted tokens a call. On an NPU the text is the same.")
+]
 
 
 TemplateArgs = Annotated[

@@ -189,7 +189,7 @@ typedef int (*qnn_llama_callback)(void *user, const qnn_llama_piece *piece);
  *     logprobs           Gives each token's logprob, and those of this many others
  *     skip_special_tokens     false shows special tokens in the text
  *     continue_final_message  true goes on with a last message that is the assistant's
- *     speculate          false verifies no drafts. The text is the same, in more calls of the engine.
+ *     speculate          false verifies no drafts, which takes more calls. On an NPU the text is the same.
  *
  * Sampling options that are left out take the value in the model's generation_config.json, if it has one.
  * `reply` is a JSON object with the fields of `qnn-llama run --json`: text, reasoning, tool_calls, content (the

@@ -126,5 +126,5 @@ def test_a_background_reply_waits_for_a_foreground_one(native, tmp_path, ending)
 
 
 def test_the_runtime_knows_each_chips_other_part_numbers():
-    known = json.loads((SOURCES / "src/files/other_parts.json").read_text())
-    assert known == {chip.name: list(chip.other_parts) for chip in CHIPS if chip.other_parts}
+    known = json.loads((SOURCES / "src/files/chips.json").read_text())
+    assert known == {chip.name: list(chip.other_parts) for chip in CHIPS}

@@ -36,7 +36,7 @@ data class Options(
     val continueFinalMessage: Boolean = false,
     /** Tools in OpenAI's form, whose calls the app runs itself. A call's arguments always fit its tool's schema. */
     val tools: List<JSONObject> = emptyList(),
-    /** False verifies no drafts. The text is the same, in more calls of the engine. */
+    /** False verifies no drafts, which takes more calls. On an NPU the text is the same. */
     val speculate: Boolean = true,
     /** "auto", "none", "required", or the name of the tool that the reply must call. */
     val toolChoice: String? = null,

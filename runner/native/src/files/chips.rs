@@ -51,19 +51,16 @@ impl Machine {
     /// For a pack that isn't here yet, and whose chips have these names.
     pub fn choose_by_name(&self, socs: &[String]) -> Result<String> {
         let others: BTreeMap<String, Vec<String>> =
-            serde_json::from_str(include_str!("other_parts.json")).expect("a table of part numbers");
-        let parts = Vec::from_iter(socs.iter().map(|soc| {
-            let name = if soc.eq_ignore_ascii_case(CPU) { CPU.into() } else { soc.to_uppercase() };
-            [vec![name.clone()], others.get(&name).cloned().unwrap_or_default()].concat()
-        }));
-        if let Some(stray) =
-            parts.iter().map(|parts| &parts[0]).find(|name| *name != CPU && !is_qualcomms(name))
-        {
-            return Err(error!(
-                Usage,
-                "{stray:?} is no chip's name. Give those that `qnn-llama show` lists."
-            ));
-        }
+            serde_json::from_str(include_str!("chips.json")).expect("a table of part numbers");
+        let known = others.into_iter().map(|(name, others)| [vec![name], others].concat());
+        let known = Vec::from_iter(known.chain([vec![CPU.into()]]));
+        let parts = socs.iter().map(|soc| {
+            let has = |part: &String| soc.trim().to_uppercase().starts_with(&part.to_uppercase());
+            known.iter().find(|parts| parts.iter().any(has)).ok_or_else(|| {
+                error!(Usage, "{soc:?} is no chip's name. Give those that `qnn-llama show` lists.")
+            })
+        });
+        let parts = parts.collect::<Result<Vec<_>>>()?;
         let chips = Vec::from_iter(parts.iter().map(|parts| (&*parts[0], &parts[..])));
         self.choose(&chips, false, "The pack").map(String::from)
     }

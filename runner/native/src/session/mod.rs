@@ -92,7 +92,7 @@ impl Model {
         check_length(system.map_or(0, String::len))?;
         let system = Vec::from_iter(system.map(|text| message("system", text)));
         let mut sequence = CachedSequence::new(&model.engine, adapter.as_ref())?;
-        sequence.is_isolated = options.isolated;
+        sequence.is_isolated = options.isolated || options.token_by_token;
         if options.token_by_token {
             sequence.chunk = 1;
         }

@@ -217,6 +217,11 @@ impl Model {
     pub fn trim(&self, graphs: bool) {
         self.0.engine.trim(graphs);
         self.0.draft.iter().for_each(|(draft, _)| draft.trim(graphs));
+        // SAFETY: it takes no memory. glibc would keep most of what was freed.
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        unsafe {
+            libc::malloc_trim(0)
+        };
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {

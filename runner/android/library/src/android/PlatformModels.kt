@@ -8,7 +8,7 @@ abstract class PlatformModels internal constructor() {
     /**
      * Whether this device, with this app's libraries, can run a pack for these chips. It reads and downloads nothing.
      *
-     * @param socs The pack's chips, as the export's `--soc` named them.
+     * @param socs The pack's chips, as `qnn-llama show` lists them.
      */
     suspend fun availability(context: Context, vararg socs: String, options: LoadOptions = LoadOptions()) =
         Model.availabilityOn(socs.asList()) { Phone.of(context, options) }

@@ -40,7 +40,7 @@ PACK is a folder that `qnn-llama pack --for app` made.
   --reasoning-budget N      Close the reasoning after this many tokens
   --logprobs N              With --json: each token's logprob, and this many others
   --keep-special-tokens     Print special tokens too
-  --no-speculate            Verify no drafts. The text is the same
+  --no-speculate            Verify no drafts. On an NPU the text is the same
 
   --kv-updater smart_mask|shift_pointer
   --soc CHIP                The chip, for a device that doesn't name it. cpu takes the CPU
