@@ -30,7 +30,7 @@ from qnn_llama.targets.app.options import NpuOptions
 from qnn_llama.targets.engines import check_engine_name, check_torch, open_engine
 
 if TYPE_CHECKING:
-    from qnn_llama.evaluation.quality.subject import Subject
+    from qnn_llama.evaluation.quality.subject import Subject, Unexported
     from qnn_llama.evaluation.quality.task import TaskScore
     from qnn_llama.evaluation.verify.findings import Verification
     from qnn_llama.pipeline.adapters import Adaptation
@@ -272,8 +272,10 @@ def evaluate(
 def evaluate_task(
     bundle: File,
     task: File,
-    engine: str = "sim",
+    engine: str | None = None,
     *,
+    match: str | Callable[[str, str], object] = "exact",
+    context: int | None = None,
     adapter: str | None = None,
     checkpoint: File | None = None,
     rows: int | None = None,
@@ -283,18 +285,55 @@ def evaluate_task(
     progress: Progress | None = None,
     **options: Any,
 ) -> "TaskScore":
-    """Answer a file's test rows on an engine and on float, and score both. `options` are those of Session.chat."""
-    progress = progress or Progress()
-    subject = _subject(bundle, engine, checkpoint, adapter, serial, report, progress)
+    """Answer a file's test rows on an engine, sim unless told, and on float, and score both.
+
+    `bundle` may be a checkpoint, which is scored on float alone, at `context`. `match` names a rule, or is a function
+    of an answer and an expected answer. `options` are those of Session.chat.
+    """
+    from qnn_llama.evaluation.quality.matching import find_match
+
+    progress, rule = progress or Progress(), find_match(match)
+    is_checkpoint = engine in (None, "float") and not (
+        is_bundle(user_path(bundle)) or is_pack(user_path(bundle))
+    )
+    if is_checkpoint and (adapter or serial or report):
+        raise UsageError(
+            f"{bundle} isn't a bundle, which --adapter, --serial and --report need. Leave them out, or export it. "
+            "To score a LoRA before that, give its folder as the model."
+        )
+    if context and not is_checkpoint:
+        raise UsageError("A bundle's context is fixed. Leave --context out, or give a checkpoint.")
+    subject = (
+        _unexported(bundle, checkpoint, context)
+        if is_checkpoint
+        else _subject(bundle, engine or "sim", checkpoint, adapter, serial, report, progress)
+    )
 
     from qnn_llama.data.documents import DataFile
+    from qnn_llama.evaluation.quality.subject import Subject
     from qnn_llama.evaluation.quality.task import score_task
     from qnn_llama.evaluation.report.page import write_task_report
 
-    result = score_task(subject, file := DataFile(task, images=True), rows, system, options, progress)
-    if report:
+    result = score_task(subject, file := DataFile(task, images=True), rule, rows, system, options, progress)
+    if report and isinstance(subject, Subject):
         write_task_report(subject, user_path(report), result, file)
     return result
+
+
+def _unexported(model: File, base: File | None, context: int | None) -> "Unexported":
+    check_torch("eval")
+    from qnn_llama.checkpoint import open_checkpoint
+    from qnn_llama.evaluation.quality.subject import Unexported
+
+    source = open_checkpoint(model, base=base)
+    if base and not source.base:
+        raise UsageError(f"--checkpoint names an adapter's base, and {model} is a whole model. Leave it out.")
+    if source.tokenizer is None:
+        raise UsageError(
+            f"{source.name} has no tokenizer, which answering needs. Put its file beside the weights."
+        )
+    contexts = default_contexts(source.config) if context is None else (context,)
+    return Unexported(source, source.tokenizer, default_shapes(contexts, None))
 
 
 def _subject(

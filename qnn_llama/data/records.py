@@ -14,7 +14,7 @@ from qnn_llama.data.row_messages import (
     is_message,
     named_role,
 )
-from qnn_llama.data.row_tools import as_json, objects, read_tools
+from qnn_llama.data.row_tools import as_json, objects, parsed, read_tools
 from qnn_llama.text.messages import text_of
 
 Document = str | Conversation
@@ -27,9 +27,10 @@ _ANSWERS = (
     *("output", "completion", "response", "answer", "chosen", "solution", "assistant", "reply", "target"),
     *("expected", "ideal", "chosen_messages", "preferred_output"),
 )
+_RIGHT_ANSWERS = "answers"
 _TEXTS = ("text", "content")
 _TOOLS = ("tools", "functions")
-COLUMNS = frozenset((*_CONVERSATIONS, *_SYSTEMS, *_REQUESTS, *_ANSWERS, *_TEXTS))
+COLUMNS = frozenset((*_CONVERSATIONS, *_SYSTEMS, *_REQUESTS, *_ANSWERS, _RIGHT_ANSWERS, *_TEXTS))
 # Columns that describe a row, and so can't be its answer under another name.
 _DESCRIPTIONS = {
     *("", "id", "index", "uuid", "prompt_id", "url", "source", "split", "category", "lang", "language"),
@@ -69,7 +70,7 @@ def has_text(document: Document) -> bool:
 def without_tools(conversation: Conversation) -> tuple[list[Message], list[dict[str, Any]] | None]:
     """The messages and the tools, as a chat template takes them."""
     first = dict(conversation[0])
-    tools, _ = first.pop("tools", None), first.pop("template_args", None)
+    tools, *_ = (first.pop(key, None) for key in ("tools", "template_args", "also_right"))
     return [first, *conversation[1:]], tools
 
 
@@ -122,8 +123,13 @@ class RecordReader:
         names = ", ".join(map(repr, list(record)[:12]))
         if record and not record.keys() & COLUMNS:
             raise ValueError(f"a row has only the columns {names}. {_NEEDED}")
+        right = self._right_answers(left)
         document = self._take_document(left)
         if document and not isinstance(document, str):
+            if right and document[-1]["role"] != "assistant":
+                document += self._turns("assistant", right.pop(0))
+            if right:
+                document = (document[0] | {"also_right": right}, *document[1:])
             # A label that wasn't taken as the answer judges it, as for KTO.
             if (
                 document[-1]["role"] == "assistant"
@@ -146,11 +152,32 @@ class RecordReader:
             document = with_images(document, left.pop(column), self._images_in)
         unused = [key for key, value in left.items() if key and isinstance(value, str | list | dict)]
         unanswered = not isinstance(document, str) and document and document[-1]["role"] != "assistant"
-        if unanswered and not record.keys() & {*_ANSWERS, *_CONVERSATIONS} and set(unused) - _DESCRIPTIONS:
+        if (
+            unanswered
+            and not record.keys() & {*_ANSWERS, _RIGHT_ANSWERS, *_CONVERSATIONS}
+            and set(unused) - _DESCRIPTIONS
+        ):
             raise ValueError(f"a row has the columns {names}, of which none is known as an answer. {_NEEDED}")
         for key in unused:
             self.leave_unused(key)
         return document
+
+    def _right_answers(self, left: dict[str, Any]) -> list[str]:
+        """A list, perhaps stored as a string. SQuAD keeps it under "text". Removes it from `left`."""
+        if not (_RIGHT_ANSWERS in left and left.keys() & {*_REQUESTS, *_CONVERSATIONS}):
+            return []
+        value = left.pop(_RIGHT_ANSWERS)
+        if isinstance(value, str) and re.match(r"\s*[\[{]", value):
+            value = parsed(value)
+            if isinstance(value, str):
+                raise ValueError(f"answers holds {value!r:.80}, which isn't a list. Save it as JSON")
+        if isinstance(value, dict) and isinstance(value.get("text"), list):
+            value = value["text"]
+        items = value if isinstance(value, list) else [value]
+        spans = (
+            each["text"] if isinstance(each, dict) and "answer_start" in each else each for each in items
+        )
+        return list(dict.fromkeys(self._text(each) for each in spans if each is not None))
 
     def _take_document(self, left: dict[str, Any]) -> Document:
         """Removes from `left` what it uses."""

@@ -9,7 +9,7 @@ from qnn_llama.data.row_images import Part, image_part
 from qnn_llama.data.row_tools import as_json, calls_in, encodable, read_calls
 
 # A message has a role and content, and may have tool_calls and reasoning_content. The first one also holds the
-# row's tools and template_args. Content is text or, if it has images, a list of parts.
+# row's tools, template_args and also_right (more right answers). Content is text or, if it has images, a list of parts.
 Message = dict[str, Any]
 Conversation = tuple[Message, ...]
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 Object = dict[str, Any]
+_STRING = r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -19,13 +20,18 @@ def as_json(value: Any) -> str:
     return encodable(json.dumps(value, ensure_ascii=False, default=list))
 
 
+def parsed(text: str) -> Any:
+    """A string of JSON or, from pandas, of Python. Anything else stays as it is."""
+    for parse in (json.loads, _python_value):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(as_json(parse(text)))
+    return text
+
+
 def objects(value: Any) -> list[Object]:
-    """One or more objects, perhaps as a string of JSON or, from pandas, of Python. Anything else gives none."""
+    """One or more objects, perhaps as a string. Anything else gives none."""
     if isinstance(value, str):
-        for parse in (json.loads, _python_value):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = json.loads(as_json(parse(value)))
-                break
+        value = parsed(value)
     elif value:
         value = json.loads(as_json(value))
     items = value if isinstance(value, list) else [value]
@@ -34,7 +40,11 @@ def objects(value: Any) -> list[Object]:
 
 def _python_value(text: str) -> Any:
     """NumPy prints an array's items without commas. No string can hold such a line break."""
-    return ast.literal_eval(text.strip().replace("}\n {", "}, {")) if re.match(r"\s*[\[{]", text) else None
+    if not re.match(r"\s*[\[{]", text):
+        return None
+    # Python would join the strings of ['a' 'b'] into one.
+    items = re.sub(_STRING + r"(\s+(?=['\"]))?", lambda found: found[1] + ", " * bool(found[2]), text.strip())
+    return ast.literal_eval(items.replace("}\n {", "}, {"))
 
 
 def read_tools(value: Any) -> list[Object]:

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,7 +16,7 @@ from qnn_llama.cli import main
 from qnn_llama.data.documents import DataFile
 from qnn_llama.data.sequences import encode_document
 from qnn_llama.evaluation.quality import task
-from qnn_llama.evaluation.quality.matching import paired_interval, same_answer
+from qnn_llama.evaluation.quality.matching import find_match, paired_interval, same_answer
 from qnn_llama.evaluation.quality.task_rows import Question, read_questions
 from qnn_llama.text.tokenizer import Tokenizer
 from support import tiny
@@ -101,6 +102,72 @@ def test_without_the_adapter_both_sides_are_the_base_model(tuned, reference):
     assert result.float_score == 0
 
 
+def test_a_checkpoint_is_scored_with_no_export(tuned, capsys):
+    options = ["--task", str(tuned.rows), "--max-new-tokens", str(NEW_TOKENS)]
+    for more in (["--json"], []):
+        with pytest.raises(SystemExit):
+            main(["eval", str(tuned.lora), *options, *more])
+    result, printed = capsys.readouterr().out.split("Row ", 1)
+    result = json.loads(result)
+    assert (result["engine"], result["score"], result["changed"]) == ("float", 0.75, [])
+    assert {row["row"]: row["answer"] for row in result["wrong"]} == dict(enumerate(tuned.answers[-4:], 13))
+    assert printed.startswith("13") and "12 of 16 right" in printed
+
+
+def test_free_answers_get_room_and_any_right_answer_counts(checkpoint, tmp_path):
+    rows = write_rows(tmp_path / "a.jsonl", [{"question": "Say", "answers": ["x", "Paris"]}])
+
+    def score(match):
+        return qnn_llama.evaluate_task(
+            checkpoint, rows, match=match, context=256, regex="a{150} paris!"
+        ).score
+
+    assert [score(each) for each in ("contains", "regex", "exact")] == [1, 0, 0]
+    assert score(lambda answer, expected: answer.endswith("!") and expected == "Paris") == 1
+
+
+@pytest.mark.parametrize(
+    ("match", "answer", "expected", "right"),
+    [
+        ("contains", "It is in  NEW\nYork.", "new york", True),
+        ("contains", "I don't know", "no", False),
+        ("contains", "It takes 4.", "4", True),
+        ("contains", "Rooms 3-4, or A-4", "4", True),
+        *(("contains", f"It is {number}", "4", False) for number in ("42", "4.5", "0.4", "-4", "1,4", ".4")),
+        ("contains", "Use C++.", "c++", True),
+        ("contains", "首都是北京市", "北京", True),
+        ("contains", "共有4个", "4", True),
+        ("contains", "**Cafe\u0301**", "caf\u00e9", True),
+        ("regex", "at 9 pm", r"(?i)\b(9 ?PM|21:00)", True),
+        ("regex", "at 19 pm", r"(?i)\b(9 ?PM|21:00)", False),
+        ("fields", 'So:\n```json\n{"a": {"b": 1.0, "c": 2}, "d": 3}\n```', '{"a": {"b": 1}}', True),
+        ("fields", '{"a": "```json {}```"}', '{"a": "```json {}```"}', True),
+        ("fields", '{"a": true}', '{"a": 1}', False),
+        ("fields", '{"b": 1}', '{"a": null}', False),
+        ("fields", '{"a": [1, 2]}', '{"a": [1]}', False),
+        ("fields", "no JSON", '{"a": 1}', False),
+    ],
+)
+def test_free_answers_match_by_their_rule(match, answer, expected, right):
+    assert find_match(match)(answer, expected) == right
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"answers": ["So.", "It's so.", "So."]},
+        {"answer": "So.", "answers": ["It's so."]},
+        {"answers": {"text": ["So.", "It's so."], "answer_start": [0, 9]}},
+        {"answers": [{"text": "So.", "answer_start": 0}, {"text": "It's so.", "answer_start": 9}]},
+        {"answers": json.dumps(["So.", "It's so."])},
+        {"answers": str(["So.", "It's so."])},
+        {"answers": str(np.array(["So.", "It's so."]))},
+    ],
+)
+def test_a_row_may_have_several_right_answers(questions, given):
+    assert questions({"question": "Why?"} | given) == [Question(1, CHAT[:1], "So.", also_right=("It's so.",))]
+
+
 def test_an_answer_too_long_to_match_is_not_finished(bundle, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Say no", "completion": "no"}])
     (row,) = qnn_llama.evaluate_task(bundle, rows, "float", regex="a{200}").rows
@@ -133,6 +200,10 @@ def test_verify_tries_the_graphs_with_an_adapter_and_checks_its_file(tuned, tmp_
         ("--task ROWS --min-score 95", "0 to 1"),
         ("--task ROWS --min-score nan", "0 to 1"),
         ("--task ROWS --windows 2", "--windows is for KL"),
+        ("--task ROWS --match near", "Choose from exact"),
+        ("--task ROWS --match fields", "Row 1: "),
+        ("--task ROWS --context 32", "context is fixed"),
+        ("--match regex", "needs --task"),
         ("--task ROWS --rows 0", "1 or more"),
         ("--task ROWS --adapter other", "Choose from mine"),
         ("--task ROWS --adapter mine --checkpoint BASE", "PEFT folder"),

@@ -8,9 +8,9 @@ import typer
 
 import qnn_llama
 from qnn_llama.cli import output
-from qnn_llama.cli.commands.run import Engine, Serial
+from qnn_llama.cli.commands.run import Serial
 from qnn_llama.cli.inputs import read_schema, read_template_args
-from qnn_llama.cli.output import AsJson, BundleFolder, MovedCheckpoint
+from qnn_llama.cli.output import AsJson, MovedCheckpoint
 from qnn_llama.errors import UsageError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def _for_task(text: str) -> Any:
 
 
 def evaluate(
-    bundle: BundleFolder,
+    bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help="With --task, it may be a checkpoint.")],
     text: Annotated[Path | None, _for_text("Text or conversations.", show_default="built-in")] = None,
     windows: Annotated[
         int | None, _for_text("How many windows to score, from the start.", show_default="8")
@@ -39,6 +39,9 @@ def evaluate(
     task: Annotated[
         Path | None, _for_task("Test rows. Each one's last assistant message is the right answer.")
     ] = None,
+    match: Annotated[
+        str | None, _for_task("When an answer is right: exact (the default), contains, regex or fields.")
+    ] = None,
     min_score: Annotated[float | None, _for_task("Exit with 1 below this share of right answers.")] = None,
     rows: Annotated[int | None, _for_task("Score only this many rows, from the start.")] = None,
     system: Annotated[str | None, _for_task("The system prompt of rows that have none.")] = None,
@@ -47,7 +50,11 @@ def evaluate(
         list[str] | None, _for_task("KEY=JSON, a variable for the chat template.")
     ] = None,
     max_new_tokens: Annotated[int | None, _for_task("The longest reply.")] = None,
-    engine: Engine = "sim",
+    context: Annotated[int | None, _for_task("A checkpoint's context.")] = None,
+    engine: Annotated[
+        str | None,
+        typer.Option(help="float, sim, cpu, htp or adb.", show_default="sim; for a checkpoint float"),
+    ] = None,
     adapter: Annotated[str | None, typer.Option(help="The name of one of the bundle's adapters.")] = None,
     checkpoint: MovedCheckpoint = None,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML page to this file.")] = None,
@@ -57,11 +64,11 @@ def evaluate(
     """Compare an engine with float: by KL and perplexity on text, or by its answers to your --task."""
     common = _given(adapter=adapter, checkpoint=checkpoint, report=report, serial=serial)
     for_text = _given(text=text, windows=windows, window=window)
-    for_task = _given(rows=rows, system=system, max_new_tokens=max_new_tokens)
+    for_task = _given(rows=rows, system=system, max_new_tokens=max_new_tokens, match=match, context=context)
     if task is None:
         for_task |= _given(min_score=min_score, schema=schema, template_arg=template_arg or None)
         _refuse(for_task, "needs --task FILE. Add that, or leave it out")
-        _score_text(bundle, engine, common | for_text, as_json)
+        _score_text(bundle, engine or "sim", common | for_text, as_json)
         return
     _refuse(for_text, "is for KL and perplexity, and --task scores answers. Run eval once for each")
     if min_score is not None and not 0 <= min_score <= 1:
@@ -74,7 +81,9 @@ def evaluate(
     if as_json:
         keys = ("engine", "adapter", "count", "score", "float_score", "difference", "interval")
         facts = {key: getattr(result, key) for key in keys} | {"min_score": min_score, "passed": passed}
-        output.print_json(facts | {"changed": list(map(asdict, result.changed))})
+        output.print_json(
+            facts | {key: list(map(asdict, getattr(result, key))) for key in ("changed", "wrong")}
+        )
     else:
         _print_task(result)
     if not passed:
@@ -110,22 +119,26 @@ def _print_task(result: "TaskScore") -> None:
         return f"{round(share * result.count)} of {result.count} right ({share:.1%})"
 
     verdicts = {True: "right", False: "wrong"}
-    for row in result.changed[:_ROWS_PRINTED]:
-        texts = {f"Row {row.row}": row.prompt, "  expected": row.expected}
-        texts[f"  float, {verdicts[row.float_right]}"] = row.float_answer
-        texts[f"  {result.engine}, {verdicts[row.right]}"] = row.answer
+    listed = [*result.changed, *(row for row in result.wrong if not row.changed)]
+    for row in listed[:_ROWS_PRINTED]:
+        texts = {f"Row {row.row}": row.prompt, "  expected": " | ".join((row.expected, *row.also_right))}
+        if row.changed:
+            texts[f"  float, {verdicts[row.float_right]}"] = row.float_answer
+        texts[f"  {result.engine if row.changed else 'answer'}, {verdicts[row.right]}"] = row.answer
         # repr keeps an answer on one line, and its control characters from the terminal.
         output.print_facts({label: repr(_shortened(text)) for label, text in texts.items()})
         print()
     low, high = (100 * bound for bound in result.interval)
-    is_cut = len(result.changed) > _ROWS_PRINTED
-    more = f"; the first {_ROWS_PRINTED} are above, and --json has all" if is_cut else ""
     lines = {result.engine: right(result.score), "float": right(result.float_score)}
     if result.engine != "float":
         lines |= {
             "Difference": f"{100 * result.difference:+.1f} points (95% confidence interval {low:+.1f} to {high:+.1f})",
-            "Changed": f"{len(result.changed)} of {result.count} answers{more}",
+            "Changed": f"{len(result.changed)} of {result.count} answers",
         }
+    if len(listed) > _ROWS_PRINTED:
+        lines["Above"] = (
+            f"{_ROWS_PRINTED} of the {len(listed)} rows that changed or are wrong; --json has all"
+        )
     output.print_facts(lines)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from qnn_llama.data.documents import DataFile
 from qnn_llama.errors import ContextOverflow, UsageError
-from qnn_llama.evaluation.quality.matching import paired_interval, same_answer
-from qnn_llama.evaluation.quality.subject import Subject
+from qnn_llama.evaluation.quality.matching import Match, check_expected, paired_interval, same_answer
+from qnn_llama.evaluation.quality.subject import Subject, Unexported
 from qnn_llama.evaluation.quality.task_rows import Question, bare_answer, read_questions, spelled_calls
 from qnn_llama.model.plan import Plan
 from qnn_llama.progress import Progress
@@ -22,6 +22,8 @@ from qnn_llama.runner.session.state import State
 from qnn_llama.text.messages import checked_messages
 from qnn_llama.text.tokenizer import Tokenizer
 
+_FREE_ANSWER_CHARACTERS = 2000
+
 
 @dataclass(frozen=True)
 class ScoredRow:
@@ -32,6 +34,7 @@ class ScoredRow:
     float_answer: str
     right: bool
     float_right: bool
+    also_right: tuple[str, ...] = ()  # beside `expected`
 
     @property
     def changed(self) -> bool:
@@ -74,10 +77,16 @@ class TaskScore:
         changed = (row for row in self.rows if row.changed)
         return sorted(changed, key=lambda row: (not row.float_right, not row.right))
 
+    @property
+    def wrong(self) -> list[ScoredRow]:
+        """The rows that the engine gets wrong, whatever float does."""
+        return [row for row in self.rows if not row.right]
+
 
 def score_task(
-    subject: Subject,
+    subject: Subject | Unexported,
     file: DataFile,
+    match: Match,
     limit: int | None,
     system: str | None,
     options: dict[str, Any],
@@ -88,29 +97,37 @@ def score_task(
     Options.parse({name: value for name, value in options.items() if name != "template_args"})
     if limit is not None and limit < 1:
         raise UsageError(f"--rows can't be {limit}. Give 1 or more.")
-    tokenizer = Tokenizer(subject.bundle.tokenizer)
+    tokenizer = Tokenizer(subject.tokenizer)
     questions = read_questions(file, tokenizer, limit, system)
     for note in file.notes:
         progress.note(note)
+    plan = subject.plan
     for question in questions:
         with _naming_row(question):
-            _check_prompt(question, tokenizer, subject.bundle.plan, options)
+            _check_prompt(question, tokenizer, plan, options)
+            for expected in question.right_answers:
+                check_expected(match, expected)
     subject.reference  # noqa: B018 (a checkpoint that has moved must show before the long part)
     # One model at a time, so that memory holds only one.
     engines = dict.fromkeys((subject.engine, "float"))
-    given = {engine: _answers(subject, engine, questions, options, progress) for engine in engines}
+    room = 0 if match is same_answer else _FREE_ANSWER_CHARACTERS
+    given = {engine: _answers(subject, engine, questions, options, room, progress) for engine in engines}
     rows = []
     for question, answer, float_answer in zip(questions, given[subject.engine], given["float"], strict=True):
-        right = same_answer(question.expected, answer), same_answer(question.expected, float_answer)
-        rows.append(ScoredRow(question.row, question.shown, question.expected, answer, float_answer, *right))
+        verdicts = {
+            text: any(match(text, each) for each in question.right_answers) for text in (answer, float_answer)
+        }
+        row = (question.row, question.shown, question.expected, answer, float_answer)
+        rows.append(ScoredRow(*row, verdicts[answer], verdicts[float_answer], question.also_right))
     return TaskScore(subject.engine, subject.adapter, tuple(rows))
 
 
 def _answers(
-    subject: Subject,
+    subject: Subject | Unexported,
     engine: str,
     questions: Sequence[Question],
     options: Mapping[str, Any],
+    least_room: int,
     progress: Progress,
 ) -> list[str]:
     texts, cut_short = [], 0
@@ -119,21 +136,29 @@ def _answers(
         advance = progress.stage(f"Answering on {engine}", len(questions))
         for question in questions:
             with _naming_row(question):
-                reply = _reply(session, question, options, model.tokenizer)
-            cut_short += reply.finish_reason in ("length", "context_full")
+                reply = _reply(session, question, options, model.tokenizer, least_room)
+            ran_on = reply.finish_reason == "cancelled" and least_room > 0
+            cut_short += ran_on or reply.finish_reason in ("length", "context_full")
             texts.append(_answer(reply, question, model.tokenizer))
             advance()
     if cut_short:
         progress.note(
             f"Warning: on {engine}, {cut_short} of {len(texts)} answers were cut short, by a full context or by "
-            "the limit on new tokens."
+            "the limit on their length, which --max-new-tokens sets."
         )
     return texts
 
 
-def _reply(session: Session, question: Question, options: Mapping[str, Any], tokenizer: Tokenizer) -> Reply:
-    """An answer that has grown far longer than the expected one can't match, so it isn't finished."""
-    room = (4 if question.calls else 2) * len(json.dumps(question.expected)) + 64
+def _reply(
+    session: Session,
+    question: Question,
+    options: Mapping[str, Any],
+    tokenizer: Tokenizer,
+    least_room: int = 0,
+) -> Reply:
+    """An answer that has grown far longer than the expected one can't equal it, so it isn't finished."""
+    longest = max(len(json.dumps(each)) for each in question.right_answers)
+    room = max((4 if question.calls else 2) * longest + 64, least_room)
     # In plain text, reasoning doesn't come apart from the answer as it streams.
     may_reason = isinstance(question.prompt, str) and tokenizer.conventions.reasoning.expected
     if isinstance(question.prompt, str):

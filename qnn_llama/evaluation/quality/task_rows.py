@@ -26,6 +26,11 @@ class Question:
     # If the expected answer is tool calls, which `expected` spells as JSON.
     calls: list[dict[str, Any]] | None = None
     template_args: dict[str, Any] | None = None
+    also_right: tuple[str, ...] = ()
+
+    @property
+    def right_answers(self) -> tuple[str, ...]:
+        return (self.expected, *self.also_right)
 
     @property
     def shown(self) -> str:
@@ -71,12 +76,15 @@ def _question(row: int, document: Document, tokenizer: Tokenizer) -> Question | 
     prompt, answer, arguments = messages[:last], messages[last], document[0].get("template_args")
     if not any(message["role"] != "system" for message in prompt):
         return None
+    others = tuple(bare_answer(tokenizer, text) for text in document[0].get("also_right", ()))
     if calls := [call["function"] for call in answer.get("tool_calls", ())]:
-        return Question(row, prompt, spelled_calls(calls), tools, calls, arguments)
+        return Question(row, prompt, spelled_calls(calls), tools, calls, arguments, others)
     expected = bare_answer(tokenizer, text_of(answer))
     if (as_rendered_text(tokenizer, document) or not tokenizer.has_template) and not images_of(prompt):
-        return Question(row, "\n\n".join(message["content"] for message in prompt), expected)
-    return Question(row, prompt, expected, tools, template_args=arguments)
+        return Question(
+            row, "\n\n".join(message["content"] for message in prompt), expected, also_right=others
+        )
+    return Question(row, prompt, expected, tools, None, arguments, others)
 
 
 def _from_rendered_text(row: int, text: str, tokenizer: Tokenizer) -> Question | None:
