@@ -18,7 +18,7 @@ from qnn_llama.bundle.pack import Pack, is_pack
 from qnn_llama.errors import UsageError
 from qnn_llama.evaluation.report.report_file import check_report_path
 from qnn_llama.files import user_path
-from qnn_llama.model.layout import default_contexts, default_shapes
+from qnn_llama.model.layout import model_shapes
 from qnn_llama.progress import Progress
 from qnn_llama.runner.engines.cpu import thread_count
 from qnn_llama.runner.engines.host import Engine
@@ -126,6 +126,7 @@ def adapt(
 ) -> "Adaptation":
     """Add a PEFT LoRA to a bundle, or replace the one of that name, with no compiling. See docs/adapters.md."""
     opened = Bundle(bundle)
+    opened.plan.check_generates("adapt")
     opened.adapters.check_writable(name)
     check_torch("adapt")
 
@@ -205,12 +206,11 @@ def load(
         from qnn_llama.runner.engines.pytorch import float_engine
 
         source = open_checkpoint(path, params=_path(params), tokenizer=_path(tokenizer), base=checkpoint)
-        contexts = default_contexts(source.config) if context is None else _contexts(context)
-        opened = float_engine(source, default_shapes(contexts, prefill))
+        opened = float_engine(source, model_shapes(source.config, _contexts(context), prefill))
         return HostModel(opened, source.tokenizer, kv_updater, time.perf_counter() - started)
     bundle = Bundle(path)
     shapes = bundle.layout.shapes
-    if params or tokenizer or default_shapes(_contexts(context), prefill, shapes) != shapes:
+    if params or tokenizer or model_shapes(bundle.config, _contexts(context), prefill, shapes) != shapes:
         raise UsageError(
             "A bundle's context, prefill width and tokenizer are fixed. Leave them out, or compile other "
             f"sizes with `qnn-llama export {path} --soc {bundle.chip.name} --context N`."
@@ -332,8 +332,9 @@ def _unexported(model: File, base: File | None, context: int | None) -> "Unexpor
         raise UsageError(
             f"{source.name} has no tokenizer, which answering needs. Put its file beside the weights."
         )
-    contexts = default_contexts(source.config) if context is None else (context,)
-    return Unexported(source, source.tokenizer, default_shapes(contexts, None))
+    subject = Unexported(source, source.tokenizer, model_shapes(source.config, _contexts(context), None))
+    subject.plan.check_generates("eval")
+    return subject
 
 
 def _subject(
@@ -347,6 +348,7 @@ def _subject(
 ) -> "Subject":
     check_engine_name(engine)
     opened = Bundle(bundle)
+    opened.plan.check_generates("eval")
     if report:
         check_report_path(user_path(report))
 

@@ -48,7 +48,7 @@ _MOMENT_SAMPLES = 32
 
 
 def stores_continuations(config: ModelConfig) -> bool:
-    return not model_states(config) and config.vocab_size <= MAX_VOCABULARY
+    return not (config.pooling or model_states(config)) and config.vocab_size <= MAX_VOCABULARY
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class QuantizationJob:
     image_samples: Sequence[ImageSample] = ()
     # The user's own among the passages, which the continuations must not quote.
     private: Sequence[tuple[int, ...]] = ()
+    types: Sequence[tuple[int, ...]] = ()  # of the passages' tokens, if the model pools
 
     @cached_property
     def key(self) -> str:
@@ -111,8 +112,12 @@ class _Run:
         if job.methods.generated_text:
             passages += kept(self.scratch / "generated.json", list[tuple[int, ...]], self._generate)
         samples = sequences.as_samples(config, passages)
+        if config.pooling:
+            samples = [Sample(ids, types=types) for ids, types in zip(passages, job.types, strict=True)]
         # Activations of 8 bits are balanced by their peaks, which take more text to find.
-        model = self._transform(samples[: _TRANSFORM_SAMPLES * (4 if job.recipe.narrow else 1)])
+        model = self._transform(
+            samples[: _TRANSFORM_SAMPLES * (16 if config.pooling else 4 if job.recipe.narrow else 1)]
+        )
         recipe = job.recipe
         costs: dict[str, float] = {}
         if job.methods.output_curvature or job.budget_bytes or recipe.narrow:
@@ -122,7 +127,7 @@ class _Run:
         if job.budget_bytes:
             recipe = promote(config, recipe, costs, job.budget_bytes)
         with_images, encoder_ranges = self._encoder(model)
-        samples += [*with_images, sequences.first_tokens(job.tokenizer, samples)]
+        samples += [] if config.both_ways else [*with_images, sequences.first_tokens(job.tokenizer, samples)]
         ranges = self._round(LayerwiseQuantizer(model, recipe, job.methods, samples, self.device))
         if config.encoder:  # images' embeddings enter the decoder too, and are far larger than tokens'
             images = encoder_ranges[f"encoder.{config.encoder.blocks - 1}.output"]
@@ -223,7 +228,8 @@ class _Run:
 
     def _layer_or_head(self, quantizer: LayerwiseQuantizer, index: int, streams: Streams) -> StageResult:
         if index == len(quantizer.model.config.layers):
-            return quantizer.head(streams)
+            model = quantizer.model
+            return (dict(model.dense_layers()), {}) if model.config.pooling else quantizer.head(streams)
         moments = self.scratch / f"moments_{index}"
         return quantizer.layer(index, streams, load_file(moments) if moments.exists() else {})
 

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 from pydantic import TypeAdapter
+from safetensors.numpy import load_file
 
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.chips import CPU, Chip, find_chip
 from qnn_llama.bundle.folder import CheckedFolder, starts_with_mark
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, FORMAT, MANIFEST, REMEDY, Binary, read_manifest
 from qnn_llama.bundle.older import OBSOLETE_IN_BUNDLE
-from qnn_llama.bundle.weights import EMBEDDING_FILE, load_weights, weight_files
+from qnn_llama.bundle.weights import EMBEDDING_FILE, HEAD_FILE, load_weights, weight_files
 from qnn_llama.errors import BundleError, UsageError
 from qnn_llama.files import user_path
 from qnn_llama.model.config import EMBEDDING
@@ -151,7 +152,8 @@ class Bundle(CheckedFolder):
     @cached_property
     def tables(self) -> dict[str, Floats]:
         damped = self.layout.damped_from is not None
-        return position_tables(self.config, self.layout.shapes[-1].context, damped)
+        dense = load_file(self.file(HEAD_FILE)) if self.config.pooling else {}
+        return position_tables(self.config, self.layout.shapes[-1].context, damped) | dense
 
     @cached_property
     def embedding(self) -> Matrix:

@@ -141,6 +141,17 @@ class Quality:
 
 
 @dataclass(frozen=True)
+class Retrieval:
+    """A quantized embedding model or reranker against float, on the same texts. A reranker has only the first two."""
+
+    texts: int
+    rank_correlation: float  # Spearman's, of each query's order of the passages
+    cosine: float | None = None
+    lowest_cosine: float | None = None
+    nearest_ten: float | None = None  # the share of each text's ten nearest that both find
+
+
+@dataclass(frozen=True)
 class StageError:
     """The error at the output of the embedding, a layer or the head, as a share of the float value's size."""
 
@@ -194,6 +205,9 @@ class Manifest:
     own_quality: Quality | None = None  # of sim, on the held-out share of --calib
     draft: Draft | None = None
     faulty_binaries: bool = False  # an earlier release compiled them, with float16 ops that can give NaN
+    # In place of the two qualities, for a model that pools.
+    retrieval: Retrieval | None = None
+    own_retrieval: Retrieval | None = None
 
 
 _ADAPTER = TypeAdapter(Manifest)

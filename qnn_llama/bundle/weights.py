@@ -15,7 +15,7 @@ from qnn_llama.model.layout import Stage
 from qnn_llama.model.quantized import Matrix, Weight
 
 EMBEDDING_FILE = "weights/embedding.safetensors"
-HEAD_FILE = "weights/head.safetensors"  # with the final norm
+HEAD_FILE = "weights/head.safetensors"  # with the final norm; or the dense layers of a model that pools
 
 
 def layer_file(index: int) -> str:

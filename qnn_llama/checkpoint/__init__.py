@@ -16,11 +16,15 @@ from qnn_llama.checkpoint.encoder import EncoderWeights
 from qnn_llama.checkpoint.folding import Folded, lay_out
 from qnn_llama.checkpoint.formats import RawCheckpoint, is_adapter, read_raw
 from qnn_llama.checkpoint.hub import locate
+from qnn_llama.checkpoint.pooled.modules import read_pooled
+from qnn_llama.checkpoint.pooled.tensors import Dense, with_pooling
 from qnn_llama.checkpoint.tokenizer import read_tokenizer
 from qnn_llama.errors import CheckpointError, UsageError
 from qnn_llama.files import sha256, user_path
-from qnn_llama.model.config import ModelConfig
+from qnn_llama.model.config import FINAL_BIAS, FINAL_NORM, ModelConfig
 from qnn_llama.model.images import EncoderConfig
+from qnn_llama.model.pooling import dense_names
+from qnn_llama.model.steps import Floats
 from qnn_llama.text.spec import TokenizerSpec
 
 __all__ = ["Checkpoint", "open_checkpoint"]
@@ -40,12 +44,27 @@ class Checkpoint:
     encoder: EncoderWeights | None = field(default=None, repr=False)
     notes: tuple[str, ...] = ()  # what the user should know was left out
     base: str | None = None  # the model that an adapter was added to, in place of the one that it names
+    _dense: tuple[Dense, ...] = field(default=(), repr=False)
 
     def tensor(self, name: str, rows: slice | None = None) -> torch.Tensor:
         """A fresh float32 copy of one of `config.weight_shapes()`, with its multipliers folded in."""
         weight = self._weights[name]
         start, stop, step = (rows or slice(None)).indices(weight.shape[0])
         return weight.read(start, max(start, stop))[::step]
+
+    def dense_layers(self) -> dict[str, Floats]:
+        """What follows pooling. The first is the final norm's weight and bias, which commute with it."""
+        config, layers = self.config, {}
+        bias = self.tensor(FINAL_BIAS) if config.post_norms else None
+        stored = (
+            [each and Folded(each, 0, each.shape, 0, 1).read(0, each.shape[0]) for each in pair]
+            for pair in self._dense
+        )
+        for index, (weight, added) in enumerate([(self.tensor(FINAL_NORM).diag(), bias), *stored]):
+            assert weight is not None
+            added = torch.zeros(len(weight)) if added is None else added
+            layers.update(zip(dense_names(index), (weight.numpy(), added.numpy()), strict=True))
+        return layers
 
     def token_projection(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The matrix and the gain that were folded into a layer's columns of the embedding."""
@@ -90,8 +109,16 @@ def open_checkpoint(
         raw, base = read_raw(path, params, read_raw(locate(str(base)), params)), model_name(base)
     else:
         raw, base = read_raw(path, params), None
-    weights = lay_out(raw.architecture, raw.weights, str(raw.settings_file))
-    spec = read_tokenizer(tokenizer, raw.folders, raw.settings, raw.architecture.config.vocab_size, raw.chats)
+    pooled = read_pooled(raw.architecture.config, raw.settings, raw.folders, tokenizer)
+    raw, dense = with_pooling(raw, pooled) if pooled else (raw, [])
+    weights, size = (
+        lay_out(raw.architecture, raw.weights, str(raw.settings_file)),
+        raw.architecture.config.vocab_size,
+    )
+    spec = (
+        pooled.tokenizer if pooled else read_tokenizer(tokenizer, raw.folders, raw.settings, size, raw.chats)
+    )
+    image_size = 0 if pooled and not image_size else image_size
     encoder, notes = _open_encoder(raw, spec, image_size)
     return Checkpoint(
         name=model_name(model),
@@ -104,6 +131,7 @@ def open_checkpoint(
         encoder=encoder,
         notes=notes,
         base=base,
+        _dense=tuple(dense),
     )
 
 

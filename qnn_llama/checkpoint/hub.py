@@ -14,6 +14,7 @@ from qnn_llama.checkpoint.folder import (
     shard_names,
     weight_names,
 )
+from qnn_llama.checkpoint.pooled import modules
 from qnn_llama.checkpoint.tokenizer import SIDE_FILES, VOCABULARY_FILES
 from qnn_llama.checkpoint.vocabularies import MERGES_FILE
 from qnn_llama.errors import CheckpointError
@@ -63,6 +64,8 @@ def _download(repo: str, revision: str | None, with_weights: bool) -> Path:
     vocabulary += [MERGES_FILE] * (vocabulary == ["vocab.json"])
     wanted = (ADAPTER_CONFIG, "params.json", *SIDE_FILES, *PROCESSOR_FILES, *vocabulary)
     small += [fetch(name) for name in wanted if name in names]
+    for name in filter(modules.FILES.fullmatch, names):
+        fetch(name)
     if not with_weights:
         if not small:
             raise CheckpointError(f"{repo} has no config.json. Give a model in transformers' format.")

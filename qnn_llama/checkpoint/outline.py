@@ -10,6 +10,7 @@ from qnn_llama.checkpoint.folder import ADAPTER_CONFIG
 from qnn_llama.checkpoint.formats import named_base
 from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.lora import read_adapter_settings
+from qnn_llama.checkpoint.pooled.modules import read_pooled
 from qnn_llama.checkpoint.tokenizer import read_tokenizer
 from qnn_llama.errors import CheckpointError
 from qnn_llama.files import user_path
@@ -50,6 +51,8 @@ def read_outline(
         return Outline(model_name(model), whole.config, whole.tokenizer, whole.notes)
     config = read_architecture(settings, str(file)).config
     given = user_path(tokenizer).absolute() if tokenizer else None
+    if pooled := read_pooled(config, settings, folders, given):
+        return Outline(model_name(model), pooled.config, pooled.tokenizer, ())
     spec = read_tokenizer(given, folders, settings, config.vocab_size, chats=False)
     encoder, notes = encoder_settings(settings, tuple(folders), spec, config.hidden_size, image_size)
     return Outline(model_name(model), replace(config, encoder=encoder[0] if encoder else None), spec, notes)

@@ -10,6 +10,7 @@ import qnn_llama
 from qnn_llama.cli.commands.adapt import adapt
 from qnn_llama.cli.commands.bench import bench
 from qnn_llama.cli.commands.doctor import doctor
+from qnn_llama.cli.commands.embed import embed
 from qnn_llama.cli.commands.evaluate import evaluate
 from qnn_llama.cli.commands.export import export
 from qnn_llama.cli.commands.pack import pack
@@ -32,6 +33,7 @@ app = typer.Typer(
 app.command()(export)
 app.command()(adapt)
 app.command()(run)
+app.command()(embed)
 app.command()(show)
 app.command("eval")(evaluate)
 app.command()(verify)

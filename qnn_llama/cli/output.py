@@ -169,6 +169,13 @@ def print_speed(graphs: list[dict[str, Any]], tile_seconds: float | None, soc: s
     print(
         f"\nEstimated speed on {soc}, from a formula and not from a device (docs/figures.md has its error):"
     )
+    if graphs[0]["name"].startswith("encode"):
+        for graph in graphs:
+            seconds, width = graph["estimated_seconds"], graph["width"]
+            print(
+                f"  {1000 * seconds:.1f} ms for a call of up to {width} tokens ({width / seconds:.0f} tokens/s)."
+            )
+        return
     for context in sorted({graph["context"] for graph in graphs}):
         steps = [graph for graph in graphs if graph["context"] == context]  # narrowest first
         decode, prefill = steps[0]["estimated_seconds"], steps[-1]["estimated_seconds"]

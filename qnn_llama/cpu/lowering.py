@@ -130,6 +130,9 @@ class Lowering:
                 return op("RotaryEmbedding", x, *others, num_heads=heads, rotary_embedding_dim=rotated)
             case "attention":
                 return self._attention(node, x, *others)
+            case "uncached_attention":
+                heads, key_heads = (each.shape[3] // attributes["head_size"] for each in node.inputs[:2])
+                return op("Attention", x, *others, q_num_heads=heads, kv_num_heads=key_heads, scale=1.0)
             case "delta_rule":
                 heads = node.inputs[3].shape[1]
                 settings = {

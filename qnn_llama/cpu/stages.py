@@ -33,7 +33,7 @@ def write_stage(
         writer = OnnxWriter(file)
         (bundle / f"{stem}.onnx").write_bytes(Lowering(graph, weight, encodings, writer).model())
     (route,) = plan.heads if stage.kind == "head" else plan.steps
-    most = {"rows": route.width, "slots": route.context + route.width}
+    most = {"rows": route.width, "slots": route.width + (0 if config.pooling else route.context)}
 
     def port(name: str, tensor: Tensor) -> CompiledPort:
         own = graph.ports[name]
@@ -56,7 +56,8 @@ def dynamic_graph(config: ModelConfig, layout: Layout, stage: Stage) -> Graph:
         return head_graph(stage.name, config, stage.span, ANY_WIDTH)
     # Floats have room for a first token's huge values, so it isn't damped.
     scope = Scope(config, ANY_WIDTH, layout.shapes[-1].context, adapter_rank=layout.adapter_rank)
-    return layers_graph(stage.name, replace(scope, adapts_embeddings=layout.adapts_embeddings), stage.span)
+    scope = replace(scope, adapts_embeddings=layout.adapts_embeddings, gives_entries=not config.pooling)
+    return layers_graph(stage.name, scope, stage.span)
 
 
 def _weight_reader(files: list[Path]) -> Callable[[str], Weight]:

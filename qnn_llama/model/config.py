@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Literal
 
 from qnn_llama.model.images import EncoderConfig
+from qnn_llama.model.pooling import Pooling
 
 EMBEDDING = "embedding.weight"
-FINAL_NORM = "final_norm.weight"
+FINAL_NORM, FINAL_BIAS = "final_norm.weight", "final_norm.bias"
 HEAD = "head.weight"
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
@@ -90,6 +91,11 @@ class ModelConfig:
     per_layer_size: int = 0  # a token's embedding has this many more columns for each layer
     conv_taps: int = 0  # the tokens that a layer's convolution sees
     delta: DeltaSizes | None = None
+    gated_mlp: bool = True
+    # As BERT's: the input norms are layer norms with a bias, and the residual stream goes on from their output.
+    post_norms: bool = False
+    both_ways: bool = False  # a token also sees those after it
+    pooling: Pooling | None = None  # in place of a head
 
     @property
     def long_rope_after(self) -> int | None:
@@ -120,7 +126,8 @@ class ModelConfig:
         readers, writer, mixed = own._mixer_sizes(self.layers[index])
         shapes = {name: (rows, hidden) for name, rows in readers.items()} | {writer: (hidden, mixed)}
         inner, extra = own.intermediate_size, self.per_layer_size
-        shapes |= {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
+        shapes |= {"gate_proj": (inner, hidden)} if self.gated_mlp else {}
+        shapes |= {"up_proj": (inner, hidden), "down_proj": (hidden, inner)}
         return shapes | ({"ple_gate_proj": (extra, hidden), "ple_proj": (hidden, extra)} if extra else {})
 
     @property
@@ -170,6 +177,7 @@ class ModelConfig:
         shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": shape for name, shape in matrices.items()}
         shapes |= {f"{name}.bias": outputs[name][:1] for name in self.biased if name in outputs}
         shapes |= {f"{name}.weight": (size,) for name, size in self._vector_sizes(index).items()}
+        shapes |= {f"{block}_norm.bias": (self.hidden_size,) for block in ("attn", "mlp") if self.post_norms}
         return {f"layers.{index}.{name}": shape for name, shape in shapes.items()}
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -177,7 +185,8 @@ class ModelConfig:
         shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocab_size, self.embedding_size)}
         for index in range(len(self.layers)):
             shapes |= self.layer_shapes(index)
-        return shapes | {FINAL_NORM: (self.hidden_size,), HEAD: (self.vocab_size, self.hidden_size)}
+        shapes |= dict.fromkeys([FINAL_NORM, *[FINAL_BIAS] * self.post_norms], (self.hidden_size,))
+        return shapes if self.pooling else shapes | {HEAD: (self.vocab_size, self.hidden_size)}
 
 
 def settings_hash(config: ModelConfig, multipliers: tuple[float, ...]) -> str:

@@ -6,7 +6,7 @@ from qnn_llama.model.blocks import RESIDUAL, Scope
 from qnn_llama.model.blocks.attention import attention, attention_caches
 from qnn_llama.model.blocks.convolution import convolution_state, gated_convolution
 from qnn_llama.model.blocks.delta import delta_state, gated_delta_rule
-from qnn_llama.model.blocks.mlp import gated_mlp
+from qnn_llama.model.blocks.mlp import mlp
 from qnn_llama.model.blocks.per_layer import per_layer_embedding
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.graph import Graph, Tensor
@@ -53,6 +53,8 @@ def head_graph(name: str, config: ModelConfig, ids: range, width: int) -> Graph:
 
 
 def model_caches(config: ModelConfig, rings: bool = False) -> tuple[KvCache, ...]:
+    if config.pooling:
+        return ()
     owners = (n for n, each in enumerate(config.layers) if each.mixer == "attention" and each.shares is None)
     return tuple(cache for index in owners for cache in attention_caches(config, index, rings))
 
@@ -75,15 +77,20 @@ def layer(scope: Scope, hidden: Tensor, index: int) -> Tensor:
     config, at = scope.config.at(index), f"layers.{index}"
     scope = replace(scope, config=config)
 
-    def normed(x: Tensor, block: str) -> Tensor:
-        return scope.norm(x, f"{at}.{block}_norm") if config.input_norms else x
+    def enter(x: Tensor, block: str) -> tuple[Tensor, Tensor]:
+        """A block's input, and what its output is added to."""
+        if config.post_norms:
+            return (scope.layer_norm(x, f"{at}.{block}_norm"),) * 2
+        return scope.norm(x, f"{at}.{block}_norm") if config.input_norms else x, x
 
     output = f"{at}.unscaled" if config.layer_scales else f"{at}.output"
-    mixed = _MIXERS[config.layers[index].mixer](scope, normed(hidden, "attn"), index)
+    normed, hidden = enter(hidden, "attn")
+    mixed = _MIXERS[config.layers[index].mixer](scope, normed, index)
     if scope.damps(index - 1):
         mixed = scope.damped(scope.graph.convert(mixed, RESIDUAL))
     hidden = _add_to_residual(scope, hidden, mixed, f"{at}.attn_out_norm", f"{at}.middle")
-    fed = gated_mlp(scope, normed(hidden, "mlp"), index)
+    normed, hidden = enter(hidden, "mlp")
+    fed = mlp(scope, normed, index)
     hidden = scope.damped(hidden) if index == scope.damped_from else hidden
     quantity = f"{at}.fed" if config.per_layer_size else output
     hidden = _add_to_residual(scope, hidden, fed, f"{at}.mlp_out_norm", quantity)

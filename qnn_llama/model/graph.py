@@ -40,6 +40,7 @@ Op = Literal[
     # Only in a graph of any width, as a CPU has a kernel for each.
     "rope",
     "attention",
+    "uncached_attention",
     "delta_rule",
 ]
 # These only move values about, so their outputs keep the input's encoding.

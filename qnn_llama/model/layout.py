@@ -23,6 +23,8 @@ DEFAULT_PREFILL = 128
 MAX_CONTEXT = 131_072
 MAX_CONTEXTS = 8
 MAX_ADAPTER_RANK = 256
+# For a model that pools: a query's width and a passage's, beside the context's own.
+_TEXT_WIDTHS, _DEFAULT_TEXT_CONTEXT, _MAX_TEXT_CONTEXT = (32, 128), 512, 8192
 Shapes = tuple[StepShape, ...]
 
 
@@ -58,7 +60,7 @@ class Layout:
     def whole(cls, config: ModelConfig, shapes: Shapes) -> "Layout":
         layers, head = Stage("layers", 0, len(config.layers)), Stage("head", 0, config.vocab_size)
         encoders = (Stage("encoder", 0, config.encoder.blocks),) if config.encoder else ()
-        return cls(shapes, (layers,), (head,), encoders=encoders)
+        return cls(shapes, (layers,), () if config.pooling else (head,), encoders=encoders)
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -70,7 +72,9 @@ class Layout:
 
     @property
     def head_widths(self) -> tuple[int, ...]:
-        return tuple(sorted({shape.width for shape in self.shapes if shape.width <= WIDEST_HEAD}))
+        return tuple(
+            sorted({shape.width for shape in self.shapes if self.heads and shape.width <= WIDEST_HEAD})
+        )
 
     def graph_count(self, stage: Stage) -> int:
         return {"layers": len(self.shapes), "head": len(self.head_widths), "encoder": 1}[stage.kind]
@@ -81,6 +85,8 @@ class Layout:
             return Route(name, width, context, tuple(Call(s.name, f"{s.name}_{name}") for s in stages))
 
         widths = {max(self.shapes).width: "prefill", 1: "decode"}
+        if config.pooling:
+            widths = {shape.width: "encode" for shape in self.shapes}
         steps = tuple(
             route(f"{widths.get(s.width, 'verify')}_w{s.width}_c{s.context}", s.width, s.context, self.shards)
             for s in self.shapes
@@ -97,6 +103,7 @@ class Layout:
             encoder=route("tile", 0, 0, self.encoders).calls,
             states=model_states(config),
             embedding_size=config.embedding_size if config.per_layer_size else None,
+            pooling=config.pooling,
         )
 
     def graphs(self, config: ModelConfig, stage: Stage, *, heads_apart: bool = False) -> list[Graph]:
@@ -112,7 +119,8 @@ class Layout:
         for name, route in routes.items():
             scope = build(
                 route.width,
-                route.context,
+                0 if config.pooling else route.context,
+                gives_entries=not config.pooling,
                 heads_apart=heads_apart,
                 rings=rings,
                 adapts_embeddings=self.adapts_embeddings,
@@ -141,6 +149,27 @@ def default_shapes(contexts: tuple[int, ...] | None, prefill: int | None, earlie
     shapes = step_shapes(contexts, prefill)
     # To fit the NPU, export may have left out width 1.
     return earlier if earlier and earlier == without_decode(shapes) else shapes
+
+
+def model_shapes(
+    config: ModelConfig, contexts: tuple[int, ...] | None, prefill: int | None, earlier: Shapes = ()
+) -> Shapes:
+    """What isn't given is as in `earlier`, or this model's default."""
+    if not (pooling := config.pooling):
+        return default_shapes(
+            contexts if earlier or contexts is not None else default_contexts(config), prefill, earlier
+        )
+    usual = earlier[0].context if earlier else min(pooling.max_tokens, _DEFAULT_TEXT_CONTEXT)
+    context, *more = contexts or (usual,)
+    least, most = len(pooling.template) + 1, min(pooling.max_tokens, _MAX_TEXT_CONTEXT)
+    if more or prefill is not None or not least <= context <= most:
+        raise UsageError(
+            f"This model reads each text whole. Leave --prefill out, and give at most one --context, from {least} "
+            f"to {most}: the tokens that a text is cut to."
+        )
+    return tuple(
+        StepShape(width, context) for width in sorted({min(w, context) for w in _TEXT_WIDTHS} | {context})
+    )
 
 
 def without_decode(shapes: Shapes) -> Shapes:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from qnn_llama.errors import UsageError
 from qnn_llama.model.images import ImageFormat
+from qnn_llama.model.pooling import Pooling
 from qnn_llama.model.ports import KvCache, State
 from qnn_llama.model.steps import StepShape
 
@@ -44,6 +46,7 @@ class Plan:
     # write their new entries into the cache themselves.
     dynamic: bool = False
     row_cost: float = 0.0  # what each further row of a step adds, as a share of a single token's time
+    pooling: Pooling | None = None  # with it there is no cache and no head, and a step takes whole texts
 
     def dynamic_form(self) -> "Plan":
         """The plan of the same stages on a CPU, where each has one graph."""
@@ -56,7 +59,7 @@ class Plan:
             self,
             caches=tuple(cache.dynamic_form() for cache in self.caches),
             steps=(whole(step, "step", step.width),),
-            heads=(whole(self.heads[0], "head", _DYNAMIC_DRAFT_WIDTH),),
+            heads=tuple(whole(head, "head", _DYNAMIC_DRAFT_WIDTH) for head in self.heads[:1]),
             dynamic=True,
             row_cost=_DYNAMIC_ROW_COST,
         )
@@ -66,6 +69,13 @@ class Plan:
         """The most rows of a tree of drafts. None if it can't verify any."""
         widths = (min(s.width, self.heads[-1].width) if self.dynamic else s.width for s in self.steps)
         return min((w for w in widths if 1 < w <= MAX_DRAFT_WIDTH and self.can_rewind), default=None)
+
+    def check_generates(self, purpose: str) -> None:
+        if self.pooling:
+            raise UsageError(
+                f"{purpose} is for a model that generates text, and this one "
+                f"{'reranks' if self.pooling.reranks else 'embeds'}. Use `qnn-llama embed`, or see docs/embeddings.md."
+            )
 
     def shape_for(self, rows: int, context: int) -> StepShape | None:
         """The cheapest that holds them."""
@@ -98,5 +108,7 @@ class Plan:
 
     def usual_calls(self, step: Route) -> tuple[Call, ...]:
         """With the head: a prefill reads one row of logits, and a narrower step all of its rows."""
+        if self.pooling:
+            return step.calls
         (head,) = self.heads_for(1 if step.width == max(self.shapes).width else step.width)
         return step.calls + head.calls

@@ -1,5 +1,7 @@
 """The graph inputs that say where tokens are: position tables and attention masks."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -59,3 +61,11 @@ def attention_mask(follows: NDArray[np.bool_], port: Port, view: CacheView, toke
     near = True if window is None else positions[:, None] - positions < window
     mask[:, slots:][follows & near] = 0
     return mask[None, None]
+
+
+def text_mask(lengths: Sequence[int], window: int | None, both_ways: bool) -> Floats:
+    """[1, 1, T, T] for whole texts that lie end to end, each of which sees only itself."""
+    texts, rows = np.repeat(np.arange(len(lengths)), lengths), np.arange(sum(lengths))
+    back = rows[:, None] - rows
+    sees = (texts[:, None] == texts) & (abs(back) < (window or len(rows))) & (both_ways | (back >= 0))
+    return np.where(sees, 0, MASKED).astype(np.float32)[None, None]

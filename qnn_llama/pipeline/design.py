@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from qnn_llama.errors import UsageError
 from qnn_llama.htp.compiler import unshared_note
-from qnn_llama.model.layout import Layout, default_contexts, default_shapes, step_shapes
+from qnn_llama.model.layout import Layout, model_shapes, step_shapes
 from qnn_llama.model.positions import position_tables
 from qnn_llama.pipeline.forecast import forecasts
 from qnn_llama.pipeline.needs import estimate_needs
@@ -35,12 +35,10 @@ class Design:
             if config.encoder:
                 check_encoder_fits(chip, self.recipe)
         sized, earlier = self.recipe, origin.earlier.layout.shapes if origin.earlier else ()
-        contexts = request.contexts
-        if contexts is None and not earlier:
-            contexts = default_contexts(config)
-        asked, rank = default_shapes(contexts, request.prefill, earlier), self._adapter_rank(adapter_ranks)
-        # With every width, even if an earlier bundle had no room for one.
-        shapes = step_shapes(tuple(shape.context for shape in asked), max(asked).width)
+        shapes = model_shapes(config, request.contexts, request.prefill, earlier)
+        rank = self._adapter_rank(adapter_ranks)
+        if not config.pooling:  # with every width, even if an earlier bundle had no room for one
+            shapes = step_shapes(tuple(shape.context for shape in shapes), max(shapes).width)
         whole = replace(Layout.whole(config, shapes), adapter_rank=rank)
         whole = replace(whole, adapts_embeddings=self._adapts_embeddings(rank, in_embeddings))
         if (
@@ -82,6 +80,10 @@ class Design:
             notes.append(
                 f"Warning: an image takes up to {images.most_tokens} tokens, more than the context holds. "
                 "Use a longer --context or a smaller --image-size."
+            )
+        if (pooling := origin.config.pooling) and context < pooling.max_tokens:
+            notes.append(
+                f"Texts are cut to {context} tokens. The model takes {pooling.max_tokens}, with --context."
             )
         if context > (trained := origin.config.max_positions):
             notes.append(f"Warning: the model was trained on {trained} positions, and may fail beyond them.")

@@ -17,6 +17,7 @@ from qnn_llama.bundle.manifest import (
     Draft,
     Manifest,
     Quality,
+    Retrieval,
     StageError,
     file_records,
     read_manifest,
@@ -26,10 +27,12 @@ from qnn_llama.bundle.npu_memory import npu_warning
 from qnn_llama.bundle.weights import load_weights
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.cpu.stages import write_stage
+from qnn_llama.data.passages import CANDIDATES
 from qnn_llama.errors import BundleError, CheckpointError, RuinedError, UsageError
 from qnn_llama.evaluation.quality.reference import source_checkpoint
+from qnn_llama.evaluation.quality.retrieval import held_out_texts, measure_retrieval
 from qnn_llama.evaluation.quality.streaming import Simulation, held_out_samples, measure
-from qnn_llama.evaluation.quality.verdict import remedy, ruin, ruin_sentence
+from qnn_llama.evaluation.quality.verdict import model_ruin, remedy, ruin, ruin_sentence
 from qnn_llama.evaluation.report.page import write_report
 from qnn_llama.files import readable_size, write_text
 from qnn_llama.htp.compiler import qairt_version
@@ -49,6 +52,7 @@ from qnn_llama.progress import Progress
 from qnn_llama.quantizers.calibration.encodings import choose_encodings
 from qnn_llama.quantizers.transforms.damping import choose_damping
 from qnn_llama.quantizers.transforms.transformed import TransformedModel, load_settings
+from qnn_llama.runner.embedding.framing import Framed
 from qnn_llama.text.tokenizer import Tokenizer
 
 Measured = tuple[Quality | None, tuple[StageError, ...], Quality | None]  # the last is on the user's data
@@ -101,6 +105,7 @@ class Export:
         if (request := draft_request(self._request, self._origin, self._layout, output)) is None:
             return None
         draft = Export(request, self._progress)
+        draft._layout.plan(draft._origin.config).check_generates("--draft")
         check_can_draft(draft._origin, self._origin, self._layout)
         return draft
 
@@ -179,6 +184,7 @@ class Export:
         release_freed_memory()
         build = Build(config, layout, encodings, folder.joinpath, self._request.npus, for_device=True)
         binaries, (quality, stage_errors, own_quality) = self._compile_and_measure(build, staging)
+        retrieval, own_retrieval = self._retrieval(build, folder) if config.pooling else (None, None)
         for_cpu = self._lower_for_cpu(build, folder)
         compiler = origin.earlier.manifest.qairt_version if self._kept and origin.earlier else ""
         manifest = Manifest(
@@ -198,6 +204,8 @@ class Export:
             files=file_records(folder),
             export_seconds=time.perf_counter() - self._started,
             draft=draft,
+            retrieval=retrieval,
+            own_retrieval=own_retrieval,
         )
         write_manifest(folder, manifest)
 
@@ -229,8 +237,9 @@ class Export:
 
     def _ruined(self, bundle: Bundle) -> str:
         manifest = bundle.manifest
-        if finding := ruin(manifest.quality, manifest.own_quality):
-            return f"{ruin_sentence('the model', finding)} {remedy(manifest.own_quality)}"
+        if finding := model_ruin(manifest):
+            advice = "Try a wider --ptq." if bundle.config.pooling else remedy(manifest.own_quality)
+            return f"{ruin_sentence('the model', finding)} {advice}"
         findings = {name: ruin(*bundle.adapters.qualities(name)) for name in self._loras}
         sentences = [ruin_sentence(f"the adapter {name}", text) for name, text in findings.items() if text]
         return " ".join([*sentences, ADAPTER_REMEDY]) if sentences else ""
@@ -262,7 +271,7 @@ class Export:
         known: Measured = (None, (), None)
         if earlier:
             known = earlier.manifest.quality, earlier.manifest.stage_errors, earlier.manifest.own_quality
-        if earlier and earlier.encodings == build.encodings and known[0]:
+        if origin.config.pooling or (earlier and earlier.encodings == build.encodings and known[0]):
             return known
         checkpoint = None
         with suppress(CheckpointError):  # a bundle compiles without its checkpoint
@@ -286,13 +295,34 @@ class Export:
         advance = self._progress.stage("Measuring quality on your data", len(origin.config.layers) + 1)
         return *general, measure(model, simulation, origin.own_samples, cores.adjusting(advance))[0]
 
+    def _retrieval(self, build: Build, folder: Path) -> tuple[Retrieval | None, Retrieval | None]:
+        """On the built-in text, and on the user's. A bundle's figures stand, as its weights do."""
+        origin, config = self._origin, self._origin.config
+        if isinstance(origin, FromBundle):
+            return origin.earlier.manifest.retrieval, origin.earlier.manifest.own_retrieval
+        model = TransformedModel(origin.checkpoint, load_settings(folder / files.TRANSFORMS_FILE))
+        simulation = Simulation(config, lambda name: load_weights(folder / name), build.encodings)
+
+        def measured(title: str, texts: list[Framed]) -> Retrieval:
+            return measure_retrieval(
+                model, simulation, texts, self._progress.stage(title, len(config.layers))
+            )
+
+        general = measured("Measuring quality", held_out_texts(config, origin.tokenizer))
+        own = held_out_texts(config, origin.tokenizer, origin.own_documents) if origin.own_documents else []
+        if origin.own_documents and len(own) < CANDIDATES:
+            self._progress.note(
+                "The calibration data has too few rows to hold some out and measure quality on."
+            )
+        return general, measured("Measuring quality on your data", own) if len(own) >= CANDIDATES else None
+
 
 def _is_sound(bundle: Path) -> bool:
     try:
         manifest = read_manifest(bundle)
     except BundleError:
         return False
-    return not ruin(manifest.quality, manifest.own_quality)
+    return not model_ruin(manifest)
 
 
 def _records_folder(build: Build, staging: Staging) -> Path:

@@ -13,6 +13,7 @@ from qnn_llama.checkpoint import Checkpoint, open_checkpoint
 from qnn_llama.checkpoint.outline import read_outline
 from qnn_llama.data import sequences
 from qnn_llama.data.documents import built_in_calibration
+from qnn_llama.data.records import Document
 from qnn_llama.errors import BundleError, CheckpointError, UsageError
 from qnn_llama.files import replacing, user_path
 from qnn_llama.model.config import ModelConfig
@@ -23,7 +24,7 @@ from qnn_llama.pipeline.staging import Staging
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.calibration.encodings import widen_noisy_regions
 from qnn_llama.quantizers.calibration.image_samples import built_in_image_samples
-from qnn_llama.quantizers.calibration.mixing import OwnData, interleaved, own_tokens
+from qnn_llama.quantizers.calibration.mixing import OwnData, interleaved, own_tokens, pooled_texts
 from qnn_llama.quantizers.job import QuantizationJob
 from qnn_llama.quantizers.recipes.methods import Methods, choose_methods
 from qnn_llama.quantizers.recipes.recipe import Recipe, npu_weight_bytes, resolve
@@ -45,6 +46,9 @@ class Described:
     methods: Methods | None = None  # None if the quantized weights exist already
     budget_bytes: int | None = None
     earlier: Bundle | None = None
+    # Of --calib, what is held out to measure on: for a model that generates, and for one that pools.
+    own_samples: tuple[Sample, ...] = ()
+    own_documents: Sequence[Document] = ()
 
 
 class FromSettings(Described):
@@ -60,6 +64,7 @@ class FromSettings(Described):
             base=request.checkpoint,
         )
         self.name, self.config, self.tokenizer = outline.name, outline.config, outline.tokenizer
+        request.check_suits(self.config)
         self.ptq, self.recipe = asked.ptq or DEFAULT_SCHEME, resolve(self.config, asked.rules())
         self.notes = [*outline.notes, *self.recipe.notes]
         self.methods = choose_methods(self.config, self.recipe, asked.effort or DEFAULT_EFFORT)
@@ -93,9 +98,13 @@ class FromCheckpoint(Described):
                 f"{self.name} has no tokenizer, which calibration needs. Name its file with --tokenizer."
             )
         self.tokenizer = self.checkpoint.tokenizer
+        request.check_suits(self.config)
         self.recipe = resolve(self.config, rules)
         methods = choose_methods(self.config, self.recipe, self._effort)
         tokenizer = Tokenizer(self.tokenizer)
+        if self.config.pooling:
+            self._plan_pooled(methods, own_data, tokenizer)
+            return
         general = sequences.shuffled_passages(self.config, tokenizer, built_in_calibration(), methods.tokens)
         own, held_out = own_data.split(self.config, tokenizer, own_tokens(methods.tokens))
         image_samples, image_notes = own_data.image_samples(self.config, tokenizer)
@@ -122,6 +131,22 @@ class FromCheckpoint(Described):
             budget_bytes=self.budget_bytes,
             image_samples=image_samples,
             private=own,
+        )
+
+    def _plan_pooled(self, methods: Methods, own_data: OwnData, tokenizer: Tokenizer) -> None:
+        used, self.own_documents = own_data.held_apart(self.config, tokenizer)
+        general = pooled_texts(self.config, self.tokenizer, built_in_calibration(), methods.tokens)
+        texts = interleaved(
+            general, pooled_texts(self.config, self.tokenizer, used, own_tokens(methods.tokens))
+        )
+        self.methods, self.notes = methods, [*self.checkpoint.notes, *self.recipe.notes, *own_data.notes]
+        self._job = QuantizationJob(
+            checkpoint=self.checkpoint,
+            tokenizer=tokenizer,
+            recipe=self.recipe,
+            methods=methods,
+            passages=[text.ids for text in texts],
+            types=[text.types for text in texts],
         )
 
     @property
@@ -167,7 +192,6 @@ class FromBundle(Described):
     tokenizer: TokenizerSpec
     earlier: Bundle
     checkpoint: Checkpoint | None = None
-    own_samples: tuple[Sample, ...] = ()
 
     def __init__(self, request: ExportRequest) -> None:
         bundle = Bundle(request.model)
@@ -180,6 +204,7 @@ class FromBundle(Described):
                 f"context, prefill, shards, cache bits and draft model. "
                 f"For anything else, export {source.name} again."
             )
+        request.check_suits(bundle.config)
         self.earlier, self.config, self.tokenizer = bundle, bundle.config, bundle.tokenizer
         self.source, self.name = source, source.name
         self.recipe, self.key, self.ptq = Recipe(made.matrices, made.activations), made.key, made.ptq

@@ -13,6 +13,7 @@ from qnn_llama.bundle.manifest import read_manifest
 from qnn_llama.errors import BundleError, UsageError
 from qnn_llama.evaluation.report.report_file import check_report_path
 from qnn_llama.htp.libraries import host_problem, library_folder
+from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.layout import MAX_ADAPTER_RANK, default_shapes
 from qnn_llama.pipeline.staging import check_destination
 from qnn_llama.quantizers.recipes.methods import check_effort
@@ -89,6 +90,18 @@ class ExportRequest:
             check_report_path(self.report)
         if self.npus and not host_problem():
             library_folder()
+
+    def check_suits(self, config: ModelConfig) -> None:
+        options = {
+            "--adapter": self.adapters,
+            "--adapter-rank": self.adapter_rank,
+            "--draft": self.draft,
+            "--report": self.report,
+            "--head-bits": self.quantization.head_bits,
+            "--size-budget": self.quantization.size_budget_mb is not None,
+        }
+        if config.pooling and (given := next(filter(options.get, options), None)):
+            raise UsageError(f"{given} is for a model that generates text, and this one pools. Leave it out.")
 
     def destination(self, source: str, ptq: str) -> Path:
         """The default is named after the model, and never holds another model of the same name."""

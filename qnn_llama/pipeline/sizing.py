@@ -80,7 +80,7 @@ class _Cutter:
         return replace(
             layout,
             shards=self._shards(layout),
-            heads=self._first_that_fits(layout, head_cuts),
+            heads=self._first_that_fits(layout, head_cuts) if layout.heads else (),
             encoders=self._first_that_fits(layout, encoder_cuts) if blocks else (),
         )
 

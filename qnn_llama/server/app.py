@@ -18,6 +18,7 @@ from qnn_llama.errors import QnnLlamaError
 from qnn_llama.runner.session.interface import Model
 from qnn_llama.server.access import authorize
 from qnn_llama.server.caches import Caches, default_count
+from qnn_llama.server.embeddings import Embeddings
 from qnn_llama.server.errors import ApiError
 from qnn_llama.server.requests import ChatRequest, CompletionRequest, GenerationRequest
 from qnn_llama.server.responses import AnyResponse, ChatResponse, CompletionResponse
@@ -45,6 +46,16 @@ class Api:
         self._created = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()
         self.worker = Worker(Caches(model, settings.caches or default_count(model)), settings.queue_size)
+        self.embeddings = Embeddings(model, settings.name, settings.queue_size)
+
+    async def health(self) -> dict[str, Any]:
+        return {"status": "ok"}
+
+    async def embed(self, http: Request) -> Response:
+        return JSONResponse(await self.embeddings.embed(await _body(http, MAX_BODY_BYTES)))
+
+    async def rerank(self, http: Request) -> Response:
+        return JSONResponse(await self.embeddings.rerank(await _body(http, MAX_BODY_BYTES)))
 
     async def models(self) -> dict[str, Any]:
         return {"object": "list", "data": [await self.model(name) for name in self._names]}
@@ -56,6 +67,7 @@ class Api:
         return card | {"engine": self._model.engine_name, "max_model_len": context}
 
     async def chat(self, http: Request) -> Response:
+        self._model.plan.check_generates("This route")
         limit = MAX_BODY_BYTES_WITH_IMAGES if self._model.plan.images else MAX_BODY_BYTES
         request = ChatRequest.parse(await _body(http, limit))
         if self._settings.ignore_tools:
@@ -67,6 +79,7 @@ class Api:
         return await self._respond(http, ChatResponse(request, name, self._model), task)
 
     async def complete(self, http: Request) -> Response:
+        self._model.plan.check_generates("This route")
         request = CompletionRequest.parse(await _body(http, MAX_BODY_BYTES))
         name, adapter = self._choose(request)
         task = completion_task(self._model, request, adapter, self._settings.speculate)
@@ -112,6 +125,7 @@ def create_server(model: Model, settings: Settings) -> uvicorn.Server:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
         api.worker.close()
+        api.embeddings.close()
 
     async def check_access(http: Request) -> None:
         authorize(http.headers, settings.api_key)
@@ -121,6 +135,9 @@ def create_server(model: Model, settings: Settings) -> uvicorn.Server:
     app.get("/v1/models/{name}")(api.model)
     app.post("/v1/chat/completions")(api.chat)
     app.post("/v1/completions")(api.complete)
+    app.post("/v1/embeddings")(api.embed)
+    app.post("/v1/rerank")(api.rerank)
+    app.get("/health")(api.health)
     for kind in (QnnLlamaError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     return uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
@@ -160,7 +177,9 @@ async def _stream(
 
 async def _error_response(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        routes = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+        routes = (
+            "GET /health, GET /v1/models, and POST /v1/chat/completions, completions, embeddings and rerank"
+        )
         error = ApiError(error.status_code, f"{error.detail}. This server has {routes}.")
     failure = ApiError.of(error)
     headers = {"Retry-After": "1"} if failure.status == 429 else None

@@ -91,10 +91,8 @@ def _graphs(
         damped_from=damped_from,
         adapts_embeddings=adapts_embeddings,
     )
-    graphs = [
-        layers_graph("layers", scope, range(len(config.layers))),
-        head_graph("head", config, range(1), width=1),
-    ]
+    graphs = [layers_graph("layers", scope, range(len(config.layers)))]
+    graphs += [] if config.pooling else [head_graph("head", config, range(1), width=1)]
     if config.encoder:
         graphs.append(
             encoder_graph("encoder", config.encoder, range(config.encoder.blocks), rank * adapts_embeddings)

@@ -4,23 +4,27 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from qnn_llama.data import passages
 from qnn_llama.data.documents import DataFile, sample_documents
 from qnn_llama.data.records import Document, without_tools
 from qnn_llama.data.row_images import images_of
 from qnn_llama.data.row_messages import Conversation
-from qnn_llama.data.sequences import encode_document, shuffled_passages
+from qnn_llama.data.sequences import PASSAGE_TOKENS, encode_document, shuffled_passages
 from qnn_llama.errors import UsageError
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.images import ImageFormat
 from qnn_llama.quantizers.calibration.image_samples import ImageSample, image_sample
+from qnn_llama.runner.embedding.framing import Framed, Framer
 from qnn_llama.runner.images.store import image_source
 from qnn_llama.runner.images.tiles import read_image
 from qnn_llama.text.messages import is_image
+from qnn_llama.text.spec import TokenizerSpec
 from qnn_llama.text.tokenizer import Tokenizer
 
 Passages = list[tuple[int, ...]]
+Passage = TypeVar("Passage")
 
 # The user's text is added to the general text and never replaces it: weights that are fitted to a narrow
 # task alone are much worse at everything else. docs/figures.md has the measurements behind this share.
@@ -48,6 +52,13 @@ class OwnData:
 
         A model that sees gets its rows with images from `image_samples`. Any other gets their text here.
         """
+        used, held = self.held_apart(config, tokenizer)
+        return (
+            shuffled_passages(config, tokenizer, used, tokens),
+            shuffled_passages(config, tokenizer, held, _HELD_OUT_TOKENS),
+        )
+
+    def held_apart(self, config: ModelConfig, tokenizer: Tokenizer) -> tuple[list[Document], list[Document]]:
         documents = [each for each in self.documents if not (config.encoder and images_of(each))]
         copies = Counter(map(repr, documents))
         held: list[Document] = []
@@ -60,10 +71,7 @@ class OwnData:
                 held.append(document)
             else:
                 used.append(document)
-        return (
-            shuffled_passages(config, tokenizer, used, tokens),
-            shuffled_passages(config, tokenizer, held, _HELD_OUT_TOKENS),
-        )
+        return used, held
 
     def image_samples(self, config: ModelConfig, tokenizer: Tokenizer) -> tuple[list[ImageSample], list[str]]:
         """The rows with images that calibration takes, and a note on the others."""
@@ -100,12 +108,22 @@ def _row_sample(format: ImageFormat, tokenizer: Tokenizer, row: Conversation) ->
     return replace(whole, ids=whole.ids[: after_images + _TOKENS_AFTER_IMAGES])
 
 
+def pooled_texts(
+    config: ModelConfig, spec: TokenizerSpec, documents: Sequence[Document], tokens: int
+) -> list[Framed]:
+    """Whole texts for a model that pools. Half of a reranker's pairs match."""
+    assert config.pooling
+    framer = Framer(config.pooling, spec, min(config.pooling.max_tokens, PASSAGE_TOKENS))
+    every = passages.framed(config.pooling, framer, passages.passages(documents, framer.max_tokens), 2)
+    return passages.up_to(tokens, (text for text in every if len(text.ids) > 1))
+
+
 def own_tokens(budget: int) -> int:
     """How many of the user's tokens go on top of the algorithms' `budget`."""
     return max(_LEAST_OWN_TOKENS, int(budget * OWN_SHARE))
 
 
-def interleaved(*groups: Passages) -> Passages:
+def interleaved(*groups: Sequence[Passage]) -> list[Passage]:
     """Each group spread evenly, because some algorithms look at only the first few passages."""
     placed = (((n + 0.5) / len(group), passage) for group in groups for n, passage in enumerate(group))
     return [passage for _, passage in sorted(placed, key=lambda pair: pair[0])]

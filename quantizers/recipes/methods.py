@@ -9,7 +9,7 @@ from qnn_llama.quantizers.recipes.recipe import Recipe
 EFFORTS = ("fast", "best", "max")
 # A wider output's moment would need more tokens than calibration has, and gigabytes of disk.
 WIDEST_MOMENT = 4096
-_RANGE_TOKENS = 4096
+_RANGE_TOKENS, _POOLED_TOKENS = 4096, 16384
 _STREAM_BYTES = 2 << 30  # for the float and the quantized activations of all calibration tokens
 _QUICK_WEIGHT_TOKENS = 3.4e12  # weights times tokens that `fast` may generate: about two minutes on two cores
 _FEWEST_GENERATED = 8192
@@ -79,6 +79,14 @@ def check_effort(effort: str) -> None:
 
 def choose_methods(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
     rounding = Methods(_RANGE_TOKENS, rotation=True, balancing=True, head_gptq=True)
+    if config.pooling:
+        if effort != "fast" or recipe.narrow:
+            raise UsageError(
+                "Higher efforts and 8-bit activations are tuned by a model's logits, and this one has none. "
+                "Use --effort fast, and a --ptq with 16-bit activations."
+            )
+        rounds = recipe.lowest_bits < 16
+        return Methods(_POOLED_TOKENS, rotation=True, balancing=True, gptq_bits=8 * rounds, correction=rounds)
     if recipe.lowest_bits == 16 or (recipe.lowest_bits == 8 and effort == "fast"):
         return rounding
     # The widest matrix's input moment needs several tokens for each of its columns.

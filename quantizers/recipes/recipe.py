@@ -91,6 +91,10 @@ def resolve(config: ModelConfig, recipes: Sequence[Rules]) -> Recipe:
     regions = [RESIDUAL, ATTENTION, CACHE, "head", *([STATE] if model_states(config) else [])]
     for index in range(len(config.layers)):
         regions += [f"layers.{index}.{region}" for region in layer_regions(config, index)]
+    if config.pooling:
+        scheme = scheme.model_copy(
+            update={"weights": {k: v for k, v in scheme.weights.items() if k != "head"}}
+        )
     recipes = [scheme, _for_states(config, scheme), *overrides]
     matrices = _apply([rules.weights for rules in recipes], list(shapes), "matrix")
     activations = _apply([rules.activations for rules in recipes], regions, "region")

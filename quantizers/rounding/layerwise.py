@@ -65,6 +65,9 @@ class LayerwiseQuantizer:
         matrix = Matrix.stacked([round_to_nearest(self.model.embedding(rows), format) for rows in blocks])
         extremes = [(part.min(0), part.max(0)) for part in (matrix.rows(rows).real() for rows in blocks)]
         lows, highs = np.min([low for low, _ in extremes], 0), np.max([high for _, high in extremes], 0)
+        if config.pooling and config.pooling.added_rows:  # a row from each of three tables is summed
+            tables = np.split(matrix.real(), config.pooling.added_rows)
+            lows, highs = sum(each.min(0) for each in tables), sum(each.max(0) for each in tables)
         layers = range(len(config.layers)) if config.per_layer_size else ()
         parts = {f"layers.{index}.embedding": slice(*config.per_layer_columns(index)) for index in layers}
         ranges = {

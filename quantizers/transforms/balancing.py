@@ -53,6 +53,8 @@ def choose_scales(
             by_key_head = (config.at(layer).num_kv_heads, -1, config.at(layer).head_dim)
             energies = (each.view(by_key_head).sum(1).flatten() for each in (attended, columns))
             scales["value"] = _shared_load(*energies)
+    if not config.gated_mlp:  # no scale passes through an activation
+        return scales
     gated = _shared_load(seen.energy["gated"], weights[f"{at}.down_proj.weight"].square().sum(0))
     blocked = block_of(recipe.matrices[f"{at}.down_proj"]) is not None
     if recipe.activations[f"{at}.down"] == "uint8":  # the activations are now the coarser side
@@ -97,8 +99,9 @@ def apply_scales(config: ModelConfig, layer: int, weights: Values, scales: Value
         weights[f"layers.{layer}.o_proj.weight"] *= per_query_head(scales["value"])
     if "embedding" in scales:
         weights[f"layers.{layer}.ple_proj.weight"] *= scales["embedding"]
-    scale_rows("up_proj", 1 / scales["gated"])
-    weights[f"layers.{layer}.down_proj.weight"] *= scales["gated"]
+    if "gated" in scales:
+        scale_rows("up_proj", 1 / scales["gated"])
+        weights[f"layers.{layer}.down_proj.weight"] *= scales["gated"]
 
 
 def _shared_load(input_energy: torch.Tensor, column_energy: torch.Tensor) -> torch.Tensor:

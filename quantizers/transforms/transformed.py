@@ -10,8 +10,10 @@ from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.model.blocks.attention import attention_caches
 from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD, ModelConfig
 from qnn_llama.model.decoder import layer_regions
+from qnn_llama.model.pooling import dense_names
 from qnn_llama.model.pytorch.interpreter import Interpreter, Values
 from qnn_llama.model.pytorch.samples import Sample, embed_samples, sample_graph, stream_after, stream_inputs
+from qnn_llama.model.steps import Floats
 from qnn_llama.quantizers.products import QuickWeights
 from qnn_llama.quantizers.recipes.methods import Methods
 from qnn_llama.quantizers.recipes.recipe import Recipe
@@ -42,6 +44,12 @@ class TransformedModel:
     def head(self, rows: slice) -> torch.Tensor:
         head = self.checkpoint.tensor(HEAD, rows)
         return self.rotation(head.mul_(self.checkpoint.tensor(FINAL_NORM))) if self.rotation else head
+
+    def dense_layers(self) -> dict[str, Floats]:
+        layers, (first, _) = self.checkpoint.dense_layers(), dense_names(0)
+        return layers | (
+            {first: self.rotation(torch.from_numpy(layers[first])).numpy()} if self.rotation else {}
+        )
 
     def layer(self, index: int) -> Values:
         at = f"layers.{index}."
@@ -109,7 +117,7 @@ def measure_transforms(
     if methods.rotation and not config.attention_gate:
         settings["heads"] = torch.ones(1)
     # A norm on a block's output has a weight that no later matrix can absorb.
-    if methods.rotation and not config.output_norms:
+    if methods.rotation and not (config.output_norms or config.post_norms):
         settings["peak"] = peak
     return settings
 

@@ -92,7 +92,9 @@ def float_engine(checkpoint: "Checkpoint", shapes: tuple[StepShape, ...]) -> Eng
     tensors = {name: checkpoint.tensor(name) for name in config.weight_shapes() if name != EMBEDDING}
     tensors |= checkpoint.encoder.tensors() if checkpoint.encoder else {}
     backend, plan = PyTorchBackend(config, layout, FloatWeights(tensors)), layout.plan(config)
-    tables = position_tables(config, shapes[-1].context)
+    tables = position_tables(config, shapes[-1].context) | (
+        checkpoint.dense_layers() if config.pooling else {}
+    )
     engine = Engine("float", plan, checkpoint.fingerprint, backend, _float_embedding(checkpoint), tables)
     engine.settings = settings_hash(config, checkpoint.multipliers)
     return engine

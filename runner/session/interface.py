@@ -3,6 +3,7 @@
 import copy
 import operator
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from weakref import WeakSet, ref
 from qnn_llama.errors import UsageError
 from qnn_llama.model.plan import Plan
 from qnn_llama.model.steps import Floats
+from qnn_llama.runner.embedding.embedder import Encoded, cut_note
 from qnn_llama.runner.images.store import ImageStore
 from qnn_llama.runner.images.tiles import ImageSource
 from qnn_llama.runner.sampling.grammar import TokenTrie
@@ -240,6 +242,12 @@ def _reply(stream: Stream) -> Reply:
     return next(piece.reply for piece in stream if piece.reply)
 
 
+def _with_warning(result: Encoded) -> Floats:
+    if note := cut_note(result):
+        warnings.warn(note, stacklevel=3)
+    return result.vectors
+
+
 class Model(ABC):
     """Each thread may use a session of its own. Their calls of the engine take turns."""
 
@@ -275,6 +283,22 @@ class Model(ABC):
     def logits(self, ids: Iterable[int], adapter: str | None = None) -> Floats:
         """float32 [len(ids), vocab], from an empty cache."""
 
+    def embed(self, texts: Iterable[str], *, prompt_name: str | None = None) -> Floats:
+        """float32 [len(texts), dimensions], from an embedding model. It warns if a text was cut."""
+        return _with_warning(self.encode(texts, prompt_name=prompt_name))
+
+    def rerank(self, query: str, documents: Iterable[str], *, prompt_name: str | None = None) -> Floats:
+        """A reranker's score for each document, float32 [len(documents)]. It warns if a pair was cut."""
+        return _with_warning(self.encode(documents, query=query, prompt_name=prompt_name))[:, 0]
+
+    def encode(
+        self, texts: Iterable[str], *, query: str | None = None, prompt_name: str | None = None
+    ) -> Encoded:
+        """embed or, with a query, rerank, with each text's counts of tokens in place of a warning."""
+        raise UsageError(
+            "This model generates text. To embed or rerank, export a model for that: see docs/embeddings.md."
+        )
+
     def session(
         self,
         system: str | None = None,
@@ -290,6 +314,7 @@ class Model(ABC):
         An `isolated` one shares no system prompt's cache, so that its speed tells nothing of other sessions.
         """
         self._check_open()
+        self.plan.check_generates("A session")
         if overflow not in ("error", "slide"):
             raise UsageError(f"overflow can't be {overflow!r}. Use error or slide.")
         system = self.system if system is None else system

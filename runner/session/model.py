@@ -9,6 +9,7 @@ import numpy as np
 
 from qnn_llama.errors import ContextOverflow
 from qnn_llama.model.steps import Floats
+from qnn_llama.runner.embedding.embedder import Embedder, Encoded
 from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.engines.policies import find_policy
 from qnn_llama.runner.engines.sequence import CachedSequence
@@ -47,6 +48,7 @@ class HostModel(Model):
             unless_opened.callback(self._free)
             self.policy = find_policy(kv_updater)
             self._prefilled = saved.load(system_session, engine) if system_session else None
+            self._embedder = Embedder(engine, tokenizer) if engine.plan.pooling and tokenizer else None
             unless_opened.pop_all()
         super().__init__(
             engine_name=engine.name,
@@ -60,6 +62,7 @@ class HostModel(Model):
 
     def logits(self, ids: Iterable[int], adapter: str | None = None) -> Floats:
         self._check_open()
+        self.plan.check_generates("logits")
         ids = self.checked_ids(ids)
         with closing(CachedSequence(self.engine, self.policy, adapter)) as sequence:
             if len(ids) > sequence.capacity:
@@ -71,6 +74,12 @@ class HostModel(Model):
             for rows in sequence.prefill(ids, read=len(ids)):
                 logits[len(sequence.ids) - len(rows) : len(sequence.ids)] = rows
         return logits
+
+    def encode(
+        self, texts: Iterable[str], *, query: str | None = None, prompt_name: str | None = None
+    ) -> Encoded:
+        self._check_open()
+        return self._embedder.encode(texts, query, prompt_name) if self._embedder else super().encode(texts)
 
     def save_system_prompt(self, text: str, ids: list[int], date: int, path: Path) -> None:
         """Writes a `system_session`. Every conversation with that system prompt and date starts with `ids`."""

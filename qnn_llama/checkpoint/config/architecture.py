@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from qnn_llama.checkpoint.config.bert import BERTS, bert_config
 from qnn_llama.checkpoint.config.families import FAMILIES, QKV, Family
 from qnn_llama.checkpoint.config.layer_settings import read_layers
 from qnn_llama.checkpoint.config.reads import model_reads
@@ -59,10 +60,11 @@ def read_architecture(settings: Settings, where: str) -> Architecture:
     if settings.get("model_type") == "mistral" and "layer_types" in settings:
         settings = settings | {"model_type": "ministral"}  # as transformers' AutoConfig reads it
     model_type = settings.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    if not isinstance(model_type, str) or model_type not in (*FAMILIES, *BERTS):
         raise CheckpointError(
             f"{where} has the model_type {model_type!r}, which isn't supported. "
-            f"These are: {', '.join(FAMILIES)}; and the text model inside {', '.join(WRAPPERS)}."
+            f"These are: {', '.join(FAMILIES)}; and the text model inside {', '.join(WRAPPERS)}. "
+            f"To embed and rerank, also {', '.join(BERTS)}."
         )
     if isinstance(settings.get("quantization"), dict) and "group_size" in settings["quantization"]:
         raise CheckpointError(f"{where} is of a model that MLX quantized. {FROM_MLX}")
@@ -71,6 +73,14 @@ def read_architecture(settings: Settings, where: str) -> Architecture:
             f"{where} has a quantization_config. Use the unquantized model, in fp32, fp16 or bf16."
         )
     try:
+        if int(settings.get("num_hidden_layers", 1)) > MAX_LAYERS:
+            raise ValueError(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
+        if model_type in BERTS:
+            refuse_settings(settings, filter(settings.get, _OTHER_FILES), where)
+            config = dataclasses.replace(
+                bert_config(settings), activation=_activation(settings.get("hidden_act", "gelu"))
+            )
+            return Architecture(config, Family(), False, config.head_dim**-0.5, 1.0, 1.0, 1.0)
         return _architecture(_with_defaults(settings, where), FAMILIES[model_type])
     except QnnLlamaError:
         raise
@@ -90,8 +100,6 @@ def _with_defaults(settings: Settings, where: str) -> Settings:
     fields = {field.name for field in dataclasses.fields(config_class)}
     refuse_settings(settings, filter(settings.get, family.refused), where, _ANOTHER_MODEL)
     refuse_settings(settings, filter(settings.get, _OTHER_FILES), where)
-    if int(settings.get("num_hidden_layers", 1)) > MAX_LAYERS:
-        raise ValueError(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
     with _quietly():
         config = config_class(**copy.deepcopy(settings))
     # The class has converted the older keys that it knows, and keeps any others as they came.
@@ -102,6 +110,7 @@ def _with_defaults(settings: Settings, where: str) -> Settings:
     refuse_settings(settings, [key for key in read if not _attends_to_all(key, settings[key], kept)], where)
     per_layer = config.to_dict()["per_layer_config"] if config.is_heterogeneous else {}
     complete = dict.fromkeys(fields) | kept | {"model_type": config.model_type, "config_class": config_class}
+    complete["as_saved"] = settings
     complete["per_layer"] = {int(index): own for index, own in per_layer.items()}
     return complete | family.translate(complete)
 
@@ -141,11 +150,15 @@ def _architecture(settings: Settings, family: Family) -> Architecture:
     )
 
 
+def _activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"the activation {name!r} isn't one of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
 def _model_config(settings: Settings, family: Family) -> ModelConfig:
     sizes = {ours: positive(settings, theirs) for ours, theirs in _SIZES.items()}
-    activation = settings.get("hidden_activation") or settings["hidden_act"]
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"the activation {activation!r} isn't one of {', '.join(_ACTIVATIONS)}")
+    activation = _activation(settings.get("hidden_activation") or settings["hidden_act"])
     head_dim = positive(settings, "head_dim", sizes["hidden_size"] // sizes["num_heads"])
     ropes, layers = read_layers(settings, family, head_dim)
     if any(sizes["num_heads"] % (layer.num_kv_heads or sizes["num_kv_heads"]) for layer in layers):
@@ -159,7 +172,7 @@ def _model_config(settings: Settings, family: Family) -> ModelConfig:
         norm_eps=positive(settings, "rms_norm_eps"),
         ropes=ropes,
         layers=layers,
-        activation=_ACTIVATIONS[activation],
+        activation=activation,
         attention_softcap=positive(settings, "attn_logit_softcapping"),
         logit_softcap=positive(settings, "final_logit_softcapping"),
         **{"biased": biased, **family.features, **settings.get("features", {})},

@@ -43,6 +43,14 @@ def _granite_4(settings: Settings) -> Settings:
     }
 
 
+def _gemma_3(settings: Settings) -> Settings:
+    """Both ways, a token sees half of the window on each side. transformers' releases differ in how they hold that."""
+    if not settings["use_bidirectional_attention"]:
+        return {}
+    window = settings["as_saved"].get("sliding_window", settings["config_class"].sliding_window)
+    return {"sliding_window": window // 2 + 1, "features": {"both_ways": True}}
+
+
 def _gemma_4(settings: Settings) -> Settings:
     if settings["enable_moe_block"]:
         raise NotImplementedError("a mixture of experts (enable_moe_block)")
@@ -160,7 +168,8 @@ FAMILIES = {
         norms_from_one=True,
         scaled_embedding=True,
         # transformers doesn't apply this cap and Google's code does, so a model with one is ambiguous.
-        refused=(*_BOTH_WAYS, "attn_logit_softcapping"),
+        refused=("attn_logit_softcapping",),
+        translate=_gemma_3,
     ),
     "gemma4_text": Family(
         {"output_norms": True, "qk_norm": True, "value_norm": True, "layer_scales": True},

@@ -2,12 +2,15 @@
 
 from dataclasses import asdict
 from itertools import groupby
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from qnn_llama.cli.output import print_facts, print_json, showing_progress
 from qnn_llama.errors import UsageError
+
+if TYPE_CHECKING:
+    from qnn_llama.bundle import Bundle
 
 AiHub = Annotated[
     bool,
@@ -23,11 +26,10 @@ def check_alone(engine_chosen: bool) -> None:
 
 
 def bench_on_hub(bundle: str, as_json: bool) -> None:
-    from qnn_llama.bundle import Bundle
     from qnn_llama.targets.aihub.profiling import profile_bundle
 
     with showing_progress() as progress:
-        result = profile_bundle(Bundle(bundle).for_npu("AI Hub"), progress)
+        result = profile_bundle(_opened(bundle), progress)
     if as_json:
         print_json({"engine": "aihub"} | asdict(result))
         return
@@ -38,11 +40,10 @@ def bench_on_hub(bundle: str, as_json: bool) -> None:
 
 def verify_on_hub(bundle: str, as_json: bool) -> bool:
     """Whether every output passed."""
-    from qnn_llama.bundle import Bundle
     from qnn_llama.targets.aihub.comparison import compare_with_sim
 
     with showing_progress() as progress:
-        result = compare_with_sim(Bundle(bundle).for_npu("AI Hub"), progress)
+        result = compare_with_sim(_opened(bundle), progress)
     failure = result.first_failure
     if as_json:
         verdict = {"engine": "aihub", "passed": not failure, "first_failure": failure and asdict(failure)}
@@ -58,3 +59,11 @@ def verify_on_hub(bundle: str, as_json: bool) -> bool:
     if failure:
         print(f"First divergence: {failure.binary}/{failure.graph}, {failure.output}. See {failure.job_url}")
     return not failure
+
+
+def _opened(folder: str) -> "Bundle":
+    from qnn_llama.bundle import Bundle
+
+    bundle = Bundle(folder)
+    bundle.plan.check_generates("AI Hub")
+    return bundle.for_npu("AI Hub")

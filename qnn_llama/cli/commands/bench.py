@@ -40,6 +40,7 @@ def bench(
     from qnn_llama.evaluation.report.benchmark import benchmark
 
     opened, options = Bundle(bundle), read_provider_options(provider_option)
+    opened.plan.check_generates("bench")
     if engine not in (None, "cpu", "adb"):
         opened.for_npu("Counting memory traffic")
     with (

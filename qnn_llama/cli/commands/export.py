@@ -144,6 +144,8 @@ def _print_result(path: Path, report: Path | None, as_json: bool) -> None:
     name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     chats = bundle.manifest.chat.chat_template
     prompt = '"What is the capital of France?"' if chats else '--raw "Once upon a time"'
+    if pooling := bundle.config.pooling:
+        prompt = '--query "Who?" ' * pooling.reranks + '"Some text"'
     binaries, whole = megabytes(facts["context_binary_bytes"]), megabytes(facts["bundle_bytes"])
     compiled = facts["compiled"]
     lines = {
@@ -154,7 +156,7 @@ def _print_result(path: Path, report: Path | None, as_json: bool) -> None:
         "Time": export_time_line(facts),
         "Report": str(report or ""),
         "To compile": "" if compiled else f"copy it to x86-64 Linux, and run: {bundle.compile_command}",
-        "Next": f"{command_line('run', name)} {prompt}",
+        "Next": f"{command_line('embed' if pooling else 'run', name)} {prompt}",
     }
     print_facts(lines)
     if quality and (text := warning(quality, bundle.manifest.own_quality)):

@@ -52,6 +52,7 @@ def pack(
     output, opened = user_path(output), Bundle(bundle)
     chips = list(dict.fromkeys(map(find_chip, ",".join(soc or opened.socs).split(","))))
     if runtime != "app":
+        opened.plan.check_generates(f"A pack for {runtime}")
         chips = chips if soc else [chip for chip in chips if chip != CPU] or chips
         for chip in chips:
             opened.for_chip(chip).for_npu(f"A pack for {runtime}")
@@ -111,9 +112,9 @@ def pack(
 
 
 def _refuse_ruined(bundle: "Bundle", with_adapters: bool) -> None:
-    from qnn_llama.evaluation.quality.verdict import ruin, ruins
+    from qnn_llama.evaluation.quality.verdict import model_ruin, ruins
 
-    model = ruin(bundle.manifest.quality, bundle.manifest.own_quality)
+    model = model_ruin(bundle.manifest)
     if (model or with_adapters) and (found := ruins(model, bundle.adapters)):
         remedy = (
             "Export it again with a wider --ptq" if model else f"Delete it from {bundle.path / 'adapters'}"
@@ -140,7 +141,7 @@ def _pack_for_app(
 
     with showing_progress() as progress:
         facts = summarize_pack(write_pack(bundle, output, chips, system, emulator, progress))
-    run = command_line("run", output)
+    run = command_line("embed" if facts["pooling"] else "run", output)
     where = "any laptop" if "cpu" in facts["socs"] else "a Snapdragon laptop or board"
     ship = f"put the folder in your Android app (docs/android.md), or on {where}: {run}"
     large = facts["download_bytes"] > ASSET_PACK_BYTES

@@ -27,6 +27,7 @@ def self_test(
 
     options = NpuOptions.checked(power, read_provider_options(provider_option))
     source = Pack(model) if is_pack(user_path(model)) else Bundle(model)
+    source.plan.check_generates("The self-test")
     with showing_progress() as progress:
         answer = Deployment(source, serial, progress).self_test(kv_updater, options)
     if as_json:

@@ -21,11 +21,26 @@ def show(bundle: BundleFolder, as_json: AsJson = False) -> None:
         return
     overview = _pack_overview(facts) if packed else _overview(facts)
     overview |= {"Ruined": " ".join(facts["ruined"]), "Images": _images_line(facts["images"])}
+    overview |= _pooling_lines(facts["pooling"]) if facts["pooling"] else {}
     output.print_facts(overview | output.device_lines(facts))
     if facts["graphs"]:
         _print_traffic(facts["graphs"], facts["soc"], floors=not packed)
         tile_seconds = facts["images"] and facts["images"]["tile_estimated_seconds"]
         output.print_speed(facts["graphs"], tile_seconds, facts["soc"])
+
+
+def _pooling_lines(pooling: dict[str, Any]) -> dict[str, str]:
+    vectors = (
+        f"{pooling['dimensions']} dimensions by {pooling['mode']} pooling"
+        + ", of length 1" * pooling["normalize"]
+    )
+    named = pooling["prompts"].items()
+    return {
+        "Gives": f"{'a score' if pooling['reranks'] else vectors}, for up to {pooling['max_tokens']} tokens",
+        "Prompts": ", ".join(
+            f"{n} {text!r}" + " (the default)" * (n == pooling["default_prompt"]) for n, text in named
+        ),
+    }
 
 
 def _images_line(images: dict[str, Any] | None) -> str:
@@ -84,7 +99,7 @@ def _overview(facts: dict[str, Any]) -> dict[str, str]:
     return {
         "Checkpoint": f"{facts['checkpoint']} ({facts['family']}, {facts['layers']} layers)",
         "Chip": ", ".join(chips) + (_compiler(facts) if facts["compiled"] else "; not compiled yet"),
-        "Scheme": f"{facts['ptq']}: matrices {layers}; head {matrices['head']}; "
+        "Scheme": f"{facts['ptq']}: matrices {layers}; head {matrices.get('head', 'none')}; "
         f"embedding {matrices['embedding']}; cache {facts['cache']}",
         "Adapter rank": str(facts["adapter_rank"] or ""),
         **_speculation_lines(facts),

@@ -10,7 +10,7 @@ from qnn_llama.bundle.chips import CPU
 from qnn_llama.bundle.manifest import Binary, calls_bytes
 from qnn_llama.bundle.pack import Pack
 from qnn_llama.bundle.weights import encoder_file
-from qnn_llama.evaluation.quality.verdict import ruin, ruins
+from qnn_llama.evaluation.quality.verdict import model_ruin, ruins
 from qnn_llama.evaluation.report.footprint import bundle_footprint, pack_footprint
 from qnn_llama.evaluation.report.timing import estimated_seconds
 from qnn_llama.evaluation.report.traffic import step_facts, step_traffic
@@ -49,7 +49,10 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "notes": list(made.notes),
         "quality": manifest.quality and {"engine": "sim", **asdict(manifest.quality)},
         "own_quality": manifest.own_quality and {"engine": "sim", **asdict(manifest.own_quality)},
-        "ruined": ruins(ruin(manifest.quality, manifest.own_quality), bundle.adapters),
+        "ruined": ruins(model_ruin(manifest), bundle.adapters),
+        "retrieval": manifest.retrieval and asdict(manifest.retrieval),
+        "own_retrieval": manifest.own_retrieval and asdict(manifest.own_retrieval),
+        "pooling": _pooling(bundle.plan),
         "binaries_fault": bundle.binaries_fault,
         "export_seconds": manifest.export_seconds,
         "compiler_seconds": sum(b.compiler_seconds for b in manifest.binaries if b.soc != CPU.name),
@@ -83,6 +86,7 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
         "emulator": manifest.emulator,
         "system": manifest.system,
         "ruined": ruins(manifest.ruin, pack.adapters),
+        "pooling": _pooling(pack.plan),
         "speculation": _speculation(pack.plan),
         "draft": manifest.draft and asdict(manifest.draft),
         "images": _images(pack.plan, binaries, seconds),
@@ -94,7 +98,20 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
     }
 
 
+def _pooling(plan: Plan) -> dict[str, Any] | None:
+    if (pooling := plan.pooling) is None:
+        return None
+    prompts = {each.name: each.text for each in pooling.prompts if each.text}
+    own = {
+        name: getattr(pooling, name)
+        for name in ("reranks", "mode", "dimensions", "normalize", "default_prompt")
+    }
+    return own | {"max_tokens": plan.steps[0].context, "prompts": prompts}
+
+
 def _speculation(plan: Plan) -> str:
+    if plan.pooling:
+        return ""
     if not plan.can_rewind:
         return "off: some layers keep a state, from which a rejected draft can't be taken back"
     if not plan.draft_width:

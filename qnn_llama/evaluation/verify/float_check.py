@@ -14,12 +14,12 @@ from qnn_llama.evaluation.verify.findings import Check
 from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.quantizers.transforms.transformed import TransformedModel
 
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 
 
 def load_reference(checkpoint: Checkpoint) -> Any:
     """The model as transformers runs it, or else a text that says why it can't."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.utils import logging
 
     path = Path(checkpoint.name)
@@ -32,7 +32,8 @@ def load_reference(checkpoint: Checkpoint) -> Any:
     logging.disable_progress_bar()
     try:
         settings = AutoConfig.from_pretrained(checkpoint.name, trust_remote_code=False).to_dict()
-        loader = AutoModelForImageTextToText if is_wrapper(settings) else AutoModelForCausalLM
+        loader: Any = AutoModelForImageTextToText if is_wrapper(settings) else AutoModelForCausalLM
+        loader = AutoModel if checkpoint.config.pooling else loader
         reference = loader.from_pretrained(
             checkpoint.name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
         )
@@ -51,12 +52,12 @@ def check_float(checkpoint: Checkpoint, sample: Sample) -> Check:
         # transformers gives the last layer's output only after the final norm; the logits cover it.
         residual = hidden[0, ..., : checkpoint.config.hidden_size]
         if index < len(checkpoint.config.layers) and not (
-            (error := relative_error(expected.hidden_states[index], residual)) <= _TOLERANCE
+            (error := relative_error(expected.hidden_states[index], residual)) <= TOLERANCE
         ):
             location = f"layer {index - 1}" if index else "embedding"
             return Check("float", "failed", f"differs from transformers by {error:.1e}", location)
     error = float((float_head(model, hidden) - expected.logits[0]).abs().max() / expected.logits.abs().max())
     detail = f"differs from transformers by {error:.1e} of the largest logit"
-    if error <= _TOLERANCE:
+    if error <= TOLERANCE:
         return Check("float", "passed", detail)
     return Check("float", "failed", detail, "head")

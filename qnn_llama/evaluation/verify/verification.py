@@ -18,6 +18,7 @@ from qnn_llama.evaluation.verify.encoder_check import EncoderCheck
 from qnn_llama.evaluation.verify.engine_check import EngineCheck
 from qnn_llama.evaluation.verify.findings import Check, Verification
 from qnn_llama.evaluation.verify.float_check import check_float
+from qnn_llama.evaluation.verify.pooling_check import pooling_checks
 from qnn_llama.evaluation.verify.probes import MOST_PREFILLED
 from qnn_llama.evaluation.verify.sim_check import check_sim
 from qnn_llama.htp.libraries import library_folder
@@ -90,6 +91,9 @@ def _checks(
     progress: Progress,
 ) -> Iterator[Check]:
     source = source_checkpoint(bundle, checkpoint)
+    if bundle.config.pooling:
+        yield from pooling_checks(bundle, source, engine, compiled, progress)
+        return
     tokenizer = Tokenizer(bundle.tokenizer)
     samples = held_out_samples(bundle.config, tokenizer)
     advance = progress.stage("Comparing float with transformers", 1)

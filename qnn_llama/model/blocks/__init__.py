@@ -34,6 +34,7 @@ class Scope:
     rings: bool = False  # the caches of sliding-window layers have only the slots that their window needs
     isolated: bool = False  # every token is the first of a sequence of its own
     damped_from: int | None = None  # from this layer's MLP on, a sequence's first token is scaled down
+    gives_entries: bool = True  # its new keys and values are outputs
     graph: GraphBuilder = field(default_factory=GraphBuilder)
     # Each head's cached and new entries, by cache, for later layers that share them.
     attended: dict[str, Sequence[Tensor]] = field(default_factory=dict)
@@ -45,6 +46,10 @@ class Scope:
 
     def norm(self, x: Tensor, norm: str, quantity: str | None = None) -> Tensor:
         return self.graph.rms_norm(x, norm, self.config.norm_eps, quantity or norm)
+
+    def layer_norm(self, x: Tensor, norm: str) -> Tensor:
+        plain = self.graph.unary("layer_norm", x, f"{norm}.plain", epsilon=self.config.norm_eps)
+        return self.graph.unary("bias", self.graph.gain(plain, norm, f"{norm}.scaled"), norm, matrix=norm)
 
     def project(self, x: Tensor, index: int, projection: str, quantity: str) -> Tensor:
         graph, at = self.graph, f"layers.{index}"

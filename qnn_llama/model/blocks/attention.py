@@ -42,6 +42,9 @@ def _attend_in_place(scope: Scope, normed: Tensor, index: int) -> Tensor:
     graph, config, window = scope.graph, scope.config, scope.config.layers[index].window
     queries, caches = _projected(scope, normed, index, "q"), attention_caches(config, index)
     mask = graph.input(mask_port(window), (1, 1, scope.width, scope.slots), "mask", ATTENTION)
+    if not scope.gives_entries:
+        inputs = [queries, *(_projected(scope, normed, index, letter) for letter in "kv"), mask]
+        return graph.fused("uncached_attention", inputs, [queries], head_size=config.head_dim)[0]
     held, new = list[Tensor](), list[Tensor]()
     for letter, cache in zip("kv", (each.dynamic_form() for each in caches), strict=True):
         if cache.name not in scope.attended:
@@ -108,6 +111,8 @@ def _through_cache(scope: Scope, x: Tensor, cache: KvCache) -> Sequence[Tensor]:
         new = _split_heads(scope, entries)
     else:
         new = [graph.transpose(head, (0, 1, 3, 2)) if cache.axis == 3 else head for head in _heads(scope, x)]
+        if not scope.gives_entries:
+            return new
         entries = graph.concat(new, 0)
     graph.output(cache.port("out"), entries)
     return _after_cached(scope, new, cache)

@@ -26,7 +26,7 @@ from qnn_llama.model.ports import (
     mask_port,
     token_port,
 )
-from qnn_llama.model.positions import FIRST_TOKEN_GAIN, attention_mask, position_rows
+from qnn_llama.model.positions import FIRST_TOKEN_GAIN, attention_mask, position_rows, text_mask
 from qnn_llama.model.pytorch.fixed_point import QuantizedWeights
 from qnn_llama.model.pytorch.interpreter import Interpreter, Observer, Values, Weights
 from qnn_llama.model.quantized import Encoding
@@ -42,6 +42,7 @@ class Sample:
     first_position: int = 0  # RoPE is relative, so a short sample can stand for late positions
     isolated: bool = False  # every token is the first of a sequence of its own
     image_rows: torch.Tensor | None = field(default=None, compare=False)  # [n, E], for its n image tokens
+    types: tuple[int, ...] = ()  # of its tokens, for a model that has token types
 
     def first_token_gains(self) -> torch.Tensor:
         """[1, 1, T, 1]"""
@@ -57,6 +58,8 @@ class Sample:
         inputs = {port.name: table[None, None] for port, table in rows.items()}
         for port in {mask_port(layer.window) for layer in config.layers}:
             inputs[port.name] = attention_mask(follows, port, CacheView(0, 0, 0, 0), tokens=0)
+            if config.both_ways:
+                inputs[port.name] = text_mask([len(self.ids)], port.window, both_ways=True)
         inputs[VALID.name] = np.ones((1, 1, len(self.ids), 1), np.float32)
         return {name: torch.from_numpy(value) for name, value in inputs.items()}
 
@@ -70,7 +73,9 @@ def embed_samples(
     config: ModelConfig, samples: Sequence[Sample], table_rows: Callable[[slice], torch.Tensor]
 ) -> list[torch.Tensor]:
     """Each sample's stream, as it enters the first layer."""
-    ids = torch.tensor([token for sample in samples for token in sample.ids])
+    pooling = config.pooling
+    summed = [pooling.embedding_rows(s.ids, s.types) if pooling else [s.ids] for s in samples]
+    ids = torch.tensor([token for part in zip(*summed, strict=True) for rows in part for token in rows])
     hidden = torch.empty(len(ids), config.embedding_size)
     # Per-layer embeddings take a matrix product for each row, so only the rows that occur are read.
     single_rows = (slice(token, token + 1) for token in ids.unique().tolist())
@@ -78,6 +83,8 @@ def embed_samples(
         inside = (ids >= block.start) & (ids < block.stop)
         if inside.any():
             hidden[inside] = table_rows(block)[ids[inside] - block.start]
+    if len(summed[0]) > 1:
+        hidden = hidden.unflatten(0, (len(summed[0]), -1)).sum(0)
     if config.encoder and (rows := [s.image_rows for s in samples if s.image_rows is not None]):
         has_images = torch.tensor([s.image_rows is not None for s in samples for _ in s.ids])
         hidden[has_images & (ids == config.encoder.format.token)] = torch.cat(rows)

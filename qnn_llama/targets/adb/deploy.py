@@ -37,6 +37,7 @@ RUNTIME = HOME / "runtime"
 def adb_model(
     source: Bundle | Pack, kv_updater: str, options: NpuOptions, serial: str | None, progress: Progress
 ) -> RemoteModel:
+    source.plan.check_generates("The adb engine")
     find_policy(kv_updater)
     deployment = Deployment(source, serial, progress)
     connection = deployment.connect(kv_updater, options)

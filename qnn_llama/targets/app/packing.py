@@ -16,7 +16,7 @@ from qnn_llama.bundle.older import OBSOLETE_IN_PACK
 from qnn_llama.bundle.pack import ASSET_PACK_BYTES, Pack, PackedChip, PackManifest
 from qnn_llama.bundle.weights import EMBEDDING_FILE, save_arrays
 from qnn_llama.errors import ContextOverflow, UsageError
-from qnn_llama.evaluation.quality.verdict import ruin
+from qnn_llama.evaluation.quality.verdict import model_ruin
 from qnn_llama.evaluation.report.timing import estimated_seconds
 from qnn_llama.files import check_replaceable, readable_size, replacing_folder
 from qnn_llama.htp.libraries import host_problem
@@ -81,8 +81,8 @@ def write_pack(
             system=system,
             files=file_records(folder),
             draft=bundle.manifest.draft,
-            ruin=ruin(bundle.manifest.quality, bundle.manifest.own_quality),
-            expectation=expectation(bundle, progress),
+            ruin=model_ruin(bundle.manifest),
+            expectation=None if bundle.config.pooling else expectation(bundle, progress),
         )
         for name in names:
             bundle.adapters.ship(name, adapters.Adapters(folder, bundle.fingerprint))
@@ -100,7 +100,8 @@ def finish_pack(folder: Path, manifest: PackManifest) -> PackManifest:
         own = [binary for binary in manifest.binaries if binary.soc == soc]
         binaries += own if soc == CPU.name else write_wrappers(folder, manifest.plan, own, manifest.emulator)
     wrappers = file_records(folder, (wrapper.file for binary in binaries for wrapper in binary.wrappers))
-    checks = text_checks(Tokenizer(pack.read_tokenizer(folder / pack.TOKENIZER_FILE, manifest.chat)))
+    spec = pack.read_tokenizer(folder / pack.TOKENIZER_FILE, manifest.chat)
+    checks = () if manifest.plan.pooling else text_checks(Tokenizer(spec))
     if (draft := manifest.draft) and Path(draft.name).is_absolute():
         draft = replace(draft, name="a local model")
     files = manifest.files | wrappers
@@ -149,6 +150,7 @@ def _write_embedding(bundle: Bundle, folder: Path) -> tuple[str, ...]:
 
 def _system_ids(bundle: Bundle, system: str, date: int) -> list[int]:
     """The ids that every conversation with this system prompt starts with."""
+    bundle.plan.check_generates("--system")
     tokenizer = Tokenizer(bundle.tokenizer)
     chats = ([{"role": "system", "content": system}, {"role": "user", "content": text}] for text in "Ab")
     first, second = (tokenizer.encode_chat(chat, now=as_datetime(date)) for chat in chats)

@@ -118,6 +118,16 @@ qnn_llama_status qnn_llama_model_info(const qnn_llama_model *model, char **info)
 /* The ids of plain text, as a JSON array. */
 qnn_llama_status qnn_llama_tokenize(const qnn_llama_model *model, const char *text, char **ids);
 
+/* An embedding model's vectors for `count` texts, one after the other. `value_count` must be `count` times the
+ * `dimensions` of qnn_llama_model_info. `options` may have a `prompt_name`. `counts`, unless it is NULL, gets a JSON
+ * object with each text's `tokens` that were read, those that were `cut`, and the `rows` that the graphs computed. */
+qnn_llama_status qnn_llama_embed(const qnn_llama_model *model, const char *const *texts, size_t count,
+                                 const char *options, float *vectors, size_t value_count, char **counts);
+
+/* A reranker's score for each of `count` documents. The rest is as for qnn_llama_embed. */
+qnn_llama_status qnn_llama_rerank(const qnn_llama_model *model, const char *query, const char *const *documents,
+                                  size_t count, const char *options, float *scores, char **counts);
+
 /* Gives memory back: the caches of the sessions that aren't in a call and, unless `weights` is 0, the graphs too.
  * No conversation is lost. The next call loads the graphs again from the pack's files, and prefills. */
 qnn_llama_status qnn_llama_trim(const qnn_llama_model *model, int weights);

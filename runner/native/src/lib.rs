@@ -13,6 +13,8 @@ mod ort;
 pub mod os;
 
 #[cfg(feature = "sessions")]
+pub mod embedding;
+#[cfg(feature = "sessions")]
 pub mod sampling;
 #[cfg(feature = "sessions")]
 pub mod session;

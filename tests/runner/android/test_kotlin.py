@@ -21,7 +21,7 @@ from qnn_llama.bundle.manifest import file_records
 from qnn_llama.progress import Progress
 from qnn_llama.targets.native import aar, libraries
 from qnn_llama.targets.native.kotlin import write_jar
-from support import kotlin, seeing, vision
+from support import embedders, kotlin, seeing, vision
 from support.adapters import save_lora
 from support.native import need_programs, pack_for_app
 
@@ -153,6 +153,16 @@ def typed_answers(model):
     return {"typed": dataclasses.asdict(typed), "looped": dataclasses.asdict(looped)} | others
 
 
+def embedding_answers(folder):
+    answers = {"texts": embedders.TEXTS, "query": embedders.QUERY}
+    for name in ("bert", "bert ranker"):
+        embedders.MODELS[name](source := folder / f"{name} checkpoint")
+        bundle = embedders.quick_export(source, soc="cpu", output=folder / f"{name} bundle")
+        with qnn_llama.load(pack_for_app(bundle, folder / name)) as model:
+            answers[name] = embedders.encoded(model).vectors.ravel().tolist()
+    return answers
+
+
 def rewrite(folder, manifest, **changes):
     """With the files that the folder has now."""
     for name in (pack.MANIFEST, pack.CHECKSUM):
@@ -212,7 +222,7 @@ def junit(runtime, emulator_pack, tiny_pack, seeing_pack, python, tmp_path_facto
         answers = python_answers(python, folder) | seeing_answers(model, folder) | typed_answers(model)
     with qnn_llama.load(emulator_pack, "npu") as model:
         answers["on the NPU"] = dataclasses.asdict(model.session("Be brief.").chat(ODD_TEXT, **SAMPLED))
-    (folder / "python.json").write_text(json.dumps(answers))
+    (folder / "python.json").write_text(json.dumps(answers | embedding_answers(folder / "scratch")))
     options = ["-Xcheck:jni", f"-Djava.library.path={runtime / 'lib'}"]
     options.append(f"-Ddesktop.class.path={kotlin.desktop_class_path()}")
     environment |= {name: value for name, value in os.environ.items() if name == "QNN_LLAMA_TEST_KILLS"}

@@ -30,6 +30,9 @@ class Model private constructor(private val handle: Handle, info: JsonObject) : 
     /** Whether messages may have images. */
     val readsImages = info.boolean("reads_images")
 
+    /** Of the vectors that [embed] gives. Null for a model that generates or reranks. */
+    val dimensions = info.stringOrNull("dimensions")?.toInt()
+
     /** True where Qualcomm's emulator stands in for the NPU, on x86. */
     val emulated = info.boolean("emulated")
 
@@ -71,6 +74,15 @@ class Model private constructor(private val handle: Handle, info: JsonObject) : 
         }
         return Session(opened, byName)
     }
+
+    /** For an embedding model. Many texts at once are faster than one by one. */
+    suspend fun embed(texts: List<String>, promptName: String? = null) = handle.encode(texts, null, promptName)
+
+    /** For a reranker: all documents, the best first. */
+    suspend fun rerank(query: String, documents: List<String>, promptName: String? = null): List<Relevance> =
+        handle.encode(documents, query, promptName)
+            .mapIndexed { index, each -> Relevance(index, each.vector[0], each.cutTokens) }
+            .sortedByDescending { it.score }
 
     /** The ids of plain text. */
     suspend fun tokenize(text: String): List<Int> =

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::frames::error_json;
 use super::handles::Handle;
 use super::requests::{Event, OptionsJson, RUNTIME, Request, caught};
+use crate::files::tensors::floats;
 use crate::session::Progress;
 use crate::{Canceller, Prompt, Result, ensure, error, os};
 
@@ -270,6 +271,67 @@ pub unsafe extern "C" fn qnn_llama_tokenize(
     let request =
         || unsafe { Ok(Request::Tokenize { model: opened(model)?.handle, text: text(plain)?.into() }) };
     unsafe { give(ids, || Ok(ask(request()?)?["tokens"].take())) }
+}
+
+/// `values` has room for `room` floats.
+unsafe fn encode(
+    model: *const CModel,
+    query: Option<&str>,
+    (texts, count): (*const *const c_char, usize),
+    options: *const c_char,
+    (values, room): (*mut f32, usize),
+) -> Result<Value> {
+    ensure!(count == 0 || !(texts.is_null() || values.is_null()), Usage, "An array is NULL.");
+    let model = unsafe { opened(model) }?.handle;
+    let texts =
+        (0..count).map(|at| Ok(unsafe { text(*texts.add(at)) }?.to_owned())).collect::<Result<_>>()?;
+    if let (None, Some(dimensions)) = (query, ask(Request::Info(model))?["dimensions"].as_u64()) {
+        let needed = count.saturating_mul(dimensions as usize);
+        ensure!(room == needed, Usage, "The array has {room} floats, and these embeddings have {needed}.");
+    }
+    let request = Request::Encode {
+        model,
+        texts,
+        query: query.map(Into::into),
+        options: unsafe { options_json(options) }?,
+    };
+    let output = RefCell::new(Vec::new());
+    let answer = RUNTIME.answer(request, &|event| {
+        if let Event::Output(bytes) = event {
+            output.borrow_mut().extend(floats(bytes));
+        }
+        Ok(Vec::new())
+    })?;
+    (0..room).zip(output.take()).for_each(|(at, value)| unsafe { values.add(at).write(value) });
+    Ok(answer)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_embed(
+    model: *const CModel,
+    texts: *const *const c_char,
+    count: usize,
+    options: *const c_char,
+    vectors: *mut f32,
+    value_count: usize,
+    counts: *mut *mut c_char,
+) -> c_int {
+    unsafe { give(counts, || encode(model, None, (texts, count), options, (vectors, value_count))) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn qnn_llama_rerank(
+    model: *const CModel,
+    query: *const c_char,
+    documents: *const *const c_char,
+    count: usize,
+    options: *const c_char,
+    scores: *mut f32,
+    counts: *mut *mut c_char,
+) -> c_int {
+    unsafe {
+        give(counts, || encode(model, Some(text(query)?), (documents, count), options, (scores, count)))
+    }
 }
 
 #[unsafe(no_mangle)]

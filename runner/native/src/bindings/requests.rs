@@ -36,6 +36,8 @@ pub enum Request {
     Info(Handle),
     Tokenize { model: Handle, text: String },
     Logits { model: Handle, ids: Vec<u32>, adapter: Option<String> },
+    /// Embeds the texts or, with a query, scores them for it.
+    Encode { model: Handle, texts: Vec<String>, query: Option<String>, options: OptionsJson },
     RunGraph { model: Handle, stage: String, graph: String },
     OpenSession { model: Handle, options: OptionsJson },
     AddImage { session: Handle, width: usize, height: usize, #[serde(default = "rgba")] channels: usize },
@@ -171,6 +173,11 @@ impl Runtime {
             }
             Request::Logits { model, ids, adapter } => {
                 handles.model(model)?.logits(&ids, adapter.as_deref(), &mut output_floats)?
+            }
+            Request::Encode { model, texts, query, options } => {
+                let encoded = handles.model(model)?.encode(&texts, query.as_deref(), &options.parse()?)?;
+                encoded.vectors.chunks(PART_BYTES / 4).try_for_each(output_floats)?;
+                return Ok(json!(encoded));
             }
             Request::RunGraph { model, stage, graph } => {
                 output(&handles.model(model)?.run_graph(&stage, &graph, &listener(Event::Input)?)?)?

@@ -24,14 +24,14 @@ pub struct Engine {
     pub(super) description: Description,
     pub(super) wiring: Arc<Wiring>,
     pub(super) embedding: Embedding,
-    tables: TensorFile,
+    pub(super) tables: TensorFile,
     /// Of each binary, which a restart of the NPU reads again.
     stamps: Vec<Option<Stamp>>,
     /// Allocated at their first use: most conversations never need the widest head's logits.
-    scratch: Vec<Option<Buffer>>,
+    pub(super) scratch: Vec<Option<Buffer>>,
     /// By checksum, so that sessions with one adapter share its memory.
     adapters: HashMap<String, Weak<Vec<Buffer>>>,
-    shared: Option<Arc<dyn SharedMemory>>,
+    pub(super) shared: Option<Arc<dyn SharedMemory>>,
     /// Whether that is some, for a thread that doesn't wait for the engine.
     pub(super) shares_memory: Arc<AtomicBool>,
     /// None after a failure or a restart of the NPU, until the next call loads it again.

@@ -2,7 +2,7 @@
 
 pub mod backend;
 mod cache;
-mod encoder;
+mod encoders;
 mod host;
 mod lane;
 pub mod logits;

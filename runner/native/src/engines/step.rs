@@ -7,7 +7,7 @@ use crate::files::description::Port;
 use crate::files::tensors::Tensor;
 
 /// Far enough down that softmax gives exactly zero. A quantized mask saturates at its own lowest value.
-const MASKED: f32 = -1e9;
+pub(super) const MASKED: f32 = -1e9;
 
 /// Where the graph's view of the cache lies in the buffer, and where the entries lie in the view.
 #[derive(Clone, Copy, Default)]

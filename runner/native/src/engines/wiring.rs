@@ -107,7 +107,14 @@ fn check_plan(plan: &Plan) -> Result<()> {
     let has_rings = plan.caches.iter().any(|cache| cache.slots.is_some());
     ensure!(!(plan.dynamic && has_rings), Pack, "a dynamic plan has a ring");
     ensure!(plan.heads.iter().all(|head| head.context == 0), Pack, "a head has a context");
-    ensure!(!plan.steps.is_empty() && !plan.heads.is_empty(), Pack, "it lacks its layers or its head");
+    let pools = plan.pooling.is_some();
+    ensure!(
+        !plan.steps.is_empty() && plan.heads.is_empty() == pools,
+        Pack,
+        "it lacks its layers or its head"
+    );
+    let is_plain = plan.kept().count() == 0 && plan.images.is_none() && plan.embedding_size.is_none();
+    ensure!(!pools || is_plain, Pack, "it pools, and keeps something between steps");
     Ok(())
 }
 
@@ -217,6 +224,8 @@ impl<'a> Builder<'a> {
         let mut place = None;
         let count = match port.role {
             Role::Hidden if input || !head => width * plan.hidden_size as usize,
+            Role::Mask if input && plan.pooling.is_some() => width * width,
+            Role::Valid | Role::Embedding | Role::Adapter if plan.pooling.is_some() => 0,
             Role::Mask if input && !head && port.window != Some(0) && port.slots != Some(0) => {
                 width * (port.slots.map_or(route.context, |slots| slots as usize) + width)
             }

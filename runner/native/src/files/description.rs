@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::encoding::Encoding;
 use super::image_format::ImageFormat;
+use super::pooling::Pooling;
 
 pub struct Description {
     pub plan: Plan,
@@ -38,6 +39,8 @@ pub struct Plan {
     pub dynamic: bool,
     /// What each further row of a step adds, as a share of a single token's time.
     pub row_cost: f64,
+    /// With it there is no cache and no head, and a step takes whole texts.
+    pub pooling: Option<Pooling>,
 }
 
 impl Plan {

@@ -9,6 +9,7 @@ pub mod encoding;
 pub mod image_format;
 mod older;
 pub mod pack;
+pub mod pooling;
 pub mod saved;
 pub mod state;
 pub mod tensors;

@@ -80,7 +80,7 @@ pub struct Session {
 
 impl Model {
     pub fn session(&self, options: SessionOptions) -> Result<Session> {
-        check_template_args(&options.template_args)?;
+        self.0.check_generates().and(check_template_args(&options.template_args))?;
         let (model, manifest, adapter) =
             (&self.0, &self.0.pack.manifest, self.0.adapter(options.adapter.as_deref())?);
         let checksum = adapter.as_ref().map_or(String::new(), |adapter| format!("+{}", adapter.sha256()));

@@ -11,6 +11,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::priority::Foreground;
+use crate::embedding::{Embedder, EncodeOptions, Encoded};
 use crate::engines::backend::{Facts, Loader};
 use crate::engines::sequence::CachedSequence;
 use crate::engines::shared::SharedEngine;
@@ -111,6 +112,9 @@ pub struct ModelInfo {
     pub system: Option<String>,
     pub has_template: bool,
     pub reads_images: bool,
+    /// Of an embedding. None for a model that generates or reranks.
+    pub dimensions: Option<usize>,
+    pub reranks: bool,
     pub emulated: bool,
     pub shared_memory: bool,
     pub load_seconds: f64,
@@ -136,6 +140,7 @@ pub(super) struct Loaded {
     pub foreground: Foreground,
     /// Built for the first constrained reply.
     grammars: OnceLock<Result<Grammars>>,
+    embedder: Option<Embedder>,
     soc: String,
 }
 
@@ -171,6 +176,7 @@ impl Model {
             SharedEngine::open(pack, &machine, options.kv_updater, shared)
         };
         let engine = open(&pack)?;
+        let embedder = Embedder::new(&engine).map_err(|cause| pack.contradiction(&cause.message))?;
         let draft =
             pack.manifest.draft.as_ref().map(|draft| Ok((open(&pack.draft()?)?, draft.cost))).transpose()?;
         if draft.as_ref().is_some_and(|(draft, _)| !can_draft(draft, &engine)) {
@@ -201,6 +207,7 @@ impl Model {
             engine,
             draft,
             continuations,
+            embedder,
             emulated: machine.emulated && soc != CPU,
             soc,
             foreground: Foreground::default(),
@@ -228,6 +235,13 @@ impl Model {
         &self.0.tokenizer
     }
 
+    /// Embeds the texts or, with a `query`, scores them for it.
+    pub fn encode(&self, texts: &[String], query: Option<&str>, options: &EncodeOptions) -> Result<Encoded> {
+        let refusal = "This model generates text. To embed or rerank, export a model for that.";
+        let embedder = self.0.embedder.as_ref().ok_or_else(|| error!(Usage, "{refusal}"))?;
+        embedder.encode(&self.0.tokenizer.vocabulary, texts, query, options)
+    }
+
     /// Hands over the logits after each of `ids`, from an empty cache.
     pub fn logits(
         &self,
@@ -236,7 +250,7 @@ impl Model {
         on_row: &mut dyn FnMut(&[f32]) -> Result<()>,
     ) -> Result<()> {
         let (count, capacity) = (ids.len(), self.0.engine.capacity());
-        self.0.check_ids(ids)?;
+        self.0.check_generates().and(self.0.check_ids(ids))?;
         ensure!(
             count <= capacity,
             ContextOverflow,
@@ -261,6 +275,7 @@ impl Model {
 
     /// Runs the pack's stored text, and then its draft model's. After a failure, `trials` has those that ended.
     pub fn trials(&self, [own, drafts]: &mut [Vec<Trial>; 2]) -> Result<()> {
+        self.0.check_generates()?;
         let run = |pack: &Pack, engine: &SharedEngine, trials| {
             let stored: Option<Expectation> = pack.parse(&pack.manifest.expectation)?;
             let lacking =
@@ -273,7 +288,10 @@ impl Model {
 
     pub fn info(&self) -> ModelInfo {
         let (model, manifest) = (&self.0, &self.0.pack.manifest);
+        let pooling = model.engine.plan.pooling.as_ref();
         ModelInfo {
+            dimensions: pooling.filter(|each| !each.reranks()).map(|each| each.dimensions),
+            reranks: pooling.is_some_and(|each| each.reranks()),
             name: manifest.name.clone(),
             soc: model.soc.clone(),
             engine: model.engine_name(),
@@ -293,6 +311,13 @@ impl Model {
 impl Loaded {
     pub fn engine_name(&self) -> &'static str {
         if self.soc == CPU { "cpu" } else { "npu" }
+    }
+
+    pub fn check_generates(&self) -> Result<()> {
+        let refusal =
+            "This model embeds or reranks, and generates no text. Call embed or rerank, from C or Kotlin.";
+        ensure!(self.embedder.is_none(), Usage, "{refusal}");
+        Ok(())
     }
 
     pub fn adapter(&self, name: Option<&str>) -> Result<Option<Adapter>> {

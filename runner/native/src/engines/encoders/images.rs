@@ -1,10 +1,10 @@
 //! The image encoder: graphs that turn one tile's pixels into rows that take the place of tokens' embeddings.
 
-use super::backend::Buffer;
-use super::cache::Cache;
-use super::host::Engine;
-use super::wiring::Place;
 use crate::Result;
+use crate::engines::backend::Buffer;
+use crate::engines::cache::Cache;
+use crate::engines::host::Engine;
+use crate::engines::wiring::Place;
 use crate::files::adapter::Adapter;
 
 /// `rows` is [tile_tokens, hidden].
@@ -22,7 +22,7 @@ impl Engine {
         Ok(rows)
     }
 
-    pub(super) fn adapts_images(&self, adapter: &Adapter) -> bool {
+    pub(in crate::engines) fn adapts_images(&self, adapter: &Adapter) -> bool {
         let chains = self.wiring.encoder.iter().flat_map(|route| &route.chains);
         let mut inputs = chains.flat_map(|&chain| &self.wiring.chains[chain][0].inputs);
         inputs

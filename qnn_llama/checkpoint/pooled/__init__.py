@@ -1,0 +1,1 @@
+"""Embedding models and rerankers, read as sentence-transformers reads them."""

@@ -1,0 +1,1 @@
+"""Embedding and reranking. runner/native/src/embedding/ is the same in Rust."""

@@ -1,0 +1,4 @@
+//! Graphs that keep no cache.
+
+mod images;
+mod texts;
