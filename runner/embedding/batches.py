@@ -48,6 +48,9 @@ def run_batch(engine: Engine, texts: Sequence[Framed]) -> tuple[list[Floats], in
 
     with engine.lock:
         for call in step.calls:
-            (hidden,) = engine.backend.run(call, feed).values()
+            *_, hidden = (
+                hidden,
+                *engine.backend.run(call, feed).values(),
+            )  # a chain's later calls give nothing
         rows = hidden.reshape(width, -1)[: sum(lengths)].copy()
     return np.split(rows, np.cumsum(lengths)[:-1]), width
