@@ -19,6 +19,7 @@ from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.pooled.modules import read_pooled
 from qnn_llama.checkpoint.pooled.tensors import Dense, with_pooling
 from qnn_llama.checkpoint.tokenizer import read_tokenizer
+from qnn_llama.checkpoint.weights import LazyTensor
 from qnn_llama.errors import CheckpointError, UsageError
 from qnn_llama.files import sha256, user_path
 from qnn_llama.model.config import FINAL_BIAS, FINAL_NORM, ModelConfig
@@ -54,14 +55,14 @@ class Checkpoint:
 
     def dense_layers(self) -> dict[str, Floats]:
         """What follows pooling. The first is the final norm's weight and bias, which commute with it."""
-        config, layers = self.config, {}
-        bias = self.tensor(FINAL_BIAS) if config.post_norms else None
-        stored = (
-            [each and Folded(each, 0, each.shape, 0, 1).read(0, each.shape[0]) for each in pair]
-            for pair in self._dense
-        )
-        for index, (weight, added) in enumerate([(self.tensor(FINAL_NORM).diag(), bias), *stored]):
-            assert weight is not None
+
+        def whole(stored: LazyTensor) -> torch.Tensor:
+            return Folded(stored, 0, stored.shape, 0, 1).read(0, stored.shape[0])
+
+        norm = self.tensor(FINAL_NORM).diag(), self.tensor(FINAL_BIAS) if self.config.post_norms else None
+        stored = [(whole(weight), whole(bias) if bias else None) for weight, bias in self._dense]
+        layers: dict[str, Floats] = {}
+        for index, (weight, added) in enumerate([norm, *stored]):
             added = torch.zeros(len(weight)) if added is None else added
             layers.update(zip(dense_names(index), (weight.numpy(), added.numpy()), strict=True))
         return layers

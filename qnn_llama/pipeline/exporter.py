@@ -34,6 +34,7 @@ from qnn_llama.evaluation.quality.retrieval import held_out_texts, measure_retri
 from qnn_llama.evaluation.quality.streaming import Simulation, held_out_samples, measure
 from qnn_llama.evaluation.quality.verdict import model_ruin, remedy, ruin, ruin_sentence
 from qnn_llama.evaluation.report.page import write_report
+from qnn_llama.evaluation.report.traffic import spill_warning, step_traffic
 from qnn_llama.files import readable_size, write_text
 from qnn_llama.htp.compiler import qairt_version
 from qnn_llama.htp.libraries import host_problem
@@ -131,6 +132,7 @@ class Export:
             with staged(self._output, self._origin.key) as staging:
                 self._build(staging)
                 bundle = Bundle(staging.bundle)
+                self._note_spills(bundle)
                 self._add_adapters(bundle)
                 ruined = self._ruined(bundle)
                 if ruined and _is_sound(self._output):
@@ -220,6 +222,12 @@ class Export:
             )
         place_draft(path, folder)
         return Draft(self._draft._origin.name, draft_cost(self._draft._origin, self._origin, self._layout))
+
+    def _note_spills(self, bundle: Bundle) -> None:
+        for on_chip in map(bundle.for_chip, self._request.npus):
+            steps = [step_traffic(on_chip, shape) for shape in bundle.layout.shapes if on_chip.is_compiled]
+            if steps and (text := spill_warning(steps, bool(bundle.config.pooling))):
+                self._progress.note(f"{text} That is on {on_chip.chip.name}.")
 
     def _add_adapters(self, bundle: Bundle) -> None:
         calib, progress = self._request.quantization.calib, self._progress

@@ -1,7 +1,8 @@
 """Texts to their vectors, or a query and its documents to their scores."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,11 @@ from qnn_llama.runner.embedding.framing import Framed, Framer
 from qnn_llama.runner.engines.host import Engine
 from qnn_llama.text.spec import TokenizerSpec
 
-_ACTIVATIONS = {"none": lambda x: x, "tanh": np.tanh, "sigmoid": lambda x: 0.5 + 0.5 * np.tanh(x / 2)}
+_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "none": lambda x: x,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 0.5 + 0.5 * np.tanh(x / 2),
+}
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,8 @@ def contains(answer: str, expected: str) -> bool:
 
 
 def has_pattern(answer: str, expected: str) -> bool:
-    return bool(re.search(*(unicodedata.normalize("NFC", text) for text in (expected, answer))))
+    answer, expected = (unicodedata.normalize("NFC", text) for text in (answer, expected))
+    return bool(re.search(expected, answer))
 
 
 def has_fields(answer: str, expected: str) -> bool:

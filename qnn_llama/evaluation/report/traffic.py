@@ -6,6 +6,7 @@ from typing import Any
 
 from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.manifest import Binary, find_graph
+from qnn_llama.files import readable_size
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.plan import Plan, Route
 from qnn_llama.model.steps import StepShape
@@ -34,6 +35,22 @@ def step_traffic(bundle: Bundle, shape: StepShape) -> StepTraffic:
     floor = npu_weight_bytes(bundle.config, made.matrices)
     floor += cache_bytes(plan, made.activations[CACHE], shape.context)
     return StepTraffic(**step_facts(plan, bundle.binaries, plan.step(shape)), floor_bytes=floor)
+
+
+def spill_warning(steps: Sequence[StepTraffic], pools: bool) -> str | None:
+    """About the step that spills most, if that adds half again to what it must move. A spill is written and read."""
+    worst = max(steps, key=lambda step: step.spill_bytes / step.floor_bytes)
+    if 2 * worst.spill_bytes < worst.floor_bytes / 2:
+        return None
+    remedy = "Use a shorter --context"
+    if not pools:
+        remedy += (
+            " or a narrower --prefill" * (worst.width > 32) + ", or add a context for short conversations"
+        )
+    return (
+        f"Warning: {worst.name} doesn't fit the NPU's own memory. It spills {readable_size(worst.spill_bytes)}, and "
+        f"moves {worst.total_bytes / worst.floor_bytes:.1f} times its weights and cache, which takes time. {remedy}."
+    )
 
 
 def step_facts(plan: Plan, binaries: Sequence[Binary], step: Route) -> dict[str, Any]:
