@@ -1,6 +1,7 @@
 """Takes a bundle or a pack from the Hugging Face hub, into the hub's own cache."""
 
 import re
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from os.path import getmtime
@@ -31,9 +32,7 @@ def locate(name: str | Path, chips: ChooseChips) -> Path:
                 snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
             )
             if pack.is_pack(cached) or is_bundle(cached):
-                # `show`, or a download that was cut, leaves the newest upload with only some of its files.
-                earlier = () if revision else sorted(cached.parent.iterdir(), key=getmtime, reverse=True)
-                return next((each for each in (cached, *earlier) if _is_whole(each, chips)), cached)
+                return cached if revision or _is_whole(cached, chips) else _last_whole(repo, cached, chips)
         raise _failure(name, error) from error
     return _download(repo, revision, {file.rfilename for file in listing.siblings or []}, chips)
 
@@ -74,6 +73,16 @@ def _is_whole(folder: Path, chips: ChooseChips) -> bool:
     with suppress(BundleError):
         return all((folder / name).exists() for name in _needed(folder, chips))
     return False
+
+
+def _last_whole(repo: str, newest: Path, chips: ChooseChips) -> Path:
+    """`show`, or a download that was cut, leaves the newest upload with only some of its files."""
+    branches = {ref.read_text() for ref in (newest.parents[1] / "refs").rglob("*") if ref.is_file()}
+    for each in sorted(newest.parent.iterdir(), key=getmtime, reverse=True):
+        if each.name not in branches and _is_whole(each, chips):
+            warnings.warn(f"The hub is out of reach, so this is the cached {repo}@{each.name}.", stacklevel=4)
+            return each
+    return newest
 
 
 def _failure(name: str | Path, error: Exception) -> BundleError:

@@ -243,7 +243,7 @@ def read_content(folder: Path) -> dict[str, Any]:
     if not path.is_file():
         problem = f"it has no {MANIFEST}" if folder.exists() else "it doesn't exist"
         if (folder / "pack.json").exists():
-            problem = "it is a pack, which only run, serve, show and upgrade open"
+            problem = "it is a pack, which only run, embed, serve, show and upgrade open"
         raise BundleError(f"{folder} isn't a bundle: {problem}. Make one with `qnn-llama export`.")
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise BundleError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB. {REMEDY}")

@@ -16,7 +16,7 @@ from qnn_llama.errors import CheckpointError
 
 _FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}
 # Left in front of tensor names by torch.compile, DistributedDataParallel, PEFT and transformers' classes.
-_WRAPPERS = re.compile(r"^((_orig_mod|module|base_model|language_model|text_model|model)\.)+")
+_WRAPPERS = re.compile(r"^((_orig_mod|module|base_model|language_model|text_model|model|bert|roberta)\.)+")
 # Lists of positions, RoPE tables and causal masks, which follow from the settings.
 _DERIVED = re.compile(
     r"embeddings\.(position|token_type)_ids$|"

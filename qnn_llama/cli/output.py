@@ -151,11 +151,10 @@ def megabytes(size: float) -> str:
 
 def device_lines(facts: dict[str, Any]) -> dict[str, str]:
     download, held = facts["download_bytes"], facts["device_memory_bytes"]
-    conversation = "" if facts.get("pooling") else ", with one full conversation"
     return {
         "Adapters": ", ".join(facts["adapters"]),
         "Download": f"{readable_size(download)} in an app, before a store compresses it" if download else "",
-        "Memory": f"about {readable_size(held)} on the device{conversation}" if held else "",
+        "Memory": f"about {readable_size(held)} on the device, with a full context" if held else "",
         "NPU memory": npu_line(facts),
     }
 

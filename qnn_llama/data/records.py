@@ -126,10 +126,11 @@ class RecordReader:
         right = self._right_answers(left)
         document = self._take_document(left)
         if document and not isinstance(document, str):
-            if right and document[-1]["role"] != "assistant":
-                document += self._turns("assistant", right.pop(0))
-            if right:
-                document = (document[0] | {"also_right": right}, *document[1:])
+            if right and document[-1]["role"] == "assistant":  # they may be the choices of a quiz
+                self.leave_unused(_RIGHT_ANSWERS)
+            elif right:
+                more = {"also_right": right[1:]} if right[1:] else {}
+                document = (document[0] | more, *document[1:], *self._turns("assistant", right[0]))
             # A label that wasn't taken as the answer judges it, as for KTO.
             if (
                 document[-1]["role"] == "assistant"
@@ -169,8 +170,6 @@ class RecordReader:
         value = left.pop(_RIGHT_ANSWERS)
         if isinstance(value, str) and re.match(r"\s*[\[{]", value):
             value = parsed(value)
-            if isinstance(value, str):
-                raise ValueError(f"answers holds {value!r:.80}, which isn't a list. Save it as JSON")
         if isinstance(value, dict) and isinstance(value.get("text"), list):
             value = value["text"]
         items = value if isinstance(value, list) else [value]

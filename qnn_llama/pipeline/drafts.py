@@ -38,6 +38,7 @@ def draft_request(
         adapter_rank=0,
         image_size=None if quantized else 0,
         draft="",
+        is_draft=True,
     )
 
 

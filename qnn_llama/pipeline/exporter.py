@@ -106,7 +106,6 @@ class Export:
         if (request := draft_request(self._request, self._origin, self._layout, output)) is None:
             return None
         draft = Export(request, self._progress)
-        draft._layout.plan(draft._origin.config).check_generates("--draft")
         check_can_draft(draft._origin, self._origin, self._layout)
         return draft
 

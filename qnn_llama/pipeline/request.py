@@ -67,6 +67,7 @@ class ExportRequest:
     image_size: int | None = None
     checkpoint: str | None = None  # the base of a model that is an adapter, or a bundle's moved checkpoint
     draft: str | None = None  # "" for none, even if the model is a bundle that has one
+    is_draft: bool = False  # of another model
 
     @property
     def npus(self) -> tuple[Chip, ...]:
@@ -95,7 +96,7 @@ class ExportRequest:
         options = {
             "--adapter": self.adapters,
             "--adapter-rank": self.adapter_rank,
-            "--draft": self.draft,
+            "--draft": self.draft or self.is_draft,
             "--report": self.report,
             "--head-bits": self.quantization.head_bits,
             "--size-budget": self.quantization.size_budget_mb is not None,

@@ -29,7 +29,7 @@ class Framer:
     def prompt(self, name: str | None) -> Prompt:
         prompts, name = (
             {each.name: each for each in self._pooling.prompts},
-            name or self._pooling.default_prompt,
+            self._pooling.default_prompt if name is None else name,
         )
         if name is not None and name not in prompts:
             raise UsageError(f"The model has no prompt {name!r}. Choose from {', '.join(prompts)}.")

@@ -289,6 +289,8 @@ class Model(ABC):
 
     def rerank(self, query: str, documents: Iterable[str], *, prompt_name: str | None = None) -> Floats:
         """A reranker's score for each document, float32 [len(documents)]. It warns if a pair was cut."""
+        if query is None:
+            raise UsageError("The query is None. Give a text.")
         return _with_warning(self.encode(documents, query=query, prompt_name=prompt_name))[:, 0]
 
     def encode(

@@ -41,14 +41,18 @@ def test_show_fetches_no_chip_and_load_its_own_and_then_needs_no_network(
     assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["tokens"] == expected
 
 
-def test_a_glance_at_a_newer_upload_leaves_the_cached_one_usable(seeing, serve, monkeypatch):
+def test_a_glance_at_a_newer_upload_leaves_the_cached_one_usable(seeing, serve, monkeypatch, tmp_path):
     with serve(seeing.pack) as hub:
         expected = tokens("me/tiny")
         monkeypatch.setattr("support.hub.COMMIT", "beef" + "0" * 36)
         with pytest.raises(SystemExit):
             main(["show", "me/tiny"])
         disconnect(hub)
-        assert tokens("me/tiny") == expected
+        with pytest.warns(UserWarning, match=f"me/tiny@{COMMIT}"):
+            assert tokens("me/tiny") == expected
+        (tmp_path / "cache/models--me--tiny/refs/experiment").write_text(COMMIT)
+        with pytest.raises(BundleError, match="missing"):
+            tokens("me/tiny")
 
 
 def test_a_bundle_comes_without_the_repositorys_other_files(cpu_bundle, copied, serve):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import qnn_llama
 from qnn_llama.runner.embedding.batches import batches
+from support import tiny
 from support.embedders import MAX_TOKENS, MODELS, TEXTS, encoded, expected
 
 
@@ -44,8 +45,9 @@ def test_the_files_of_older_releases_and_a_bare_encoder(saved, tmp_path):
         ],
         "1_Pooling/config.json": {"word_embedding_dimension": 64, "pooling_mode_cls_token": True}
         | {"pooling_mode_mean_tokens": False},
-        "sentence_bert_config.json": {"max_seq_length": 20, "do_lower_case": False},
+        "sentence_roberta_config.json": {"max_seq_length": 20, "do_lower_case": False},
     }
+    (folder / "sentence_bert_config.json").unlink()
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content), "utf-8")
     for removed in ([], [*files, "config_sentence_transformers.json"]):
@@ -108,3 +110,30 @@ def test_each_text_is_in_one_call_that_holds_it(lengths):
     assert sorted(index for call in calls for index in call) == list(range(len(lengths)))
     used = sorted(sum(lengths[index] for index in call) for call in calls)
     assert max(used, default=0) <= 40 and (len(used) < 2 or used[0] + used[1] > 40)
+
+
+def test_a_lora_on_a_masked_language_model_and_one_that_adds_a_classifier(saved, tmp_path):
+    import peft
+    import transformers
+    from sentence_transformers import SentenceTransformer
+
+    base = shutil.copytree(saved("xlm-roberta ranker").folder, tmp_path / "base")
+    config = transformers.AutoConfig.from_pretrained(base)
+    tiny.randomized(transformers.AutoModelForMaskedLM.from_config(config)).save_pretrained(base)
+    settings = {"r": 4, "target_modules": ["query", "value"], "init_lora_weights": False}
+    reference = SentenceTransformer(str(base), device="cpu")
+    before = expected(reference)
+    reference.add_adapter(peft.LoraConfig(**settings))
+    reference.save(str(tmp_path / "lora"), create_model_card=False)
+    with qnn_llama.load(tmp_path / "lora", "float") as model:
+        np.testing.assert_allclose(ours := encoded(model).vectors, expected(reference), atol=1e-5)
+    assert abs(ours - before).max() > 1e-4
+
+    ranker = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+    peft.get_peft_model(ranker, peft.LoraConfig(task_type="SEQ_CLS", **settings)).save_pretrained(
+        tmp_path / "b"
+    )
+    with pytest.raises(qnn_llama.CheckpointError, match="merge_and_unload"):
+        qnn_llama.load(tmp_path / "b", "float")
+    with pytest.raises(qnn_llama.CheckpointError, match="is a folder with"):
+        qnn_llama.load(base, "float", tokenizer=base / "tokenizer.json")

@@ -133,7 +133,13 @@ def test_free_answers_get_room_and_any_right_answer_counts(checkpoint, tmp_path)
         ("contains", "I don't know", "no", False),
         ("contains", "It takes 4.", "4", True),
         ("contains", "Rooms 3-4, or A-4", "4", True),
-        *(("contains", f"It is {number}", "4", False) for number in ("42", "4.5", "0.4", "-4", "1,4", ".4")),
+        *(
+            ("contains", f"It is {number}", "4", False)
+            for number in ("42", "4.5", "0.4", "-4", "1,4", ".4", "-$4", "\u20134", "1/4", "\u00bc", "10:4")
+        ),
+        ("contains", "It is...4", "4", True),
+        ("contains", "3-4", "-4", False),
+        ("contains", "रामायण", "राम", False),
         ("contains", "Use C++.", "c++", True),
         ("contains", "首都是北京市", "北京", True),
         ("contains", "共有4个", "4", True),
@@ -156,7 +162,6 @@ def test_free_answers_match_by_their_rule(match, answer, expected, right):
     "given",
     [
         {"answers": ["So.", "It's so.", "So."]},
-        {"answer": "So.", "answers": ["It's so."]},
         {"answers": {"text": ["So.", "It's so."], "answer_start": [0, 9]}},
         {"answers": [{"text": "So.", "answer_start": 0}, {"text": "It's so.", "answer_start": 9}]},
         {"answers": json.dumps(["So.", "It's so."])},
@@ -166,6 +171,13 @@ def test_free_answers_match_by_their_rule(match, answer, expected, right):
 )
 def test_a_row_may_have_several_right_answers(questions, given):
     assert questions({"question": "Why?"} | given) == [Question(1, CHAT[:1], "So.", also_right=("It's so.",))]
+
+
+@pytest.mark.parametrize(
+    "given", [{"answer": "1", "answers": ["0", "1"]}, {"label": 1, "answers": ["a", "b"]}, {"answers": "1"}]
+)
+def test_the_choices_of_a_quiz_are_not_right_answers(questions, given):
+    assert questions({"question": "Why?"} | given) == [Question(1, CHAT[:1], "1")]
 
 
 def test_an_answer_too_long_to_match_is_not_finished(bundle, tmp_path):

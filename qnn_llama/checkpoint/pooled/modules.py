@@ -15,10 +15,14 @@ from qnn_llama.model.pooling import DenseActivation, Pooling
 from qnn_llama.text.spec import TokenizerSpec
 
 MODULES = "modules.json"
-_MODEL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
+_MODEL_FILE = "config_sentence_transformers.json"
+_TRANSFORMER_FILES = [
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
 # What a download needs beside the weights.
 FILES = re.compile(
-    r"modules\.json|config_sentence_transformers\.json|sentence_bert_config\.json|vocab\.txt"
+    r"modules\.json|config_sentence_transformers\.json|sentence_[\w-]+_config\.json|vocab\.txt"
     r"|sentencepiece\.bpe\.model|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"
 )
 _ACTIVATIONS: dict[str, DenseActivation] = {"Identity": "none", "Tanh": "tanh", "Sigmoid": "sigmoid"}
@@ -61,14 +65,13 @@ def read_pooled(
             f"{home} has a {config.family} model with pooling, and that isn't supported. Use a BERT, an "
             "XLM-RoBERTa, or a decoder such as Qwen3 or Gemma 3."
         )
-    model, transformer = (
-        read_settings(home / n) if (home / n).exists() else {} for n in (_MODEL_FILE, _TRANSFORMER_FILE)
+    file = next(
+        (home / name for name in _TRANSFORMER_FILES if (home / name).exists()), home / _TRANSFORMER_FILES[0]
     )
-    refuse_settings(
-        transformer, filter(transformer.get, _UNSUPPORTED), str(home / _TRANSFORMER_FILE), _ANOTHER
-    )
+    model, transformer = (read_settings(each) if each.exists() else {} for each in (home / _MODEL_FILE, file))
+    refuse_settings(transformer, filter(transformer.get, _UNSUPPORTED), str(file), _ANOTHER)
     if set(transformer.get("modality_config", ["text"])) != {"text"}:
-        refuse_settings(transformer, ["modality_config"], str(home / _TRANSFORMER_FILE), _ANOTHER)
+        refuse_settings(transformer, ["modality_config"], str(file), _ANOTHER)
     modules = _modules(home)
     classifies = any(
         str(name).endswith("ForSequenceClassification") for name in settings.get("architectures") or ()

@@ -1,6 +1,5 @@
 """An embedding model's or a reranker's tensors: those of its layers under a decoder's names, and its dense layers."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -37,8 +36,12 @@ def with_pooling(raw: RawCheckpoint, pooled: Pooled) -> tuple[RawCheckpoint, lis
     """The dense layers are those after the final norm."""
     config, where = pooled.config, str(raw.settings_file)
     assert config.pooling
-    weights = {re.sub(r"^(bert|roberta)\.", "", name): each for name, each in raw.weights.items()}
-    weights.pop(STORED_HEAD, None)
+    weights = {name: each for name, each in raw.weights.items() if name != STORED_HEAD}
+    if not config.pooling.reranks and any(name.startswith("classifier.") for name in weights):
+        raise CheckpointError(
+            f"The weights have a classifier, and {where} is of a plain encoder. If this is a reranker's LoRA, "
+            "merge it with PEFT's merge_and_unload(), and give what that saves."
+        )
     files = [weight_files(folder)[0] for folder in pooled.dense_folders]
     dense = [_dense(list_weights([file]), "linear", str(file)) for file in files]
     if config.pooling.reranks:

@@ -36,7 +36,12 @@ def read_texts(
     source: Path | Sequence[Path], config: ModelConfig, settings: Settings, options: Settings, in_pairs: bool
 ) -> Texts:
     """`settings` are config.json's, and `options` sentence-transformers' own."""
-    folders = [source if source.is_dir() else source.parent] if isinstance(source, Path) else source
+    if isinstance(source, Path) and not (source / "tokenizer_config.json").is_file():
+        raise CheckpointError(
+            f"For this model, --tokenizer is a folder with a tokenizer_config.json, and {source} isn't. Give the "
+            "folder that the tokenizer's save_pretrained() wrote."
+        )
+    folders = [source] if isinstance(source, Path) else source
     folder = next((each for each in folders if any((each / name).exists() for name in _VOCABULARIES)), None)
     if folder is None:
         raise CheckpointError(f"{folders[0]} has no tokenizer. Name its folder with --tokenizer.")

@@ -30,10 +30,7 @@ def show(bundle: BundleFolder, as_json: AsJson = False) -> None:
 
 
 def _pooling_lines(pooling: dict[str, Any]) -> dict[str, str]:
-    vectors = (
-        f"{pooling['dimensions']} dimensions by {pooling['mode']} pooling"
-        + ", of length 1" * pooling["normalize"]
-    )
+    vectors = f"{pooling['dimensions']} dimensions by {pooling['mode']} pooling"
     named = pooling["prompts"].items()
     return {
         "Gives": f"{'a score' if pooling['reranks'] else vectors}, for up to {pooling['max_tokens']} tokens",

@@ -9,6 +9,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+import regex
+
 from qnn_llama.errors import UsageError
 
 Match = Callable[[str, str], object]  # of an answer and one expected answer. True if it is right
@@ -16,7 +18,8 @@ Match = Callable[[str, str], object]  # of an answer and one expected answer. Tr
 _Z_95 = 1.96
 # Scripts that put no spaces between words: Thai and Lao, Burmese, Khmer, and those of Chinese, Japanese and Korean.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7ff"
-_LETTER = rf"[^\W_{_UNSPACED}]"
+_LETTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
+_MINUS, _WITHIN_NUMBERS = r"[-\u2212\u2013]", r"[.,:/\u2044]"
 
 
 def same_answer(one: str, other: str) -> bool:
@@ -32,13 +35,13 @@ def contains(answer: str, expected: str) -> bool:
     answer, expected = (
         " ".join(unicodedata.normalize("NFKC", t).casefold().split()) for t in (answer, expected)
     )
-    before = f"(?<!{_LETTER})" * bool(re.match(_LETTER, expected))
-    after = f"(?!{_LETTER})" * bool(re.match(_LETTER, expected[-1]))
+    before = f"(?<!{_LETTER})" * bool(regex.match(rf"{_LETTER}|{_MINUS}\d", expected))
+    after = f"(?!{_LETTER})" * bool(regex.match(_LETTER, expected[-1]))
     if expected[0].isdigit():
-        before += rf"(?<!\d[.,])(?<!(?<!{_LETTER})[-\u2212.])"
+        before += rf"(?<!\d{_WITHIN_NUMBERS}|(?<!{_LETTER}){_MINUS}\p{{Sc}}?|(?<!{_LETTER}|\.)\.)"
     if expected[-1].isdigit():
-        after += r"(?![.,]\d)"
-    return bool(re.search(before + re.escape(expected) + after, answer))
+        after += rf"(?!{_WITHIN_NUMBERS}\d)"
+    return bool(regex.search(before + regex.escape(expected) + after, answer))
 
 
 def has_pattern(answer: str, expected: str) -> bool:

@@ -102,10 +102,7 @@ def _pooling(plan: Plan) -> dict[str, Any] | None:
     if (pooling := plan.pooling) is None:
         return None
     prompts = {each.name: each.text for each in pooling.prompts if each.text}
-    own = {
-        name: getattr(pooling, name)
-        for name in ("reranks", "mode", "dimensions", "normalize", "default_prompt")
-    }
+    own = {name: getattr(pooling, name) for name in ("reranks", "mode", "dimensions", "default_prompt")}
     return own | {"max_tokens": plan.steps[0].context, "prompts": prompts}
 
 
