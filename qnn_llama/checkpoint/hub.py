@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub, of only the files that are needed."""
 
+import re
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
@@ -14,13 +15,17 @@ from qnn_llama.checkpoint.folder import (
     shard_names,
     weight_names,
 )
-from qnn_llama.checkpoint.pooled import modules
 from qnn_llama.checkpoint.tokenizer import SIDE_FILES, VOCABULARY_FILES
 from qnn_llama.checkpoint.vocabularies import MERGES_FILE
 from qnn_llama.errors import CheckpointError
 from qnn_llama.files import user_path
 
 _LISTING_SECONDS = 15
+# What an embedding model or a reranker needs too.
+_POOLING_FILES = re.compile(
+    r"modules\.json|config_sentence_transformers\.json|sentence_[\w-]+_config\.json|vocab\.txt"
+    r"|sentencepiece\.bpe\.model|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"
+)
 
 
 def locate(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -64,7 +69,7 @@ def _download(repo: str, revision: str | None, with_weights: bool) -> Path:
     vocabulary += [MERGES_FILE] * (vocabulary == ["vocab.json"])
     wanted = (ADAPTER_CONFIG, "params.json", *SIDE_FILES, *PROCESSOR_FILES, *vocabulary)
     small += [fetch(name) for name in wanted if name in names]
-    for name in filter(modules.FILES.fullmatch, names):
+    for name in filter(_POOLING_FILES.fullmatch, names):
         fetch(name)
     if not with_weights:
         if not small:

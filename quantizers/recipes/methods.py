@@ -85,6 +85,10 @@ def choose_methods(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
                 "Higher efforts and 8-bit activations are tuned by a model's logits, and this one has none. "
                 "Use --effort fast, and a --ptq with 16-bit activations."
             )
+        if config.post_norms and recipe.half:
+            raise UsageError(
+                "An encoder's layer norms run only on integers. Use --ptq 16a16w in place of fp16."
+            )
         rounds = recipe.lowest_bits < 16
         return Methods(_POOLED_TOKENS, rotation=True, balancing=True, gptq_bits=8 * rounds, correction=rounds)
     if recipe.lowest_bits == 16 or (recipe.lowest_bits == 8 and effort == "fast"):

@@ -60,7 +60,7 @@ def test_a_manifest_that_an_editor_saved_again_still_opens(copy):
 def test_a_bundle_refuses_other_sizes_and_unknown_engines(bundle):
     with pytest.raises(qnn_llama.UsageError, match="fixed"):
         qnn_llama.load(bundle, context=128)
-    with pytest.raises(qnn_llama.UsageError, match="float, sim, htp, adb"):
+    with pytest.raises(qnn_llama.UsageError, match="float, sim, cpu, htp, adb"):
         qnn_llama.load(bundle, engine="npu")
 
 

@@ -165,7 +165,7 @@ def test_a_setting_that_is_not_understood_is_refused_by_name(folder, settings, n
 
 
 @pytest.mark.parametrize(
-    ("family", "key"), [("gemma4_text", "attention_k_eq_v"), ("gemma3_text", "use_bidirectional_attention")]
+    ("family", "key"), [("gemma4_text", "attention_k_eq_v"), ("gemma2", "use_bidirectional_attention")]
 )
 def test_nobody_is_told_to_remove_a_setting_that_defines_the_model(family, key):
     with pytest.raises(CheckpointError, match=f"{key}.*another model") as refusal:

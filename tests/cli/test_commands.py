@@ -55,7 +55,7 @@ def test_export_ends_with_size_quality_and_a_command_that_works(command, checkpo
     monkeypatch.chdir(tmp_path)
     code, out, err = command("export", checkpoint, "--soc", "8 gen 3", "--context", "128", "-o", "my bundle")
     assert code == 0 and "Quantizing" in err and "RUINED" not in err
-    assert "MB of context binaries" in out and "KL 0.000" in out
+    assert "MB of binaries" in out and "KL 0.000" in out
     words = shlex.split(out.splitlines()[-1])
     code, out, _ = command(*words[words.index("qnn-llama") + 1 :], "--json", "--max-new-tokens", "3")
     assert code == 0 and json.loads(out)["engine"] == "sim"

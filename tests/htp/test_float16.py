@@ -70,8 +70,9 @@ def test_each_op_agrees_with_sim_at_both_ends_of_its_range(soc, tmp_path):
     for result in results:
         graph.output(Port(f"y_{result.quantity}", "hidden"), result)
     built = graph.finish("ops")
-    only_integers = {"layer_norm", "gather"}  # of image encoders, and for Genie
-    assert {node.op for node in built.nodes} == set(get_args(Op)) - LAYOUT_OPS - only_integers
+    only_integers = {"layer_norm", "gather"}  # of encoders, and for Genie
+    only_cpu = {"rope", "attention", "uncached_attention", "delta_rule"}
+    assert {node.op for node in built.nodes} == set(get_args(Op)) - LAYOUT_OPS - only_integers - only_cpu
     integers = Encoding.covering(-1000, 1000, "uint16")
     encodings = {
         t.encoding_name: integers if t.region == "codes" else Encoding("float16") for t in built.tensors()

@@ -207,6 +207,7 @@ def test_adapters_stay_while_they_fit_the_graphs(copy, no_compiler, tmp_path, ca
     assert command("show", tmp_path / "next", "--json") == 0
     shown = capsys.readouterr().out
     assert json.loads(shown[shown.index("{") :])["adapters"] == ["all", "some"]
+    copy = tmp_path / "next"
     assert command("export", copy, "--soc", "SM8750", "--adapter-rank", 8, "-o", copy) == 0
     assert "The adapter some doesn't fit" in capsys.readouterr().err
     with qnn_llama.load(copy) as model, pytest.raises(qnn_llama.BundleError, match="qnn-llama adapt"):

@@ -38,7 +38,7 @@ def test_every_chip_that_is_named_is_compiled_and_old_ones_unshared(bundle, tmp_
     for soc, shared in zip(made.socs, (True, False, True), strict=True):
         assert {(b.soc, b.shared_weights) for b in made.for_chip(find_chip(soc)).binaries} == {(soc, shared)}
     assert len({made.manifest.files[binary.file].sha256 for binary in made.manifest.binaries}) == 6
-    with pytest.raises(qnn_llama.UsageError, match="--soc SM8550"):
+    with pytest.raises(qnn_llama.UsageError, match="--soc SM8650,SM8450,SM8750,SM8550"):
         made.for_chip(find_chip("SM8550"))
 
     # The emulator refuses shared weights, so loading the old chip's own binary shows that it has none.

@@ -23,5 +23,5 @@ def test_a_spiking_neuron_is_shrunk_as_far_as_its_column_can_grow(format, spike,
     seen.record("gated", gated)
     recipe = Recipe({"layers.0.down_proj": format}, {"layers.0.down": "uint16"})
     weights = {"layers.0.down_proj.weight": torch.ones(8, 32)}
-    scales = choose_scales(SimpleNamespace(), 0, weights, seen, recipe=recipe)["gated"]
+    scales = choose_scales(SimpleNamespace(gated_mlp=True), 0, weights, seen, recipe=recipe)["gated"]
     assert scales.tolist() == pytest.approx([shrunk_by if channel == 5 else 1 for channel in range(32)])

@@ -153,7 +153,7 @@ def test_mistakes_come_in_openais_shape(client):
         (send(client, b"{"), 400),
         (send(client, b"[" * 5000), 400),
         (send(client, b" " * (MAX_BODY_BYTES + 1)), 413),
-        (send(client, b"{}", "/v1/embeddings"), 404),
+        (send(client, b"{}", "/v1/images"), 404),
         (send(client, b"{}", headers={"Host": "site.example"}), 403),
         (send(client, b"{}", headers={"Origin": "https://site.example"}), 403),
     ]:

@@ -20,11 +20,6 @@ _TRANSFORMER_FILES = [
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
-# What a download needs beside the weights.
-FILES = re.compile(
-    r"modules\.json|config_sentence_transformers\.json|sentence_[\w-]+_config\.json|vocab\.txt"
-    r"|sentencepiece\.bpe\.model|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"
-)
 _ACTIVATIONS: dict[str, DenseActivation] = {"Identity": "none", "Tanh": "tanh", "Sigmoid": "sigmoid"}
 _OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
 _UNSUPPORTED = (

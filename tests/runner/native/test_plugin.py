@@ -225,7 +225,9 @@ def test_python_loads_again_after_a_restart_and_goes_on(sharded, monkeypatch):
             model.logits([1])
 
 
-def test_python_loads_after_a_load_that_was_interrupted(sharded, monkeypatch):
+def test_python_loads_after_a_load_that_was_interrupted(sharded, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     real, interrupts = plugin.Plugin.session, [signal.SIGINT]
 
     def interrupted(self, model, *arguments):
@@ -242,7 +244,9 @@ def test_python_loads_after_a_load_that_was_interrupted(sharded, monkeypatch):
 
 
 def test_each_message_that_we_match_is_in_the_pinned_libraries(runtime):
-    sources = "".join(path.read_text() for path in SOURCES.glob("src/npu/*.rs"))
+    sources = "".join(
+        path.read_text() for path in (*SOURCES.glob("src/npu/*.rs"), SOURCES / "src/ort/log.rs")
+    )
     marks = [
         mark for text in re.findall(r"_MARKS?: .*? = (.*);", sources) for mark in re.findall(r'"(.*?)"', text)
     ]
