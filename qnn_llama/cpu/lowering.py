@@ -57,7 +57,7 @@ class Lowering:
     ) -> None:
         self._graph, self._weight, self._encodings, self._writer = graph, weight, encodings, writer
         self._values = {tensor.name: tensor.name for tensor in graph.inputs}
-        self._lengths = cache(self._lengths_from)
+        self._lengths, self._in_use = cache(self._lengths_from), cache(self._slots_in_use)
 
     def model(self) -> bytes:
         graph, values = self._graph, self._values
@@ -148,20 +148,39 @@ class Lowering:
         """It writes the new entries into the caches, whose outputs must be bound to their inputs' memory."""
         (key_heads, _, _, size), constant = node.inputs[2].shape, self._writer.constant
         heads = node.inputs[0].shape[3] // size
-        entries = (
-            new or [constant(np.zeros((1, 0, key_heads * size), np.float32))] * 2
-        )  # if it shares a cache
+        if not new:
+            return [self._shared_attention(queries, mask, keys, values, heads, size)]
         # A sink that takes no weight keeps it off its tiled kernel. That is no faster at our widths, and sizes its
         # tiles by the L2 cache, which Android's C library may report as 0.
         sinks = constant(np.full(heads, MASKED, np.float32))
         return self._writer.ops(
             "com.microsoft.GroupQueryAttention",
-            (queries, *entries, keys, values, *self._lengths(mask), "", "", "", mask, sinks),
+            (queries, *new, keys, values, *self._lengths(mask), "", "", "", mask, sinks),
             len(node.outputs),
             num_heads=heads,
             kv_num_heads=key_heads,
             scale=1.0,
             softcap=float(node.attributes["softcap"] or 0),
+        )
+
+    def _shared_attention(
+        self, queries: str, mask: str, keys: str, values: str, heads: int, size: int
+    ) -> str:
+        """Over another layer's cache. Release 1.29's GroupQueryAttention crashes if it gets no new entries."""
+        op, constant = self._writer.op, self._writer.constant
+        by_head = op("Reshape", queries, constant([1, -1, heads, size], np.int64))
+        inputs = (
+            op("Transpose", by_head, perm=[0, 2, 1, 3]),
+            self._in_use(keys, mask),
+            self._in_use(values, mask),
+        )
+        by_token = op("Transpose", op("Attention", *inputs, mask, scale=1.0), perm=[0, 2, 1, 3])
+        return op("Reshape", by_token, constant([1, -1, heads * size], np.int64))
+
+    def _slots_in_use(self, cache: str, mask: str) -> str:
+        op, constant = self._writer.op, self._writer.constant
+        return op(
+            "Slice", cache, constant([0], np.int64), op("Shape", mask, start=3), constant([2], np.int64)
         )
 
     def _lengths_from(self, mask: str) -> tuple[str, str]:

@@ -39,6 +39,12 @@ def test_each_family_equals_transformers(family, cpu_family):
             fed = length
 
 
+def test_a_shared_cache_is_read_in_the_graph_that_wrote_it_and_equals_transformers(cpu_family, tmp_path):
+    reference, bundle = cpu_family("gemma4")
+    with qnn_llama.load(qnn_llama.export(bundle, soc="cpu", shards=1, output=tmp_path / "whole")) as model:
+        assert worst_error(tiny.reference_logits(reference, IDS), model.logits(IDS)) < 6e-3
+
+
 @settings(max_examples=25)
 @given(
     form=st.sampled_from([(4, None), (4, 16), (4, 32), (8, None), (16, None)]),
