@@ -165,6 +165,9 @@ class RecordReader:
 
     def _right_answers(self, left: dict[str, Any]) -> list[str]:
         """A list, perhaps stored as a string. SQuAD keeps it under "text". Removes it from `left`."""
+        if left.keys() & COLUMNS == {_RIGHT_ANSWERS}:
+            # It lacks its request, and mustn't pass for an empty row.
+            left["answer"] = left.pop(_RIGHT_ANSWERS)
         if not (_RIGHT_ANSWERS in left and left.keys() & {*_REQUESTS, *_CONVERSATIONS}):
             return []
         value = left.pop(_RIGHT_ANSWERS)

@@ -284,7 +284,13 @@ def test_a_model_without_a_template_continues_the_prompt(questions):
 
 
 @pytest.mark.parametrize(
-    "row", [{"text": "Why?"}, {"messages": CHAT[:1]}, {"prompt": "", "completion": "So."}]
+    "row",
+    [
+        {"text": "Why?"},
+        {"messages": CHAT[:1]},
+        {"prompt": "", "completion": "So."},
+        {"question": None, "answers": ["So."]},
+    ],
 )
 def test_a_row_without_a_request_or_an_answer_is_refused(questions, row):
     with pytest.raises(qnn_llama.UsageError, match=r"Row 1 .* both a request and its answer"):
