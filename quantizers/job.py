@@ -41,7 +41,7 @@ from qnn_llama.runner.images.tiles import patch_rows
 from qnn_llama.runner.speculation.continuations import MAX_VOCABULARY
 from qnn_llama.text.tokenizer import Tokenizer
 
-_REVISION = 7  # raise it when the same job would give other weights, so that old ones aren't reused
+_REVISION = 8  # raise it when the same job would give other weights, so that old ones aren't reused
 _TRANSFORM_SAMPLES = 4
 _COST_SAMPLES = 4
 _MOMENT_SAMPLES = 32

@@ -27,7 +27,7 @@ import onnxruntime
 import onnxruntime_qnn as plugin
 from onnx import helper
 
-from qnn_llama.evaluation.report.timing import QCS9100_GB_S, graph_seconds
+from qnn_llama.bundle.timing import Speed
 from qnn_llama.htp.lowering import ChannelScales, Lowering, QnnOp, QnnTensor
 from qnn_llama.model.blocks import Scope
 from qnn_llama.model.config import Layer, ModelConfig, Rope
@@ -43,6 +43,7 @@ SHAPES = {
     "qwen2.5-0.5b": (896, 4864, 14, 2, 64),
     "llama-3.2-3b": (3072, 8192, 24, 8, 128),
 }
+QCS9100_GB_S = 45.3  # what the compiler assumes
 _ELEMENTWISE = {"ElementWiseAdd": "Add", "ElementWiseSubtract": "Sub", "ElementWiseMultiply": "Mul"}
 
 
@@ -174,7 +175,7 @@ def compare(shape: str, bits: int, context: int, width: int, by_op: bool) -> flo
     encodings = {tensor.encoding_name: encoding(tensor) for tensor in graph.tensors()}
     ops = Lowering(weights, encodings, has_blocks=True).lower(graph)
     seconds, moved = compiler_estimate(ops)
-    formula = graph_seconds(graph, moved, QCS9100_GB_S)
+    formula = Speed(QCS9100_GB_S).graph_seconds(graph, moved)
     cells = (shape, f"{bits} bits", f"context {context}", f"width {width}", f"{moved / 1e6:.1f} MB")
     times = (f"compiler {seconds * 1e6:.0f} us", f"formula {formula / seconds - 1:+.0%}")
     print(*cells, *times, sep=" | ", flush=True)

@@ -16,13 +16,21 @@ from safetensors.numpy import load_file
 from qnn_llama.bundle.adapters import Adapters
 from qnn_llama.bundle.chips import CPU, Chip, find_chip
 from qnn_llama.bundle.folder import CheckedFolder, starts_with_mark
-from qnn_llama.bundle.manifest import DRAFT_FOLDER, FORMAT, MANIFEST, REMEDY, Binary, read_manifest
+from qnn_llama.bundle.manifest import (
+    DRAFT_FOLDER,
+    FORMAT,
+    MANIFEST,
+    REMEDY,
+    Binary,
+    calls_bytes,
+    read_manifest,
+)
 from qnn_llama.bundle.older import OBSOLETE_IN_BUNDLE
+from qnn_llama.bundle.timing import route_seconds, speed_of
 from qnn_llama.bundle.weights import EMBEDDING_FILE, HEAD_FILE, load_weights, weight_files
 from qnn_llama.errors import BundleError, UsageError
 from qnn_llama.files import user_path
 from qnn_llama.model.config import EMBEDDING
-from qnn_llama.model.positions import position_tables
 from qnn_llama.model.quantized import Encoding, Matrix, Range, Weight
 from qnn_llama.model.steps import Floats
 from qnn_llama.text.spec import TokenizerSpec
@@ -99,6 +107,13 @@ class Bundle(CheckedFolder):
             )
         return tuple(binary for binary in self.manifest.binaries if binary.soc == self.chip.name)
 
+    def estimated_seconds(self) -> dict[str, float]:
+        """As `route_seconds` gives them. There are none for the CPU, or before it is compiled."""
+        if self.chip == CPU or not self.is_compiled:
+            return {}
+        binaries, speed = self.binaries, speed_of(self.chip)
+        return route_seconds(self.config, self.layout, speed, lambda call, _: calls_bytes(binaries, [call]))
+
     @property
     def binaries_fault(self) -> str | None:
         """Why its binaries mustn't reach a device, and the remedy. sim and the emulator don't run them."""
@@ -151,9 +166,8 @@ class Bundle(CheckedFolder):
 
     @cached_property
     def tables(self) -> dict[str, Floats]:
-        damped = self.layout.damped_from is not None
         dense = load_file(self.file(HEAD_FILE)) if self.config.pooling else {}
-        return position_tables(self.config, self.layout.shapes[-1].context, damped) | dense
+        return self.layout.tables(self.config) | dense
 
     @cached_property
     def embedding(self) -> Matrix:

@@ -92,8 +92,7 @@ def find_graph(binaries: Sequence[Binary], call: Call) -> tuple[Binary, Compiled
 
 def moved_bytes(plan: Plan, binaries: Sequence[Binary], step: Step) -> int:
     """What a step moves between the NPU and memory, by the compiler's figures."""
-    routes = (plan.step(step.shape), *plan.heads_for(len(step.rows)))
-    return calls_bytes(binaries, [call for route in routes for call in route.calls])
+    return calls_bytes(binaries, [call for route in plan.routes(step) for call in route.calls])
 
 
 def calls_bytes(binaries: Sequence[Binary], calls: Sequence[Call]) -> int:
@@ -183,7 +182,7 @@ class Draft:
     """The draft model, which is a bundle or a pack of its own in DRAFT_FOLDER."""
 
     name: str
-    cost: float  # the bytes that one of its steps moves, over those of the model's own
+    cost: float  # the time of one of its steps, over that of the model's own
 
 
 @dataclass(frozen=True)

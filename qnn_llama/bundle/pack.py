@@ -38,7 +38,7 @@ class PackedChip:
     hexagon: int
     soc_model: int
     parts: tuple[str, ...]  # a device has this chip if its part number starts with one of these
-    estimated_seconds: dict[str, float]  # of each step, for `show`
+    estimated_seconds: dict[str, float]  # by route, as `timing.route_seconds` gives them
     plan: Plan | None = None  # in place of the pack's
 
 

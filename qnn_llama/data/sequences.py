@@ -12,12 +12,12 @@ from qnn_llama.data.row_images import images_of
 from qnn_llama.data.row_messages import Conversation
 from qnn_llama.errors import UsageError
 from qnn_llama.model.config import ModelConfig
+from qnn_llama.model.layout import MAX_CONTEXT
 from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.text.tokenizer import Tokenizer
 
 PASSAGE_TOKENS = 512
 THIN_TOKENS = 2048
-_LATEST_POSITION = 8192
 _FIRST_TOKENS = 256
 _CHAT_OPENINGS = 64  # copies of the token that every chat starts with, which give it its weight among those
 # Some templates print the date. With today's, an export that resumed after midnight would count as another job.
@@ -73,7 +73,7 @@ def shuffled_passages(
 
 def as_samples(config: ModelConfig, passages: Sequence[tuple[int, ...]]) -> list[Sample]:
     """Every other passage is moved to later positions, so that the calibrated ranges serve any context length."""
-    latest = min(config.max_positions, _LATEST_POSITION) - passage_length(config)
+    latest = min(config.max_positions, MAX_CONTEXT) - passage_length(config)
     shifts = (0, 1.0, 0, 0.25, 0, 0.6, 0, 0.1)
     return [Sample(ids, int(latest * shifts[index % len(shifts)])) for index, ids in enumerate(passages)]
 

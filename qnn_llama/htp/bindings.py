@@ -17,7 +17,13 @@ _FIXED_POINT = {
     "int8": "SFIXED_POINT_8",
     "int16": "SFIXED_POINT_16",
 }
-_PLAIN = {"float16": "FLOAT_16", "float32": "FLOAT_32", "int32": "INT_32", "uint32": "UINT_32"}
+_PLAIN = {
+    "bool": "BOOL_8",
+    "float16": "FLOAT_16",
+    "float32": "FLOAT_32",
+    "int32": "INT_32",
+    "uint32": "UINT_32",
+}
 
 
 def build_id() -> str:

@@ -29,6 +29,7 @@ _OP_TYPES = {
     "exp": "ElementWiseExp",
     "rows": "StridedSlice",
     "softmax": "Softmax",
+    "peak": "ReduceMax",
     "sigmoid": "Sigmoid",
     "tanh": "Tanh",
     "gelu": "Gelu",  # also for the tanh form, which is within 0.0005 of it
@@ -250,6 +251,8 @@ def _parameters(node: Node) -> dict[str, Any]:
             return {"epsilon": np.float32(attributes["epsilon"]), "axes": np.array([last_axis], np.uint32)}
         case "softmax":
             return {"axis": np.uint32(last_axis)}
+        case "peak":
+            return {"axes": np.array([2, 3], np.uint32), "keep_dims": np.True_}
         case "concat":
             return {"axis": np.uint32(attributes["axis"])}
         case "split":

@@ -36,6 +36,8 @@ Op = Literal[
     "transpose",
     "reshape",
     "convert",
+    "peak",
+    "piece_products",  # only simulated: the HTP gets a matmul for each piece
     "gather",  # only compiled, for Genie: our own engines look tokens up on the host
     # Only in a graph of any width, as a CPU has a kernel for each.
     "rope",
@@ -130,6 +132,17 @@ class GraphBuilder:
     def matmul(self, left: Tensor, right: Tensor, quantity: str) -> Tensor:
         """[A, B, M, K] x [A, 1 or B, K, N]"""
         return self._append("matmul", [left, right], (*left.shape[:-1], right.shape[-1]), quantity)
+
+    def piece_products(
+        self, weights: Tensor, cached: Tensor, new: Tensor, gates: Sequence[Tensor], slots: int, quantity: str
+    ) -> Tensor:
+        """[A, B, T, S + T] x values: side by side, the products of each piece and the new ones that it gates."""
+        shape = (*weights.shape[:-1], new.shape[-1] * len(gates))
+        return self._append("piece_products", [weights, cached, new, *gates], shape, quantity, slots=slots)
+
+    def peak(self, x: Tensor) -> Tensor:
+        """The largest value of [1, 1, rows, columns]."""
+        return self._append("peak", [x], (1, 1, 1, 1), x.quantity)
 
     def binary(self, op: Op, left: Tensor, right: Tensor, quantity: str) -> Tensor:
         return self._append(op, [left, right], np.broadcast_shapes(left.shape, right.shape), quantity)

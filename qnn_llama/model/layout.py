@@ -6,13 +6,15 @@ from itertools import pairwise
 from typing import Literal
 
 from qnn_llama.errors import UsageError
+from qnn_llama.model.attention_cut import AttentionCut
 from qnn_llama.model.blocks import Scope
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import head_graph, layers_graph, model_caches, model_states
 from qnn_llama.model.encoder import encoder_graph
 from qnn_llama.model.graph import Graph
 from qnn_llama.model.plan import Call, Plan, Route
-from qnn_llama.model.steps import StepShape
+from qnn_llama.model.positions import position_tables
+from qnn_llama.model.steps import Floats, StepShape, widest
 
 # Wide enough for a tree of drafts or a short turn, and narrow enough to cost what one token costs.
 VERIFY_WIDTH = 16
@@ -55,6 +57,7 @@ class Layout:
     damped_from: int | None = None  # see quantizers/transforms/damping.py
     # Adapters also reach what makes the layers' inputs: the image encoder, and per-layer embeddings.
     adapts_embeddings: bool = False
+    cut: AttentionCut | None = None  # if a context is long enough to need it
 
     @classmethod
     def whole(cls, config: ModelConfig, shapes: Shapes) -> "Layout":
@@ -76,6 +79,10 @@ class Layout:
             sorted({shape.width for shape in self.shapes if self.heads and shape.width <= WIDEST_HEAD})
         )
 
+    def tables(self, config: ModelConfig) -> dict[str, Floats]:
+        damped, piece_slots = self.damped_from is not None, self.cut.slots if self.cut else None
+        return position_tables(config, self.shapes[-1].context, damped, piece_slots)
+
     def graph_count(self, stage: Stage) -> int:
         return {"layers": len(self.shapes), "head": len(self.head_widths), "encoder": 1}[stage.kind]
 
@@ -84,12 +91,13 @@ class Layout:
             # ONNX Runtime pools graphs by name across a process, so each name starts with its binary's.
             return Route(name, width, context, tuple(Call(s.name, f"{s.name}_{name}") for s in stages))
 
-        widths = {max(self.shapes).width: "prefill", 1: "decode"}
-        if config.pooling:
-            widths = {shape.width: "encode" for shape in self.shapes}
+        def kind(shape: StepShape) -> str:
+            if config.pooling or shape.width == 1:
+                return "encode" if config.pooling else "decode"
+            return "prefill" if shape.width == widest(self.shapes, shape.context) else "verify"
+
         steps = tuple(
-            route(f"{widths.get(s.width, 'verify')}_w{s.width}_c{s.context}", s.width, s.context, self.shards)
-            for s in self.shapes
+            route(f"{kind(s)}_w{s.width}_c{s.context}", s.width, s.context, self.shards) for s in self.shapes
         )
         longest = max(shape.context for shape in self.shapes)
         return Plan(
@@ -104,6 +112,7 @@ class Layout:
             states=model_states(config),
             embedding_size=config.embedding_size if config.per_layer_size else None,
             pooling=config.pooling,
+            fixed_slots=self.cut is not None,
         )
 
     def graphs(self, config: ModelConfig, stage: Stage, *, heads_apart: bool = False) -> list[Graph]:
@@ -123,6 +132,7 @@ class Layout:
                 gives_entries=not config.pooling,
                 heads_apart=heads_apart,
                 rings=rings,
+                cut=self.cut,
                 adapts_embeddings=self.adapts_embeddings,
             )
             graphs.append(layers_graph(name, scope, stage.span))

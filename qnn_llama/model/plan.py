@@ -6,7 +6,7 @@ from qnn_llama.errors import UsageError
 from qnn_llama.model.images import ImageFormat
 from qnn_llama.model.pooling import Pooling
 from qnn_llama.model.ports import KvCache, State
-from qnn_llama.model.steps import StepShape
+from qnn_llama.model.steps import Step, StepShape, widest
 
 # A wider graph is a prefill graph, which costs more than drafts win back.
 MAX_DRAFT_WIDTH = 32
@@ -47,6 +47,7 @@ class Plan:
     dynamic: bool = False
     row_cost: float = 0.0  # what each further row of a step adds, as a share of a single token's time
     pooling: Pooling | None = None  # with it there is no cache and no head, and a step takes whole texts
+    fixed_slots: bool = False  # the graphs expect position p in slot p, so every cache policy is smart mask
 
     def dynamic_form(self) -> "Plan":
         """The plan of the same stages on a CPU, where each has one graph."""
@@ -54,21 +55,24 @@ class Plan:
         def whole(route: Route, name: str, width: int) -> Route:
             return Route(name, width, route.context, tuple(Call(c.stage, c.stage) for c in route.calls))
 
-        step = max(self.steps, key=lambda step: (step.context, step.width))
+        step = max(self.steps, key=lambda step: step.context)
         return replace(
             self,
             caches=tuple(cache.dynamic_form() for cache in self.caches),
-            steps=(whole(step, "step", step.width),),
+            steps=(whole(step, "step", max(self.shapes).width),),
             heads=tuple(whole(head, "head", _DYNAMIC_DRAFT_WIDTH) for head in self.heads[:1]),
             dynamic=True,
+            fixed_slots=True,  # its view has no idle slots to shift
             row_cost=_DYNAMIC_ROW_COST,
         )
 
     @property
     def draft_width(self) -> int | None:
         """The most rows of a tree of drafts. None if it can't verify any."""
+        if self.states and self.dynamic:  # a CPU would pay for each row that is read again
+            return None
         widths = (min(s.width, self.heads[-1].width) if self.dynamic else s.width for s in self.steps)
-        return min((w for w in widths if 1 < w <= MAX_DRAFT_WIDTH and self.can_rewind), default=None)
+        return min((w for w in widths if 1 < w <= MAX_DRAFT_WIDTH), default=None)
 
     def check_generates(self, purpose: str) -> None:
         if self.pooling:
@@ -93,7 +97,7 @@ class Plan:
 
     @property
     def can_rewind(self) -> bool:
-        """Whether the latest tokens can be forgotten at no cost, as rejected drafts must be."""
+        """Whether the latest tokens can be forgotten at no cost, and so a tree of drafts can have branches."""
         return not self.states
 
     def step(self, shape: StepShape) -> Route:
@@ -106,9 +110,13 @@ class Plan:
         remaining = range(rows, 0, -widest.width)
         return [next((head for head in self.heads if head.width >= left), widest) for left in remaining]
 
-    def usual_calls(self, step: Route) -> tuple[Call, ...]:
+    def usual_routes(self, step: Route) -> list[Route]:
         """With the head: a prefill reads one row of logits, and a narrower step all of its rows."""
-        if self.pooling:
-            return step.calls
-        (head,) = self.heads_for(1 if step.width == max(self.shapes).width else step.width)
-        return step.calls + head.calls
+        is_prefill = step.width == widest(self.shapes, step.context)
+        return [step] if self.pooling else [step, *self.heads_for(1 if is_prefill else step.width)]
+
+    def usual_calls(self, step: Route) -> tuple[Call, ...]:
+        return tuple(call for route in self.usual_routes(step) for call in route.calls)
+
+    def routes(self, step: Step) -> list[Route]:
+        return [self.step(step.shape), *self.heads_for(len(step.rows))]

@@ -58,6 +58,11 @@ def query_gain_port(rope: int) -> Port:
     return Port(f"query_gain_{rope}", "position", f"query_gain_{rope}")
 
 
+def piece_port(piece: int) -> Port:
+    """[1, 1, T, 1]: 1 for a token whose position lies in that piece of a long cache, and else 0."""
+    return Port(f"piece_{piece}", "position", f"piece_{piece}")
+
+
 def rope_ports(rope: int) -> list[Port]:
     """cos and sin, for one of ModelConfig.ropes."""
     return [Port(name, "position", name) for name in (f"cos_{rope}", f"sin_{rope}")]

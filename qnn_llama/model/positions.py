@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qnn_llama.model.config import ModelConfig
-from qnn_llama.model.ports import FIRST_TOKEN, Port, query_gain_port, rope_ports
+from qnn_llama.model.ports import FIRST_TOKEN, Port, piece_port, query_gain_port, rope_ports
 from qnn_llama.model.rope import query_gains, rope_tables
 from qnn_llama.model.steps import CacheView, Floats, Step
 
@@ -30,11 +30,16 @@ def position_rows(
     return rows
 
 
-def position_tables(config: ModelConfig, context: int, damped: bool = False) -> dict[str, Floats]:
+def position_tables(
+    config: ModelConfig, context: int, damped: bool = False, piece_slots: int | None = None
+) -> dict[str, Floats]:
     """[context, columns] each, so that a runtime only looks rows up and knows no kind of RoPE."""
     tables: dict[str, Floats] = {}
     for long in (False, True) if config.long_rope_after else (False,):
         rows, suffix = position_rows(config, np.arange(context), long, damped), LONG if long else ""
+        if piece_slots:
+            pieces = np.arange(context)[:, None] // piece_slots
+            rows |= {piece_port(n): (pieces == n).astype(np.float32) for n in range(pieces.max() + 1)}
         tables |= {f"{port.source}{suffix}": table for port, table in rows.items()}
     return tables
 

@@ -1,5 +1,6 @@
 """What a cache policy plans and an engine applies."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,11 @@ class StepShape:
 
     width: int
     context: int
+
+
+def widest(shapes: Iterable[StepShape], context: int) -> int:
+    """That context's prefill width. A longer context's is never more."""
+    return max(shape.width for shape in shapes if shape.context == context)
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from qnn_llama.bundle.timing import route_seconds, speed_of
 from qnn_llama.errors import UsageError
 from qnn_llama.htp.compiler import unshared_note
-from qnn_llama.model.layout import Layout, model_shapes, step_shapes
-from qnn_llama.model.positions import position_tables
+from qnn_llama.model.layout import Layout, default_shapes, model_shapes, step_shapes
 from qnn_llama.pipeline.forecast import forecasts
+from qnn_llama.pipeline.long_contexts import fit_attention
 from qnn_llama.pipeline.needs import estimate_needs
 from qnn_llama.pipeline.origins import Described
 from qnn_llama.pipeline.request import ExportRequest
@@ -28,7 +29,7 @@ class Design:
         in_embeddings: bool = False,
     ) -> None:
         """`in_embeddings`: one of those adapters changes an image encoder or per-layer embeddings."""
-        self._request, self._origin, config = request, origin, origin.config
+        self._request, self.origin, config = request, origin, origin.config
         self.recipe = origin.recipe
         for chip in sorted(request.chips, key=lambda chip: chip.hexagon):  # all get the same encodings
             self.recipe = fit_to_chip(config, self.recipe, chip, request.cache_bits)
@@ -36,6 +37,8 @@ class Design:
                 check_encoder_fits(chip, self.recipe)
         sized, earlier = self.recipe, origin.earlier.layout.shapes if origin.earlier else ()
         shapes = model_shapes(config, request.contexts, request.prefill, earlier)
+        if request.prefill is None and origin.earlier and origin.earlier.layout.cut:  # which chose its widths
+            shapes = default_shapes(tuple(shape.context for shape in shapes), None)
         rank = self._adapter_rank(adapter_ranks)
         if not config.pooling:  # with every width, even if an earlier bundle had no room for one
             shapes = step_shapes(tuple(shape.context for shape in shapes), max(shapes).width)
@@ -45,6 +48,7 @@ class Design:
             origin.budget_bytes
         ):  # calibration will say which matrices it raises. At worst they are in one shard
             sized = promote(config, sized, None, origin.budget_bytes)
+        whole = fit_attention(config, sized, whole, request.npus, chooses_widths=request.prefill is None)
         self.layout, self._layout_notes = plan_layout(config, sized, whole, request.chips, request.shards)
         self.stages = forecasts(config, sized, self.layout)
         self.needs = estimate_needs(self.stages, request.chips, origin.methods)
@@ -52,8 +56,8 @@ class Design:
     @property
     def cpu_bytes(self) -> int:
         """What a device holds beside the NPU's: the embedding and the position tables."""
-        config = self._origin.config
-        tables = position_tables(config, self.layout.shapes[-1].context)
+        config = self.origin.config
+        tables = self.layout.tables(config)
         return embedding_bytes(config, self.recipe) + sum(table.nbytes for table in tables.values())
 
     @property
@@ -66,9 +70,18 @@ class Design:
     def npu_bytes(self) -> int:
         return max(sum(each.npu_bytes(chip) for each in self.stages) for chip in self._request.chips)
 
+    def estimated_seconds(self) -> dict[str, float]:
+        """By route, on the first NPU if there is one."""
+        if not self._request.npus:
+            return {}
+        stages, speed = {each.stage.name: each for each in self.stages}, speed_of(self._request.npus[0])
+        return route_seconds(
+            self.origin.config, self.layout, speed, lambda call, graph: stages[call.stage].moved_bytes(graph)
+        )
+
     @property
     def notes(self) -> list[str]:
-        origin, shapes = self._origin, self.layout.shapes
+        origin, shapes = self.origin, self.layout.shapes
         weights, context = npu_weight_bytes(origin.config, self.recipe.matrices), shapes[-1].context
         unshared = (unshared_note(chip, len(shapes), weights) for chip in self._request.npus)
         notes = [*origin.notes, *filter(None, unshared), *self._layout_notes]
@@ -91,7 +104,7 @@ class Design:
 
     def _adapter_rank(self, given: Sequence[int]) -> int:
         """As asked, or else what the earlier bundle and the adapters need."""
-        earlier, rank = self._origin.earlier, self._request.adapter_rank
+        earlier, rank = self.origin.earlier, self._request.adapter_rank
         if rank is None:
             rank = max([earlier.layout.adapter_rank if earlier else 0, *given])
         if (needed := max(given, default=0)) > rank:
@@ -102,7 +115,7 @@ class Design:
 
     def _adapts_embeddings(self, rank: int, needed: bool) -> bool:
         """An earlier bundle's graphs keep their inputs where they can, so that its adapters still fit."""
-        config, earlier = self._origin.config, self._origin.earlier
+        config, earlier = self.origin.config, self.origin.earlier
         if earlier and earlier.layout.adapter_rank == rank and not needed:
             return earlier.layout.adapts_embeddings
         return bool(rank and (config.encoder or config.per_layer_size))

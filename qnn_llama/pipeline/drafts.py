@@ -7,14 +7,19 @@ from tokenizers import Tokenizer
 
 from qnn_llama.bundle import Bundle, is_bundle
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, MANIFEST
+from qnn_llama.bundle.timing import usual_seconds
 from qnn_llama.errors import UsageError
 from qnn_llama.files import user_path
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.decoder import model_states
 from qnn_llama.model.layout import Layout
+from qnn_llama.model.steps import StepShape
+from qnn_llama.pipeline.design import Design
 from qnn_llama.pipeline.origins import Described
 from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
 from qnn_llama.quantizers.recipes.recipe import cache_bytes, npu_weight_bytes
+
+_HIGHEST_COST = 0.5
 
 
 def draft_request(
@@ -34,7 +39,7 @@ def draft_request(
         quantization=QuantizationRequest() if quantized else like_the_model,
         output=output,
         contexts=tuple(shape.context for shape in layout.shapes),
-        prefill=max(layout.shapes).width,
+        prefill=None if layout.cut and request.prefill is None else max(layout.shapes).width,
         adapter_rank=0,
         image_size=None if quantized else 0,
         draft="",
@@ -46,7 +51,7 @@ def check_can_draft(draft: Described, model: Described, layout: Layout) -> None:
     for each in (model, draft):
         if model_states(each.config):
             raise UsageError(
-                f"{each.name} has layers with a state, from which a rejected draft can't be taken back. "
+                f"{each.name} has layers with a state, which a draft model doesn't support. "
                 "Leave --draft out."
             )
     if max(layout.shapes).width == 1:
@@ -62,14 +67,28 @@ def check_can_draft(draft: Described, model: Described, layout: Layout) -> None:
                 f"{draft.name} can't draft for {model.name}: their tokenizers differ in {len(differing)} tokens, "
                 f"such as {min(differing)!r}. Give --draft a smaller model of the same family."
             )
-    if (cost := draft_cost(draft, model, layout)) >= 0.5:
+    if (cost := _bytes_share(draft, model, layout)) >= _HIGHEST_COST:
         raise UsageError(
             f"{draft.name} reads {cost:.0%} as many bytes as {model.name}, so drafting with it would be slower "
             "than without. Give --draft a much smaller model, or leave it out."
         )
 
 
-def draft_cost(draft: Described, model: Described, layout: Layout) -> float:
+def draft_cost(draft: Design, model: Design) -> float:
+    """The time of a call that reads a tree, over the model's. A CPU's goes by its bytes."""
+
+    def seconds(design: Design) -> float:
+        plan, estimated = design.layout.plan(design.origin.config), design.estimated_seconds()
+        step = plan.step(StepShape(plan.draft_width or 1, plan.steps[0].context))
+        return usual_seconds(plan, estimated, step)
+
+    if not (own := seconds(model)):
+        return _bytes_share(draft.origin, model.origin, model.layout)
+    # Between very small models the ratio is that of a call's fixed cost, which the formula is least sure of.
+    return min(_HIGHEST_COST, seconds(draft) / own)
+
+
+def _bytes_share(draft: Described, model: Described, layout: Layout) -> float:
     def step_bytes(origin: Described) -> int:
         recipe, plan = origin.recipe, Layout.whole(origin.config, layout.shapes).plan(origin.config)
         weights = npu_weight_bytes(origin.config, recipe.matrices)

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from qnn_llama.bundle import CONTINUATIONS_FILE, Bundle, is_bundle
 from qnn_llama.bundle.npu_memory import npu_warning
+from qnn_llama.bundle.timing import TILE, usual_seconds
 from qnn_llama.checkpoint.outline import adapter_rank
 from qnn_llama.evaluation.report.footprint import packed_tokenizer_bytes
-from qnn_llama.evaluation.report.timing import assumed_bandwidth, graph_seconds
 from qnn_llama.files import user_path
-from qnn_llama.model.plan import Call
 from qnn_llama.pipeline.design import Design
 from qnn_llama.pipeline.drafts import check_can_draft, draft_request
 from qnn_llama.pipeline.origins import Described, FromBundle, FromSettings
@@ -57,12 +56,7 @@ def estimate_export(request: ExportRequest) -> DryRun:
     totals = Counter[str]()
     for part in parts:
         totals.update(_sizes(*part))
-    plan, bandwidth = design.layout.plan(origin.config), assumed_bandwidth(request.chips[0])
-    seconds = {
-        Call(each.stage.name, graph.name): graph_seconds(graph, each.moved_bytes(graph), bandwidth)
-        for each in design.stages
-        for graph in each.graphs
-    }
+    plan, seconds = design.layout.plan(origin.config), design.estimated_seconds()
     notes = [note for _, _, each in parts for note in each.notes] + [npu_warning(totals["npu_memory_bytes"])]
     return DryRun(
         checkpoint=origin.name,
@@ -72,11 +66,11 @@ def estimate_export(request: ExportRequest) -> DryRun:
         context_binary_bytes=_binary_bytes(request, design),
         host_memory_bytes=max(each.needs.host_bytes for _, _, each in parts),
         graphs=tuple(
-            StepEstimate(s.name, s.width, s.context, sum(seconds[call] for call in plan.usual_calls(s)))
+            StepEstimate(s.name, s.width, s.context, usual_seconds(plan, seconds, s))
             for s in plan.steps
             if request.npus
         ),
-        tile_estimated_seconds=sum(seconds[call] for call in plan.encoder if request.npus) or None,
+        tile_estimated_seconds=seconds.get(TILE),
         notes=tuple(dict.fromkeys(filter(None, notes))),
         **totals,
     )

@@ -172,7 +172,13 @@ class Export:
         damped_from = None if self._recipe.half else choose_damping(config, ranges)
         layout = replace(self._layout, damped_from=damped_from)
         encodings = choose_encodings(
-            config, ranges, activations, layout.adapter_rank, damped_from, layout.adapts_embeddings
+            config,
+            ranges,
+            activations,
+            layout.adapter_rank,
+            damped_from,
+            layout.adapts_embeddings,
+            bool(layout.cut),
         )
         if self._kept and origin.earlier:
             layout, encodings = origin.earlier.layout, origin.earlier.encodings
@@ -220,7 +226,7 @@ class Export:
                 "Warning: quantizing ruined the draft model. Replies are the same, but slower."
             )
         place_draft(path, folder)
-        return Draft(self._draft._origin.name, draft_cost(self._draft._origin, self._origin, self._layout))
+        return Draft(self._draft._origin.name, draft_cost(self._draft._design, self._design))
 
     def _note_spills(self, bundle: Bundle) -> None:
         for on_chip in map(bundle.for_chip, self._request.npus):

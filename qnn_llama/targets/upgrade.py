@@ -15,9 +15,9 @@ from qnn_llama.bundle.chips import find_chip
 from qnn_llama.bundle.folder import CheckedFolder
 from qnn_llama.bundle.manifest import DRAFT_FOLDER, Binary, FileRecord, calls_bytes, file_records
 from qnn_llama.bundle.pack import PackManifest
+from qnn_llama.bundle.timing import speed_of
 from qnn_llama.bundle.weights import save_arrays
 from qnn_llama.errors import BundleError, UsageError
-from qnn_llama.evaluation.report.timing import assumed_bandwidth, graph_seconds
 from qnn_llama.files import is_swappable, replacing_folder, user_path
 from qnn_llama.htp.compiler import CompileJob, compile_binary, qairt_version
 from qnn_llama.htp.stages import Build, compiling
@@ -160,12 +160,12 @@ def _with_head(
             name = f"{soc}/{stage.name}.bin"
             made.append(Binary(soc, stage, name, job.shares, *compile_binary(job, folder / name)))
             advance()
-        bandwidth, seconds = assumed_bandwidth(chip), dict(packed.estimated_seconds)
+        speed, seconds = speed_of(chip), dict(packed.estimated_seconds)
         for step in plan.steps:
             seconds[step.name] -= head.scoring_seconds
             for call in plan.usual_calls(step)[len(step.calls) :]:
-                seconds[step.name] += graph_seconds(by_call[call], calls_bytes(made, [call]), bandwidth)
-                seconds[step.name] -= graph_seconds(by_call[call], head.replaced_bytes, bandwidth)
+                seconds[step.name] += speed.graph_seconds(by_call[call], calls_bytes(made, [call]))
+                seconds[step.name] -= speed.graph_seconds(by_call[call], head.replaced_bytes)
         binaries += made
         chips[soc] = replace(packed, estimated_seconds=seconds)
     save_arrays(folder / pack.TABLES_FILE, head.position_tables)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from qnn_llama.errors import UsageError
-from qnn_llama.model.blocks import Scope
+from qnn_llama.model.blocks import ATTENTION, CACHE, Scope
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import head_graph, layers_graph
 from qnn_llama.model.encoder import encoder_graph
@@ -47,6 +47,7 @@ def choose_encodings(
     adapter_rank: int = 0,
     damped_from: int | None = None,
     adapts_embeddings: bool = False,
+    is_cut: bool = False,
 ) -> dict[str, Encoding]:
     ranges = damped_ranges(config, ranges, damped_from)
     roomy = {name: _stretched(seen) for name, seen in ranges.items()} if adapter_rank else ranges
@@ -56,6 +57,8 @@ def choose_encodings(
             dtype = activations[tensor.region]
             seen = ranges if dtype == "uint8" or kind_of(tensor.quantity) == "embedding" else roomy
             encodings[tensor.encoding_name] = choose_encoding(config, seen, tensor.quantity, dtype)
+    for region in (ATTENTION, CACHE) if is_cut else ():  # the gates of a long cache's pieces
+        encodings[f"pattern@{region}"] = choose_encoding(config, ranges, "pattern", activations[region])
     return encodings | adapter_encodings(graphs, encodings)
 
 

@@ -52,6 +52,7 @@ class Engine:
     adapter_files: Adapters | None = None
     settings: str = ""  # a hash of whatever else shapes the cache, and may be edited: a float engine's config
     timed_on_device: bool = False
+    estimated_seconds: Mapping[str, float] = field(default_factory=dict)  # on the chip, by route
     allocate: Allocate = np.zeros  # for caches: zeroed memory that the backend reads in place
     stored: Mapping[str, Encoding] = field(
         default_factory=dict
@@ -119,6 +120,7 @@ def bundle_engine(name: str, bundle: Bundle, backend: Backend) -> Engine:
         binaries=bundle.binaries if compiled else (),
         adapter_files=bundle.adapters,
         timed_on_device=plan.dynamic,
+        estimated_seconds={} if plan.dynamic else bundle.estimated_seconds(),
         stored=cache_encodings(bundle.binaries) if plan.dynamic else bundle.kept_encodings,
     )
 
@@ -146,8 +148,8 @@ class Cache:
         room = min(shape.width, view.slots - view.length)
         if shape != engine.plan.shape_for(shape.width, view.slots) or not 0 < count <= room:
             raise EngineError(f"{count} tokens after {view.length} don't fit a {shape}.")
-        if engine.plan.states and (step.parents or step.moves):
-            raise EngineError("A model with states can't take drafts.")
+        if engine.plan.states and (step.moves or step.parents not in (None, tuple(range(-1, count - 1)))):
+            raise EngineError("A model with states takes drafts only as one chain.")
         self._check_resumable(view.length)
         for source, target in step.moves if self._view.slots else ():
             for buffer in self._buffers.values():
@@ -160,7 +162,7 @@ class Cache:
             logits = engine.run_head(hidden[list(step.rows)])
         for name, buffer in self._buffers.items():
             buffer.store(view.length, None if engine.plan.dynamic else outputs[name], count)
-        self._states.advance(view.length, count, outputs)
+        self._states.advance(view.length, count, outputs, has_drafts=step.parents is not None)
         return logits
 
     def resumable(self, length: int) -> int:

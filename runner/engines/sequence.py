@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from qnn_llama.bundle.manifest import calls_bytes, moved_bytes
+from qnn_llama.bundle.timing import TILE
 from qnn_llama.errors import EngineError
-from qnn_llama.model.steps import CacheEntries, Floats, Step
+from qnn_llama.model.steps import CacheEntries, Floats, Step, widest
 from qnn_llama.runner.engines.host import Engine
 from qnn_llama.runner.engines.policies import CachePolicy, SmartMask
 from qnn_llama.runner.engines.prefixes import Prefix
@@ -38,17 +39,30 @@ class CachedSequence:
     ) -> None:
         self.engine, self.ids, self.stats = engine, list[int](), Stats()
         self._shapes, self._is_draft = engine.plan.shapes, is_draft
-        self._policy = SmartMask() if engine.plan.dynamic else policy  # whose view has no idle slots to shift
+        self._policy = SmartMask() if engine.plan.fixed_slots else policy
         self.capacity = max(shape.context for shape in self._shapes)
-        # A call costs a pass over the weights whatever its width, so prefill takes the widest graph.
-        self.chunk = 1 if token_by_token else max(self._shapes).width
+        self._most_rows = 1 if token_by_token else max(self._shapes).width
         self.draft_width = engine.plan.draft_width
+        # A state can't forget a wrong draft. So the cache takes a reply in blocks of `draft_width` right tokens, and
+        # each call reads the open block again from its start. A chunk's rounding then doesn't depend on the drafts.
+        self._has_blocks = bool(engine.plan.states and self.draft_width)
         self._adapter, self._cache = adapter, engine.open_cache(adapter)
         self.is_isolated = False  # it neither borrows a prefix nor shares one
         self._long_rope, self._slots = False, 0
         self._images: list[StoredImage] = []
         # The accepted drafts of a tree lie in the slots of their rows, until the next step moves them together.
         self._moves: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def chunk(self) -> int:
+        """A call costs a pass over the weights whatever its width, so prefill takes its context's widest graph."""
+        context = self._context_for(min(self.capacity, len(self.ids) + self._most_rows))
+        return min(self._most_rows, widest(self._shapes, context))
+
+    def open_block(self, ids: list[int]) -> list[int] | None:
+        """What a tree whose root is the last of `ids` must follow in its call. None if that needs a prefill."""
+        behind = ids[len(self.ids) : -1]
+        return behind if len(behind) < ((self._has_blocks and self.draft_width) or 1) else None
 
     def room_after(self, length: int) -> int:
         """The tokens that can follow `length` before a larger context or another RoPE takes over."""
@@ -84,6 +98,7 @@ class CachedSequence:
         self.stats.encoded_tiles += 1
         self.stats.image_seconds += perf_counter() - started
         self.stats.ddr_bytes += calls_bytes(engine.binaries, engine.plan.encoder)
+        self.stats.estimated_seconds += engine.estimated_seconds.get(TILE, 0.0)
         return rows
 
     def encode_images(self, cancelled: Callable[[], bool]) -> bool:
@@ -102,14 +117,15 @@ class CachedSequence:
         """Runs the ids that the cache lacks. Each call yields its logits [rows, vocab] for the last `read` ids."""
         first_read = len(ids) - read
         self.rewind(ids, at_most=first_read)
-        for start in range(len(self.ids), len(ids), self.chunk):
+        while (start := len(self.ids)) < len(ids):
             tokens = ids[start : start + self.chunk]
             yield self.run(tokens, rows=range(max(0, first_read - start), len(tokens)))
 
     def run(self, tokens: Sequence[int], rows: Sequence[int], parents: Sequence[int] | None = None) -> Floats:
         """One call, on the cheapest graph. A chain joins the cache; of a tree, what `accept` then names."""
         context = self._context_for(len(self.ids) + len(tokens))
-        shape = self.engine.plan.shape_for(len(tokens), context)
+        plan, is_block = self.engine.plan, parents is not None and self._has_blocks
+        shape = plan.shape_for(self.draft_width if is_block and self.draft_width else len(tokens), context)
         assert shape
         step = Step(
             shape=shape,
@@ -130,7 +146,8 @@ class CachedSequence:
         except BaseException:  # an interrupt can leave the buffers in any state
             self._truncate(0)
             raise
-        self.stats.spend(perf_counter() - started, moved_bytes(self.engine.plan, self.engine.binaries, step))
+        estimated = sum(self.engine.estimated_seconds.get(route.name, 0.0) for route in plan.routes(step))
+        self.stats.spend(perf_counter() - started, moved_bytes(plan, self.engine.binaries, step), estimated)
         if self._is_draft:
             self.stats.draft_calls += 1
         else:
@@ -142,6 +159,8 @@ class CachedSequence:
 
     def accept(self, tokens: Sequence[int], rows: Sequence[int]) -> None:
         """Keep one branch of the tree of `tokens` that ran last."""
+        if self._has_blocks and len(rows) != self.draft_width:
+            return
         base = len(self.ids)
         self._moves = tuple((base + row, base + depth) for depth, row in enumerate(rows) if row != depth)
         self.ids += [tokens[row] for row in rows]

@@ -25,13 +25,18 @@ class States:
         }
         self._length, self._current = 0, self._zeros
         self._snapshots: dict[int, Held] = {}  # by length, shortest first
+        self._before_drafts: dict[int, Held] = {}  # one more, until the next step
 
     def resumable(self, length: int) -> int:
-        known = (0, self._length, *self._snapshots)
+        known = (0, self._length, *self._snapshots, *self._before_drafts)
         return max(each for each in known if each <= length) if self._states else length
 
     def at(self, length: int) -> Held:
-        return self._current if length == self._length else self._snapshots.get(length, self._zeros)
+        return (
+            self._current
+            if length == self._length
+            else (self._snapshots | self._before_drafts).get(length, self._zeros)
+        )
 
     def check_finite(self, outputs: Held) -> None:
         """Quantized logits can't show that a state went wrong, and it would spoil every later token."""
@@ -42,7 +47,7 @@ class States:
                     "Check its bundle with `qnn-llama verify`."
                 )
 
-    def advance(self, length: int, count: int, outputs: Held) -> None:
+    def advance(self, length: int, count: int, outputs: Held, has_drafts: bool = False) -> None:
         """After a step of `count` tokens from `length`."""
         before, after = self.at(length), {}
         for state in self._states:
@@ -52,10 +57,11 @@ class States:
             after[state.name] = output.copy()
         self._snapshots = {start: held for start, held in self._snapshots.items() if start <= length}
         # A prefill starts where a turn does, which is where undo and editing come back to.
-        if count > 1 and length:
+        if count > 1 and length and not has_drafts:
             self._snapshots[length] = before
         if len(self._snapshots) > MAX_SNAPSHOTS:
             del self._snapshots[_least_missed(list(self._snapshots))]
+        self._before_drafts = {length: before} if has_drafts else {}
         self._length, self._current = length + count, after
 
     def read(self, length: int) -> CacheEntries:
@@ -66,7 +72,7 @@ class States:
 
     def write(self, length: int, entries: CacheEntries) -> None:
         given = {s.name: self._encoded(s, entries[s.name]) for s in self._states} if length else self._zeros
-        self._length, self._current, self._snapshots = length, given, {}
+        self._length, self._current, self._snapshots, self._before_drafts = length, given, {}, {}
 
     def _encoded(self, state: State, real: Floats) -> NDArray[Any]:
         return self._encodings[state.name].encode(real) if state.name in self._encodings else real.copy()

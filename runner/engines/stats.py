@@ -39,6 +39,7 @@ class Stats:
     image_seconds: float = 0.0
     draft_calls: int = 0  # of a draft model. Their seconds and bytes count with the model's
     decode_ddr_bytes: int = 0  # the part of ddr_bytes after the first token
+    estimated_seconds: float = 0.0  # of all calls on the chip, with the host's work, by a formula
 
     def count(self, step: Step) -> None:
         """A call of the model itself."""
@@ -54,7 +55,8 @@ class Stats:
             self.prefill_calls += 1
             self.prefill_tokens += len(step.tokens)
 
-    def spend(self, seconds: float, ddr_bytes: int) -> None:
+    def spend(self, seconds: float, ddr_bytes: int, estimated_seconds: float) -> None:
+        self.estimated_seconds += estimated_seconds
         self.ddr_bytes += ddr_bytes
         if self.generated_tokens:
             self.decode_seconds += seconds

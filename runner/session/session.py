@@ -128,7 +128,10 @@ class HostSession(Session):
 
     def _turn(self, prompt: Conversation | list[int], options: dict[str, Any]) -> Turn:
         if not self._speculation:
-            drafter = Drafter(self._model.tokenizer.stop_ids, self._continuations, self._model.plan.row_cost)
+            plan = self._model.plan
+            drafter = Drafter(
+                self._model.tokenizer.stop_ids, self._continuations, plan.row_cost, plan.can_rewind
+            )
             self._speculation = Speculation(drafter, self._draft_model)
         setup = Setup(self._model, prompt, options, self._slides)
         return Turn(setup, self._sequence, self._speculation, lambda: self._cancelled)

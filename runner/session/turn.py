@@ -96,7 +96,10 @@ class Turn:
         self._conversation, self._ids, self._limit = setup.conversation, setup.ids, setup.limit
         self._constraint, self._sampler, self._text = setup.constraint, setup.sampler, setup.text
         self._sequence, self._cancelled, self._dropped = sequence, cancelled, setup.dropped
-        self._speculation = speculation if setup.options.speculate and sequence.draft_width else None
+        # Linear attention rounds a chunk differently from single tokens, so it takes the same calls with no drafts.
+        in_chunks = any(state.update == "replace" for state in sequence.engine.plan.states)
+        speculates = (setup.options.speculate or in_chunks) and sequence.draft_width
+        self._speculation = speculation if speculates else None
         self._schemas = setup.schemas
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
@@ -147,8 +150,8 @@ class Turn:
         sequence, ids, speculation = self._sequence, self._ids, self._speculation
         sequence.set_images(self._conversation.images if self._conversation else [])
         sequence.rewind(ids, at_most=len(ids) - 1)
-        if speculation and self._tokens and len(sequence.ids) == len(ids) - 1:
-            return self._speculate(speculation)
+        if speculation and self._tokens and (behind := sequence.open_block(ids)) is not None:
+            return self._speculate(speculation, behind)
         unshared = self._borrow_prefix()
         if unshared and not (sequence.keeps_prefixes or sequence.is_long(len(ids))):
             for _ in sequence.prefill(ids[:unshared], read=0):
@@ -179,11 +182,11 @@ class Turn:
         is_new = not sequence.ids or len(conversation.state.turns) == 1
         return length if is_new and (length := conversation.shared_length) > len(sequence.ids) else 0
 
-    def _speculate(self, speculation: Speculation) -> list[Sampled]:
+    def _speculate(self, speculation: Speculation, behind: list[int]) -> list[Sampled]:
         """Runs a tree of drafts, and samples down it for as long as they come true."""
         sequence, ids, grammar = self._sequence, self._ids, self._constraint.active_grammar
-        width = min(sequence.draft_width or 1, 1 + sequence.room_after(len(ids)))
-        depth = self._limit - len(self._tokens) - 1
+        width = min((sequence.draft_width or 1) - len(behind), 1 + sequence.room_after(len(ids)))
+        depth = self._limit - len(self._tokens) - 1 if self._options.speculate else 0
         grow = partial(speculation.drafter.draft, ids, width, depth, grammar.narrow if grammar else None)
         draft_model = speculation.draft_model
         tree = (
@@ -193,14 +196,16 @@ class Turn:
         sampled: dict[int, Sampled] = {}  # by row
         predicted: list[Guesses] = []
         true_row: int | None = 0
-        for row, logits in enumerate(sequence.run(tree.tokens, range(len(tree.tokens)), tree.parents)):
+        tokens, root = behind + tree.tokens, len(behind)
+        parents = [*range(-1, root - 1), *(root + parent for parent in tree.parents)]
+        for row, logits in enumerate(sequence.run(tokens, range(root, len(tokens)), parents)):
             if row == true_row:  # a row comes after its parent, so one pass finds the whole branch
                 token, _ = sampled[row] = self._sample(logits, ids + tree.branch(row))
                 true_row = None if self._constraint.finished else tree.child(row, token)
                 predicted.append([(token, 1.0)])
             else:
                 predicted.append(predicted_by(logits, self._sampler))
-        sequence.accept(tree.tokens, list(sampled))
+        sequence.accept(tokens, [*range(root), *(root + row for row in sampled)])
         speculation.drafter.learn(tree, predicted, list(sampled))
         return list(sampled.values())
 

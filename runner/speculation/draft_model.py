@@ -1,4 +1,4 @@
-"""A smaller model with the same tokenizer, which improves trees of drafts for as long as that is worth its bytes.
+"""A smaller model with the same tokenizer, which improves trees of drafts for as long as that is worth its time.
 
 It reads a whole tree in one call, so it also confirms what n-grams guessed, and a call often adds several tokens to
 the branch that comes true. It changes how many calls a reply takes, and never the reply.
@@ -18,7 +18,7 @@ from qnn_llama.runner.speculation.drafts import Ngram, Predictions, Tree, predic
 @dataclass(frozen=True)
 class DraftModel:
     sequence: CachedSequence
-    cost: float  # the bytes of one of its calls, over those of one of the model's
+    cost: float  # the time of one of its calls, over that of one of the model's
 
     def catch_up(self, ids: list[int], cancelled: Callable[[], bool]) -> bool:
         """Reads `ids` until the rest fits into a call beside a tree. False if it can't, or was cancelled."""
@@ -49,7 +49,7 @@ class DraftModel:
                 row for row, each in enumerate(branches) if each not in predictions and len(each) < depth
             ]
             gain = sum(_missed(tree, row) for row in unasked)
-            # The call must add a larger share to the expected tokens than to the bytes.
+            # The call must add a larger share to the expected tokens than to the time.
             if gain * spent <= sum(tree.chances) * self.cost or not self.catch_up(ids, cancelled):
                 return tree
             if not (answers := self._ask(ids, tree, unasked)):

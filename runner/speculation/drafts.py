@@ -109,8 +109,13 @@ class Followers:
 
 class Drafter:
     def __init__(
-        self, stop_ids: frozenset[int], stored: Continuations | None = None, row_cost: float = 0.0
+        self,
+        stop_ids: frozenset[int],
+        stored: Continuations | None = None,
+        row_cost: float = 0.0,
+        branches: bool = True,
     ) -> None:
+        self._most_children = None if branches else 1
         self._stop_ids, self._stored, self._row_cost = stop_ids, stored, row_cost
         self._followers: defaultdict[Ngram, Followers] = defaultdict(Followers)
         self._read: list[int] = []
@@ -135,7 +140,7 @@ class Drafter:
         self._first_guesses = {token for token, _ in guesses}
         if depth < 1 or not guesses or (self._hit_rate < WORTHWHILE and guesses[0][1] < CONFIDENT):
             return tree
-        frontier = [(-chance, 0, token, 1) for token, chance in guesses]
+        frontier = [(-chance, 0, token, 1) for token, chance in guesses[: self._most_children]]
         heapq.heapify(frontier)
         while frontier and len(tree.tokens) < rows:
             cost, parent, token, level = heapq.heappop(frontier)
@@ -147,7 +152,9 @@ class Drafter:
             if level < depth and row + 1 < rows:
                 branch, count = tree.branch(row), min(FOLLOWERS, rows - row - 1)
                 guesses = self._guesses(tree.ngrams[row], count, predictions.get(tuple(branch)))
-                for follower, chance in narrow(branch, guesses) if narrow else guesses:
+                for follower, chance in (narrow(branch, guesses) if narrow else guesses)[
+                    : self._most_children
+                ]:
                     heapq.heappush(frontier, (cost * chance, row, follower, level + 1))
         return tree
 

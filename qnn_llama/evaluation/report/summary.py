@@ -9,10 +9,10 @@ from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.chips import CPU
 from qnn_llama.bundle.manifest import Binary, calls_bytes
 from qnn_llama.bundle.pack import Pack
+from qnn_llama.bundle.timing import TILE, usual_seconds
 from qnn_llama.bundle.weights import encoder_file
 from qnn_llama.evaluation.quality.verdict import model_ruin, ruins
 from qnn_llama.evaluation.report.footprint import bundle_footprint, pack_footprint
-from qnn_llama.evaluation.report.timing import estimated_seconds
 from qnn_llama.evaluation.report.traffic import step_facts, step_traffic
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.plan import Plan
@@ -22,7 +22,7 @@ from qnn_llama.quantizers.recipes.recipe import Recipe, matrix_bytes, matrix_sha
 def summarize(bundle: Bundle) -> dict[str, Any]:
     manifest, made = bundle.manifest, bundle.manifest.quantization
     on_npu = bundle.is_compiled and bundle.chip != CPU  # only then are there figures of traffic and time
-    seconds = estimated_seconds(bundle) if on_npu else {}
+    seconds = bundle.estimated_seconds()
     narrow = Recipe(made.matrices, made.activations).narrow
     return {
         "path": str(bundle.path),
@@ -63,8 +63,10 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         **bundle_footprint(bundle),
         "weight_bytes": _weight_bytes(bundle),
         "graphs": [
-            asdict(step) | {"estimated_seconds": seconds[step.name]}
-            for step in (step_traffic(bundle, shape) for shape in bundle.layout.shapes if on_npu)
+            asdict(step_traffic(bundle, shape))
+            | {"estimated_seconds": usual_seconds(bundle.plan, seconds, step)}
+            for shape, step in zip(bundle.layout.shapes, bundle.plan.steps, strict=True)
+            if on_npu
         ],
     }
 
@@ -73,7 +75,7 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
     manifest, binaries = pack.manifest, pack.binaries(pack.socs[0])
     seconds = manifest.chips[pack.socs[0]].estimated_seconds
     graphs = [
-        step_facts(pack.plan, binaries, step) | {"estimated_seconds": seconds[step.name]}
+        step_facts(pack.plan, binaries, step) | {"estimated_seconds": usual_seconds(pack.plan, seconds, step)}
         for step in pack.plan.steps
         if seconds
     ]
@@ -109,8 +111,6 @@ def _pooling(plan: Plan) -> dict[str, Any] | None:
 def _speculation(plan: Plan) -> str:
     if plan.pooling:
         return ""
-    if not plan.can_rewind:
-        return "off: some layers keep a state, from which a rejected draft can't be taken back"
     if not plan.draft_width:
         return "off: with --prefill 1 no graph is wide enough to check drafts"
     return "on"
@@ -122,7 +122,7 @@ def _images(plan: Plan, binaries: Sequence[Binary], seconds: dict[str, float]) -
     sizes = {"tile_side": format.side, "tile_tokens": format.tile_tokens, "most_tokens": format.most_tokens}
     return sizes | {
         "tile_ddr_bytes": calls_bytes(binaries, plan.encoder),
-        "tile_estimated_seconds": seconds.get("tile"),
+        "tile_estimated_seconds": seconds.get(TILE),
     }
 
 

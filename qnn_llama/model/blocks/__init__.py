@@ -6,6 +6,7 @@ Shapes: T new tokens, S cache slots, E hidden size, D head size, KV key heads.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from qnn_llama.model.attention_cut import AttentionCut
 from qnn_llama.model.blocks.lora import with_lora
 from qnn_llama.model.config import Activation, ModelConfig
 from qnn_llama.model.graph import GraphBuilder, Tensor
@@ -35,9 +36,13 @@ class Scope:
     isolated: bool = False  # every token is the first of a sequence of its own
     damped_from: int | None = None  # from this layer's MLP on, a sequence's first token is scaled down
     gives_entries: bool = True  # its new keys and values are outputs
+    cut: AttentionCut | None = None
     graph: GraphBuilder = field(default_factory=GraphBuilder)
     # Each head's cached and new entries, by cache, for later layers that share them.
     attended: dict[str, Sequence[Tensor]] = field(default_factory=dict)
+    apart: dict[str, Sequence[tuple[Tensor, Tensor]]] = field(
+        default_factory=dict
+    )  # those that `cut` leaves unjoined
 
     @property
     def is_dynamic(self) -> bool:
@@ -77,6 +82,11 @@ class Scope:
             return self.graph.unary("gelu", x, f"{at}.active", tanh=activation == "gelu_tanh")
         sigmoid = self.graph.unary("sigmoid", x, f"{at}.sigmoid")
         return self.graph.binary("multiply", x, sigmoid, f"{at}.active")
+
+    def masked_scores(self, queries: Tensor, keys: Tensor, mask: Tensor, at: str) -> Tensor:
+        graph, cap = self.graph, self.config.attention_softcap
+        scores = graph.matmul(queries, keys, f"{at}.raw_scores" if cap else f"{at}.scores")
+        return graph.binary("add", self.soft_cap(scores, cap, f"{at}.scores"), mask, f"{at}.masked_scores")
 
     def soft_cap(self, x: Tensor, cap: float | None, quantity: str) -> Tensor:
         if cap is None:

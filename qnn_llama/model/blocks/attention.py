@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from qnn_llama.model.blocks import ATTENTION, CACHE, Scope
+from qnn_llama.model.blocks.long_attention import attend_in_pieces
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.graph import Tensor
 from qnn_llama.model.ports import KvCache, mask_port, query_gain_port, rope_ports
@@ -66,19 +67,29 @@ def _attend_in_place(scope: Scope, normed: Tensor, index: int) -> Tensor:
 def _attend_by_heads(scope: Scope, normed: Tensor, index: int) -> Tensor:
     graph, at, caches = scope.graph, f"layers.{index}", attention_caches(scope.config, index, scope.rings)
     queries = _heads(scope, _projected(scope, normed, index, "q"))
+    window = scope.config.layers[index].window
+    is_cut = scope.cut is not None and scope.slots > scope.cut.slots and window is None
     for letter, cache in zip("kv", caches, strict=True):
         if cache.layer == index:
-            projected = _projected(scope, normed, index, letter)
-            scope.attended[cache.name] = _through_cache(scope, projected, cache)
-        elif cache.name not in scope.attended:  # the layer that made them is in an earlier graph
+            _after_cached(
+                scope, _new_entries(scope, _projected(scope, normed, index, letter), cache), cache, is_cut
+            )
+        elif (
+            cache.name not in scope.attended | scope.apart
+        ):  # the layer that made them is in an earlier graph
             quantity = f"layers.{cache.layer}.{_QUANTITIES[letter]}"
             entries = graph.input(cache.entries_port, cache.shape(scope.width), quantity, CACHE)
-            scope.attended[cache.name] = _after_cached(scope, _split_heads(scope, entries), cache)
-    keys, values = (scope.attended[cache.name] for cache in caches)
-    port = mask_port(scope.config.layers[index].window, caches[0].ring(scope.slots))
-    group = len(queries) // len(keys)
+            _after_cached(scope, _split_heads(scope, entries), cache, is_cut)
+    port = mask_port(window, caches[0].ring(scope.slots))
     # One mask serves all heads: a mask tiled per head is reported to break causality on v79 and v81.
-    mask = graph.input(port, (1, 1, scope.width, keys[0].shape[3]), "mask", ATTENTION)
+    mask = graph.input(
+        port, (1, 1, scope.width, (port.slots or scope.slots) + scope.width), "mask", ATTENTION
+    )
+    if is_cut:
+        key_pairs, value_pairs = (scope.apart[cache.name] for cache in caches)
+        return _merged(scope, attend_in_pieces(scope, queries, key_pairs, value_pairs, mask, at))
+    keys, values = (scope.attended[cache.name] for cache in caches)
+    group = len(queries) // len(keys)
     heads = [_attend(scope, q, keys[n // group], values[n // group], mask, at) for n, q in enumerate(queries)]
     return _merged(scope, heads)
 
@@ -101,8 +112,8 @@ def _merged(scope: Scope, heads: Sequence[Tensor]) -> Tensor:
     return scope.graph.reshape(by_token, (1, 1, width, key_heads * group * size))
 
 
-def _through_cache(scope: Scope, x: Tensor, cache: KvCache) -> Sequence[Tensor]:
-    """Output the T new entries, and return the cache with them appended, for each head."""
+def _new_entries(scope: Scope, x: Tensor, cache: KvCache) -> Sequence[Tensor]:
+    """Outputs the T new entries, and returns each head's."""
     graph = scope.graph
     x = graph.convert(x, CACHE)
     new: Sequence[Tensor]
@@ -115,20 +126,25 @@ def _through_cache(scope: Scope, x: Tensor, cache: KvCache) -> Sequence[Tensor]:
             return new
         entries = graph.concat(new, 0)
     graph.output(cache.port("out"), entries)
-    return _after_cached(scope, new, cache)
+    return new
 
 
 def _split_heads(scope: Scope, entries: Tensor) -> Sequence[Tensor]:
     return scope.graph.split(entries, [1] * entries.shape[0], 0) if scope.heads_apart else [entries]
 
 
-def _after_cached(scope: Scope, new: Sequence[Tensor], cache: KvCache) -> Sequence[Tensor]:
+def _after_cached(scope: Scope, new: Sequence[Tensor], cache: KvCache, is_cut: bool) -> None:
+    """Leaves each head's cached and new entries in the scope."""
     if not scope.slots:
-        return new
+        scope.attended[cache.name] = new
+        return
     shape = cache.shape(cache.ring(scope.slots) or scope.slots)
     cached = scope.graph.input(cache.port("in"), shape, new[0].quantity, CACHE)
-    pairs = zip(_split_heads(scope, cached), new, strict=True)
-    return [scope.graph.concat(pair, cache.axis) for pair in pairs]
+    pairs = list(zip(_split_heads(scope, cached), new, strict=True))
+    if is_cut:
+        scope.apart[cache.name] = pairs
+    else:
+        scope.attended[cache.name] = [scope.graph.concat(pair, cache.axis) for pair in pairs]
 
 
 def _projected(scope: Scope, normed: Tensor, index: int, letter: str) -> Tensor:
@@ -189,7 +205,5 @@ def _rotated(scope: Scope, x: Tensor, rope: int) -> Tensor:
 
 
 def _attend(scope: Scope, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, at: str) -> Tensor:
-    graph, cap = scope.graph, scope.config.attention_softcap
-    scores = graph.matmul(queries, keys, f"{at}.raw_scores" if cap else f"{at}.scores")
-    masked = graph.binary("add", scope.soft_cap(scores, cap, f"{at}.scores"), mask, f"{at}.masked_scores")
+    graph, masked = scope.graph, scope.masked_scores(queries, keys, mask, at)
     return graph.matmul(graph.unary("softmax", masked, f"{at}.softmax"), values, f"{at}.attended")

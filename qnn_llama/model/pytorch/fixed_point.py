@@ -16,7 +16,9 @@ from qnn_llama.model.quantized import SUM_STEP, Encoding, Matrix, Weight, vector
 
 Kernel = Callable[..., Any]  # of tensors, to one or a tuple of them
 # Sums, and functions whose vector and scalar code may differ in the last bit.
-_INEXACT_OPS = frozenset({"matmul", "rms_norm", "layer_norm", "sigmoid", "tanh", "gelu", "exp"})
+_INEXACT_OPS = frozenset(
+    {"matmul", "piece_products", "rms_norm", "layer_norm", "sigmoid", "tanh", "gelu", "exp"}
+)
 # Masked scores lie further than this below a row's highest, and their number mustn't show in its sum.
 _NEGLIGIBLE_SCORE = -19.0
 _SCRATCH_ELEMENTS = 1 << 20

@@ -134,8 +134,21 @@ _PLAIN_KERNELS: dict[str, Kernel] = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "softmax": partial(torch.softmax, dim=-1),
+    "peak": partial(torch.amax, dim=(2, 3), keepdim=True),
     "convert": lambda x: x,
 }
+
+
+def _piece_products(
+    slots: int, weights: torch.Tensor, cached: torch.Tensor, new: torch.Tensor, *gates: torch.Tensor
+) -> torch.Tensor:
+    """The cache may lack its last slots, which an engine cuts off while they are idle."""
+    of_cached, of_new = weights.flatten(1, 2).split([cached.shape[2], new.shape[2]], 2)
+    products = []
+    for index, gate in enumerate(gates):
+        piece = slice(index * slots, (index + 1) * slots)
+        products.append(of_cached[..., piece] @ cached[:, 0, piece] + of_new @ (new * gate)[:, 0])
+    return torch.cat(products, 2).view(*weights.shape[:3], -1)
 
 
 def _kernel(node: Node, vector: Callable[[str], torch.Tensor]) -> Kernel:
@@ -161,6 +174,8 @@ def _kernel(node: Node, vector: Callable[[str], torch.Tensor]) -> Kernel:
         case "matmul":
             # Broadcasting would copy the cache once per query head, so the heads become rows.
             return lambda a, b: torch.bmm(a.reshape(shape[0], -1, a.shape[3]), b[:, 0]).view(*shape[:3], -1)
+        case "piece_products":
+            return partial(_piece_products, attributes["slots"])
         case "scale":
             return lambda x: x * attributes["factor"]
         case "gelu":

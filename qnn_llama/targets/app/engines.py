@@ -36,6 +36,7 @@ def pack_engine(pack: Pack, soc: str, options: NpuOptions) -> Engine:
         binaries=binaries,
         adapter_files=pack.adapters,
         timed_on_device=on_cpu or not _is_x86(),
+        estimated_seconds=pack.manifest.chips[soc].estimated_seconds,
         allocate=npu.allocate if npu else np.zeros,
         stored=cache_encodings(binaries),
     )

@@ -17,7 +17,6 @@ from qnn_llama.bundle.pack import ASSET_PACK_BYTES, Pack, PackedChip, PackManife
 from qnn_llama.bundle.weights import EMBEDDING_FILE, save_arrays
 from qnn_llama.errors import ContextOverflow, UsageError
 from qnn_llama.evaluation.quality.verdict import model_ruin
-from qnn_llama.evaluation.report.timing import estimated_seconds
 from qnn_llama.files import check_replaceable, readable_size, replacing_folder
 from qnn_llama.htp.libraries import host_problem
 from qnn_llama.htp.twin import programs_for
@@ -117,7 +116,7 @@ def _packed_chip(bundle: Bundle) -> PackedChip:
     chip = bundle.chip
     if chip == CPU:
         return PackedChip(chip.hexagon, chip.soc_model, (), {}, bundle.plan.dynamic_form())
-    return PackedChip(chip.hexagon, chip.soc_model, chip.parts, estimated_seconds(bundle))
+    return PackedChip(chip.hexagon, chip.soc_model, chip.parts, bundle.estimated_seconds())
 
 
 def _copy(binary: Binary, source: Path, folder: Path, for_play: bool) -> Binary:

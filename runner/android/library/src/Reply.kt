@@ -91,4 +91,7 @@ class Stats internal constructor(json: JsonObject) {
 
     /** All that the reply moved to and from memory, by the compiler's figures. */
     val ddrBytes = json.long("ddr_bytes")
+
+    /** The whole reply on the pack's chip, by a formula. 0 on the CPU. */
+    val estimatedSeconds = json.double("estimated_seconds")
 }

@@ -11,6 +11,7 @@ use super::cache::{Cache, CachedPrefix};
 use super::lane::Lane;
 use super::logits::{Logits, OnRow};
 use super::states::{State, States};
+use super::stats::Cost;
 use super::step::{CacheView, Step};
 use super::wiring::{Place, Route, Wiring};
 use crate::files::adapter::Adapter;
@@ -176,9 +177,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Hands each wanted row's logits to `on_row`, in order, where they lie. Returns the bytes that the graphs moved.
+    /// Hands each wanted row's logits to `on_row`, in order, where they lie.
     /// After an error, the step's moves may be undone, but the view's other entries are intact.
-    pub fn run(&mut self, cache: &mut Cache, step: &Step, on_row: OnRow) -> Result<u64> {
+    pub fn run(&mut self, cache: &mut Cache, step: &Step, on_row: OnRow) -> Result<Cost> {
         let (wiring, view, size) = (self.wiring.clone(), &step.view, self.plan().hidden_size as usize);
         let routes =
             wiring.steps.iter().filter(|route| route.width >= step.width && route.context == view.slots);
@@ -193,7 +194,7 @@ impl Engine {
         let hidden = self.run_layers(route, cache, step)?;
         self.check_states(route)?;
 
-        let mut ddr_bytes = route.ddr_bytes;
+        let mut cost = route.cost;
         let widest = wiring.heads.last().expect("a head");
         for rows in step.rows.chunks(widest.width) {
             let head = wiring.heads.iter().find(|head| head.width >= rows.len()).unwrap_or(widest);
@@ -203,10 +204,10 @@ impl Engine {
             }
             head.chains.iter().try_for_each(|&chain| self.call(head, chain, &padded, &[], cache, step))?;
             (0..rows.len()).try_for_each(|at| on_row(rows[at], &self.logits(head, at)))?;
-            ddr_bytes = ddr_bytes.saturating_add(head.ddr_bytes);
+            cost += head.cost;
         }
         self.keep_outputs(route, cache, step);
-        Ok(ddr_bytes)
+        Ok(cost)
     }
 
     /// The last layer's output, [width, hidden].
@@ -255,7 +256,7 @@ impl Engine {
     /// Only when the whole step has run: a later graph may read the same cache, and a state can't be undone.
     fn keep_outputs(&mut self, route: &Route, cache: &mut Cache, step: &Step) {
         let (count, lanes) = (step.tokens.len(), cache.lanes.len());
-        cache.states.advance(count);
+        cache.states.advance(count, step.has_drafts);
         for (number, &place) in route.kept.iter().flatten().enumerate() {
             let Place::Scratch(index) = place else {
                 cache.lanes[number].written_from(step.view.length);

@@ -18,9 +18,6 @@ use crate::files::encoding::Encoding;
 use crate::files::saved::LazyTensor;
 use crate::images::store::StoredImage;
 
-/// A wider graph is a prefill graph, which costs more than drafts win back.
-const MAX_DRAFT_WIDTH: usize = 32;
-
 pub fn common_prefix<T: PartialEq>(first: &[T], second: &[T]) -> usize {
     let length = first.len().min(second.len());
     if first[..length] == second[..length] {
@@ -33,8 +30,8 @@ pub fn common_prefix<T: PartialEq>(first: &[T], second: &[T]) -> usize {
 pub struct CachedSequence {
     pub ids: Vec<u32>,
     pub engine: Arc<SharedEngine>,
-    /// A call costs a pass over the weights whatever its width, so prefill takes the widest graph.
-    pub chunk: usize,
+    /// Of a prefill call.
+    pub most_rows: usize,
     /// None if it can't verify drafts.
     pub draft_width: Option<usize>,
     /// Its calls count as a draft model's.
@@ -43,7 +40,6 @@ pub struct CachedSequence {
     pub is_isolated: bool,
     /// Its checksum, or nothing.
     adapter: String,
-    widths: BTreeSet<usize>,
     contexts: BTreeSet<usize>,
     cache: Cache,
     long_positions: bool,
@@ -57,21 +53,14 @@ pub struct CachedSequence {
 impl CachedSequence {
     pub fn new(engine: &Arc<SharedEngine>, adapter: Option<&Adapter>) -> Result<Self> {
         let plan = &engine.plan;
-        let widths: BTreeSet<_> = plan.steps.iter().map(|step| step.width as usize).collect();
-        let head = plan.heads.iter().map(|head| head.width as usize).max().filter(|_| plan.dynamic);
-        let mut drafting = widths.iter().map(|&width| width.min(head.unwrap_or(width)));
         Ok(Self {
             ids: Vec::new(),
             engine: engine.clone(),
-            chunk: widths.last().copied().unwrap_or(1),
-            // A state can't forget its latest tokens, as it would have to with rejected drafts.
-            draft_width: drafting
-                .find(|width| (2..=MAX_DRAFT_WIDTH).contains(width))
-                .filter(|_| plan.states.is_empty()),
+            most_rows: plan.steps.iter().map(|step| step.width as usize).max().unwrap_or(1),
+            draft_width: plan.draft_width(),
             is_draft: false,
             is_isolated: false,
             adapter: adapter.map_or("", Adapter::sha256).into(),
-            widths,
             contexts: plan.steps.iter().map(|step| step.context as usize).collect(),
             cache: engine.lock().open_cache(adapter)?,
             long_positions: false,
@@ -83,6 +72,28 @@ impl CachedSequence {
 
     fn context_for(&self, length: usize) -> usize {
         self.contexts.range(length..).next().copied().expect("a context that holds it")
+    }
+
+    fn widths(&self, context: usize) -> impl Iterator<Item = usize> {
+        let steps = self.engine.plan.steps.iter().filter(move |step| step.context as usize == context);
+        steps.map(|step| step.width as usize)
+    }
+
+    /// A call costs a pass over the weights whatever its width, so prefill takes its context's widest graph.
+    pub fn chunk(&self) -> usize {
+        let context = self.context_for(self.engine.capacity().min(self.ids.len() + self.most_rows));
+        self.widths(context).max().unwrap_or(1).min(self.most_rows)
+    }
+
+    /// A state can't forget a wrong draft. So the cache takes a reply in blocks of this many right tokens, and each
+    /// call reads the open block again from its start. A chunk's rounding then doesn't depend on the drafts.
+    fn block(&self) -> Option<usize> {
+        self.draft_width.filter(|_| !self.engine.plan.states.is_empty())
+    }
+
+    /// What a tree whose root is the last of `ids` must follow in its call. None if that needs a prefill.
+    pub fn open_block<'a>(&self, ids: &'a [u32]) -> Option<&'a [u32]> {
+        Some(&ids[self.ids.len()..ids.len() - 1]).filter(|behind| behind.len() < self.block().unwrap_or(1))
     }
 
     fn switch(&self) -> Option<usize> {
@@ -140,7 +151,7 @@ impl CachedSequence {
         let encoded = self.engine.lock().encode_tile(format.patch_rows(tile), &self.cache)?;
         stats.encoded_tiles += 1;
         stats.image_seconds += started.elapsed().as_secs_f64();
-        stats.ddr_bytes = stats.ddr_bytes.saturating_add(encoded.ddr_bytes);
+        stats.add(encoded.cost);
         Ok(encoded.rows)
     }
 
@@ -208,8 +219,9 @@ impl CachedSequence {
     ) -> Result<bool> {
         let first_read = ids.len() - read;
         self.rewind(ids, first_read);
-        for start in (self.ids.len()..ids.len()).step_by(self.chunk) {
-            let tokens = &ids[start..ids.len().min(start + self.chunk)];
+        while self.ids.len() < ids.len() {
+            let start = self.ids.len();
+            let tokens = &ids[start..ids.len().min(start + self.chunk())];
             let rows = (first_read.saturating_sub(start)..tokens.len()).collect();
             self.run(tokens, rows, None, stats, &mut |row, logits| on_row(start + row, logits))?;
             if self.ids.len() < ids.len() && cancelled() {
@@ -230,7 +242,8 @@ impl CachedSequence {
     ) -> Result<()> {
         let slots = self.context_for(self.ids.len() + tokens.len());
         let chain = || (0..tokens.len()).map(|row| row.checked_sub(1)).collect();
-        let width = *self.widths.range(tokens.len()..).next().expect("a graph as wide as the tokens");
+        let least = parents.and(self.block()).unwrap_or(tokens.len());
+        let width = self.widths(slots).filter(|&width| width >= least).min().expect("a graph as wide");
         let step = Step {
             width: if self.engine.plan.dynamic { tokens.len() } else { width },
             view: self.engine.kv_updater.view(self.ids.len(), slots),
@@ -239,12 +252,13 @@ impl CachedSequence {
             rows,
             moves: self.moves.clone(),
             long_positions: self.long_positions,
+            has_drafts: parents.is_some(),
             embeddings: self.embeddings(tokens, stats)?,
         };
         let (mut engine, started) = (self.engine.lock(), Instant::now());
-        let ddr_bytes = engine.run(&mut self.cache, &step, on_row);
+        let cost = engine.run(&mut self.cache, &step, on_row);
         drop(engine);
-        stats.spend(started.elapsed().as_secs_f64(), ddr_bytes.inspect_err(|_| self.forget_scattered())?);
+        stats.spend(started.elapsed().as_secs_f64(), cost.inspect_err(|_| self.forget_scattered())?);
         match self.is_draft {
             true => stats.draft_calls += 1,
             false => stats.count(&step),
@@ -258,6 +272,9 @@ impl CachedSequence {
 
     /// Keeps one branch of the tree of `tokens` that ran last.
     pub fn accept(&mut self, tokens: &[u32], rows: &[usize]) {
+        if self.block().is_some_and(|block| rows.len() != block) {
+            return;
+        }
         let base = self.ids.len();
         let misplaced = rows.iter().enumerate().filter(|(depth, row)| depth != *row);
         self.moves = misplaced.map(|(depth, row)| (base + row, base + depth)).collect();

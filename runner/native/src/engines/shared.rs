@@ -26,8 +26,7 @@ impl SharedEngine {
         let engine = Engine::new(pack.description(machine)?, loader);
         let engine = engine.map_err(|cause| pack.contradiction(&cause.message))?;
         let (plan, shares_memory) = (engine.plan().clone(), engine.shares_memory.clone());
-        // A dynamic graph's view has no idle slots to shift.
-        let kv_updater = if plan.dynamic { KvUpdater::SmartMask } else { kv_updater };
+        let kv_updater = if plan.dynamic || plan.fixed_slots { KvUpdater::SmartMask } else { kv_updater };
         Ok(Arc::new(Self {
             plan,
             kv_updater,

@@ -52,6 +52,8 @@ pub struct States {
     length: usize,
     /// By length.
     snapshots: BTreeMap<usize, Vec<Vec<u8>>>,
+    /// The snapshot that was taken only for the last step's drafts.
+    before_drafts: Option<usize>,
 }
 
 impl States {
@@ -95,13 +97,15 @@ impl States {
     }
 
     /// After a step of `count` tokens, and before the states take its outputs.
-    pub fn advance(&mut self, count: usize) {
+    pub fn advance(&mut self, count: usize, has_drafts: bool) {
+        self.before_drafts.take().map(|length| self.snapshots.remove(&length));
         // A prefill starts where a turn does, which is where undo and editing come back to.
-        if count > 1 && self.length > 0 && !self.current.is_empty() {
-            self.snapshots
-                .insert(self.length, self.current.iter().map(|state| state.codes.to_vec()).collect());
+        if (count > 1 || has_drafts) && self.length > 0 && !self.current.is_empty() {
+            let codes = self.current.iter().map(|state| state.codes.to_vec()).collect();
+            let is_new = self.snapshots.insert(self.length, codes).is_none();
+            self.before_drafts = (has_drafts && is_new).then_some(self.length);
         }
-        if self.snapshots.len() > MAX_SNAPSHOTS {
+        if !has_drafts && self.snapshots.len() > MAX_SNAPSHOTS {
             self.snapshots.remove(&self.least_missed());
         }
         self.length += count;

@@ -22,6 +22,20 @@ pub struct Calls {
     pub count: usize,
 }
 
+/// Of calls on the chip, by the compiler's figures and by a formula.
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    pub ddr_bytes: u64,
+    pub estimated_seconds: f64,
+}
+
+impl std::ops::AddAssign for Cost {
+    fn add_assign(&mut self, more: Self) {
+        self.ddr_bytes = self.ddr_bytes.saturating_add(more.ddr_bytes);
+        self.estimated_seconds += more.estimated_seconds;
+    }
+}
+
 /// Seconds are those of the engine's steps: an NPU's if `timed_on_device`, and otherwise the emulator's.
 #[derive(Clone, Default, Serialize)]
 pub struct Stats {
@@ -45,6 +59,8 @@ pub struct Stats {
     pub draft_calls: usize,
     /// The part of `ddr_bytes` after the first token.
     pub decode_ddr_bytes: u64,
+    /// Of all calls on the chip, with the host's work, by a formula.
+    pub estimated_seconds: f64,
 }
 
 impl Stats {
@@ -68,13 +84,18 @@ impl Stats {
         }
     }
 
-    pub(super) fn spend(&mut self, seconds: f64, ddr_bytes: u64) {
-        self.ddr_bytes = self.ddr_bytes.saturating_add(ddr_bytes);
+    pub(super) fn add(&mut self, cost: Cost) {
+        self.ddr_bytes = self.ddr_bytes.saturating_add(cost.ddr_bytes);
+        self.estimated_seconds += cost.estimated_seconds;
+    }
+
+    pub(super) fn spend(&mut self, seconds: f64, cost: Cost) {
+        self.add(cost);
         if self.phase() == Phase::Prefill {
             self.prefill_seconds += seconds;
         } else {
             self.decode_seconds += seconds;
-            self.decode_ddr_bytes = self.decode_ddr_bytes.saturating_add(ddr_bytes);
+            self.decode_ddr_bytes = self.decode_ddr_bytes.saturating_add(cost.ddr_bytes);
         }
     }
 }

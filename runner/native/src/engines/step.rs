@@ -62,6 +62,8 @@ pub struct Step {
     pub moves: Vec<(usize, usize)>,
     /// The sequence is longer than the plan's `long_positions_after`.
     pub long_positions: bool,
+    /// Only some of its tokens may be kept.
+    pub has_drafts: bool,
     /// [tokens, columns], to use in place of the tokens' rows of the embedding.
     pub embeddings: Option<Vec<f32>>,
 }

@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::stats::Cost;
 use crate::files::description::{Binary, Description, Graph, GraphName, Plan, Port, Role, Sequence, Update};
 use crate::files::encoding::Encoding;
 use crate::files::image_format::ImageFormat;
@@ -46,7 +47,7 @@ pub struct Route {
     pub chains: Vec<usize>,
     /// For each cache and then each state, where its output goes.
     pub kept: Vec<Option<Place>>,
-    pub ddr_bytes: u64,
+    pub cost: Cost,
 }
 
 #[derive(Default)]
@@ -78,8 +79,11 @@ impl Wiring {
         let wiring = Self { steps, heads, encoder, kept_encodings, ..builder.wiring };
 
         let shapes: HashSet<_> = wiring.steps.iter().map(|step| (step.width, step.context)).collect();
-        let whole = shapes.iter().all(|a| shapes.iter().all(|b| shapes.contains(&(a.0, b.1))));
-        ensure!(whole, Pack, "a context lacks one of the widths");
+        let widest = |context| shapes.iter().filter(|shape| shape.1 == context).map(|shape| shape.0).max();
+        let narrows = shapes.iter().all(|a| shapes.iter().all(|b| a.1 > b.1 || widest(a.1) >= widest(b.1)));
+        let drafts =
+            plan.draft_width().is_none_or(|width| shapes.iter().all(|it| widest(it.1) >= Some(width)));
+        ensure!(narrows && drafts, Pack, "a context lacks one of the widths");
         // A graph that is loaded and never opened would stay in ONNX Runtime's pool, for another model to get.
         let mut called: Vec<_> =
             wiring.chains.iter().flatten().map(|call| (call.binary, call.graph)).collect();
@@ -144,10 +148,15 @@ impl<'a> Builder<'a> {
         found.ok_or_else(|| error!(Pack, "it lacks the graph {} of {}", name.graph, name.stage))
     }
 
+    fn estimated_seconds(&self, route: &str) -> f64 {
+        self.description.estimated_seconds.get(route).copied().unwrap_or_default()
+    }
+
     /// The calls make one chain if the pack has a wrapper of them all, which gives them one spill buffer.
     fn route(&mut self, sequence: &Sequence) -> Result<Route> {
         let (width, context) = (sequence.width as usize, sequence.context as usize);
         let mut route = Route { width, context, kept: vec![None; self.encodings.len()], ..Route::default() };
+        route.cost.estimated_seconds = self.estimated_seconds(&sequence.name);
         let (mut chained, mut hidden, mut graphs) = (false, None, Vec::new());
         for name in &sequence.calls {
             let (binary, index, graph) = self.find(name)?;
@@ -176,7 +185,7 @@ impl<'a> Builder<'a> {
                 }
             }
             self.wiring.chains.last_mut().expect("a chain").push(call);
-            route.ddr_bytes = route.ddr_bytes.saturating_add(graph.traffic.bytes());
+            route.cost += Cost { ddr_bytes: graph.traffic.bytes(), estimated_seconds: 0.0 };
             graphs.push(graph);
         }
         self.check_whole(&graphs, &route)?;
@@ -188,6 +197,7 @@ impl<'a> Builder<'a> {
         format.check()?;
         let (plan, mut count) = (&self.description.plan, format.input_size());
         let mut route = Route { width: format.tile_tokens, ..Route::default() };
+        route.cost.estimated_seconds = self.estimated_seconds("tile");
         for name in &plan.encoder {
             let (binary, index, graph) = self.find(name)?;
             let own: Vec<_> = graph.inputs.iter().filter(|port| port.role != Role::Adapter).collect();
@@ -208,7 +218,7 @@ impl<'a> Builder<'a> {
             let (inputs, outputs) = (inputs.collect::<Result<_>>()?, vec![made]);
             route.chains.push(self.wiring.chains.len());
             self.wiring.chains.push(vec![Call { binary, graph: index, inputs, outputs }]);
-            route.ddr_bytes = route.ddr_bytes.saturating_add(graph.traffic.bytes());
+            route.cost += Cost { ddr_bytes: graph.traffic.bytes(), estimated_seconds: 0.0 };
         }
         let whole = !route.chains.is_empty() && count == route.width * plan.hidden_size as usize;
         ensure!(whole && format.token < plan.vocabulary, Pack, "its image encoder doesn't suit its decoder");

@@ -2,6 +2,7 @@
 //!
 //! A pack has this in pack.json. Nothing here names a model family.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -17,6 +18,8 @@ pub struct Description {
     /// Consecutive runs of the embedding's rows.
     pub embedding: Vec<PathBuf>,
     pub tables: PathBuf,
+    /// On the chip, by the name of a step, of a head, or "tile".
+    pub estimated_seconds: BTreeMap<String, f64>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -41,9 +44,22 @@ pub struct Plan {
     pub row_cost: f64,
     /// With it there is no cache and no head, and a step takes whole texts.
     pub pooling: Option<Pooling>,
+    /// The graphs expect position p in slot p, so every cache policy is smart mask.
+    pub fixed_slots: bool,
 }
 
+/// A wider graph is a prefill graph, which costs more than drafts win back.
+const MAX_DRAFT_WIDTH: u32 = 32;
+
 impl Plan {
+    /// The most rows of a tree of drafts. None if it can't verify any, or if a CPU would read a state's rows again.
+    pub fn draft_width(&self) -> Option<usize> {
+        let head = self.heads.iter().map(|head| head.width).max().filter(|_| self.dynamic);
+        let widths = self.steps.iter().map(|step| step.width.min(head.unwrap_or(step.width)));
+        let width = widths.filter(|width| (2..=MAX_DRAFT_WIDTH).contains(width)).min()?;
+        (self.states.is_empty() || !self.dynamic).then_some(width as usize)
+    }
+
     pub fn embedding_size(&self) -> usize {
         self.embedding_size.unwrap_or(self.hidden_size) as usize
     }
@@ -112,6 +128,7 @@ fn count(shape: &[u32]) -> usize {
 /// The graph calls for `width` tokens against `context` cache slots. A head has no context.
 #[derive(Clone, Deserialize)]
 pub struct Sequence {
+    pub name: String,
     pub width: u32,
     pub context: u32,
     pub calls: Vec<GraphName>,

@@ -47,7 +47,7 @@ pub struct Manifest {
 
 #[derive(Deserialize)]
 pub struct Draft {
-    /// The bytes that one of its steps moves, over those of the model's own.
+    /// The time of one of its steps, over that of the model's own.
     pub cost: f64,
 }
 
@@ -56,6 +56,7 @@ pub struct Chip {
     pub hexagon: u32,
     /// A device has this chip if its part number starts with one of these.
     parts: Vec<String>,
+    estimated_seconds: BTreeMap<String, f64>,
     /// In place of the pack's.
     plan: Option<Plan>,
 }
@@ -125,7 +126,8 @@ impl Pack {
         let embedding = manifest.embedding.iter().map(|name| self.file(name)).collect::<Result<_>>()?;
         let tables = self.file("tables.safetensors")?;
         let plan = manifest.chips[soc].plan.as_ref().unwrap_or(&manifest.plan).clone();
-        Ok(Description { plan, binaries, embedding, tables })
+        let estimated_seconds = manifest.chips[soc].estimated_seconds.clone();
+        Ok(Description { plan, binaries, embedding, tables, estimated_seconds })
     }
 
     /// The draft model's pack.

@@ -94,7 +94,7 @@ impl Model {
         let mut sequence = CachedSequence::new(&model.engine, adapter.as_ref())?;
         sequence.is_isolated = options.isolated || options.token_by_token;
         if options.token_by_token {
-            sequence.chunk = 1;
+            sequence.most_rows = 1;
         }
         // With another system prompt, the template's start is still of use.
         if let Some(saved) = model.prefilled.as_ref().filter(|_| adapter.is_none()) {
@@ -106,7 +106,7 @@ impl Model {
             Ok(DraftModel { sequence, cost: *cost })
         });
         let stop_ids = model.tokenizer.chat.stop_ids.clone();
-        let drafter = Drafter::new(stop_ids, model.continuations.clone(), model.engine.plan.row_cost);
+        let drafter = Drafter::new(stop_ids, model.continuations.clone(), &model.engine.plan);
         Ok(Session {
             state: State { messages: system.clone(), ..State::default() },
             system,

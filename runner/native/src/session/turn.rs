@@ -10,6 +10,7 @@ use super::reply_text::ReplyText;
 use crate::engines::logits::Logits;
 use crate::engines::sequence::CachedSequence;
 use crate::engines::stats::Stats;
+use crate::files::description::Update;
 use crate::files::state::{Message, State, has_role, image_keys};
 use crate::sampling::calls::Calls;
 use crate::sampling::constraint::Constraint;
@@ -83,7 +84,11 @@ impl<'a> Turn<'a> {
         let constraint = Constraint::new(tokenizer, hold, calls, options.reasoning_budget, phase);
         let vocabulary = tokenizer.vocabulary.size.min(model.engine.plan.vocabulary as usize);
         let continues = conversation.is_none() || options.continue_final_message;
-        let speculates = options.speculate != Some(false) && context.sequence.draft_width.is_some();
+        // Linear attention rounds a chunk differently from single tokens, so it takes the same calls with no drafts.
+        let in_chunks =
+            context.sequence.engine.plan.states.iter().any(|state| state.update == Update::Replace);
+        let speculates =
+            (options.speculate != Some(false) || in_chunks) && context.sequence.draft_width.is_some();
         context.speculation.take_if(|_| !speculates);
         let (load_seconds, timed_on_device) = (model.load_seconds, !model.emulated);
         let mut turn = Self {
@@ -172,7 +177,8 @@ impl<'a> Turn<'a> {
     fn next_tokens(&mut self) -> Result<Vec<Sampled>> {
         let Self { context, ids, sampler, stats, .. } = self;
         let Context { model, sequence, speculation, canceller, priority, .. } = context;
-        let depth = self.limit - self.tokens.len() - 1;
+        let depth =
+            if self.options.speculate == Some(false) { 0 } else { self.limit - self.tokens.len() - 1 };
         // It is asked between any two calls, which is also where a background reply gives way.
         let cancelled = || {
             if *priority == Priority::Background {
@@ -189,9 +195,9 @@ impl<'a> Turn<'a> {
         };
         sequence.set_images(self.conversation.as_ref().map_or(&[], |whole| &whole.images));
         sequence.rewind(ids, ids.len() - 1);
-        let (mut sampled, decoding) =
-            (Vec::new(), !self.tokens.is_empty() && sequence.ids.len() == ids.len() - 1);
-        let Some(Speculation { drafter, draft_model }) = speculation.as_deref_mut().filter(|_| decoding)
+        let (mut sampled, behind) =
+            (Vec::new(), sequence.open_block(ids).filter(|_| !self.tokens.is_empty()));
+        let Some((Speculation { drafter, draft_model }, behind)) = speculation.as_deref_mut().zip(behind)
         else {
             let mut unshared = None;
             if let Some(conversation) =
@@ -224,7 +230,8 @@ impl<'a> Turn<'a> {
             return unshared.map_or(Ok(()), |length| sequence.share_prefix(length)).map(|()| sampled);
         };
 
-        let width = sequence.draft_width.unwrap_or(1).min(1 + sequence.room_after(ids.len()));
+        let width =
+            (sequence.draft_width.unwrap_or(1) - behind.len()).min(1 + sequence.room_after(ids.len()));
         let mut grow = |known: &Predictions| {
             drafter.draft(ids, width, depth, sampler.constraint.active_grammar(), known)
         };
@@ -234,22 +241,32 @@ impl<'a> Turn<'a> {
         };
         let (mut true_rows, mut predicted, mut next, mut before) =
             (Vec::new(), Vec::new(), Some(0), ids.clone());
-        let rows = (0..tree.tokens.len()).collect();
+        let (tokens, root) = ([behind, &tree.tokens].concat(), behind.len());
+        let chain = (0..=root).map(|row| row.checked_sub(1));
+        let parents =
+            Vec::from_iter(chain.chain(tree.parents[1..].iter().map(|row| row.map(|it| root + it))));
         // A row comes after its parent, so one pass samples down the tree for as long as the drafts come true.
-        sequence.run(&tree.tokens, rows, Some(&tree.parents), stats, &mut |row, logits| {
-            if next == Some(row) {
-                let (token, logprob) = sample(sampler, logits, &before)?;
-                next = tree.child(row, token).filter(|_| !sampler.constraint.finished);
-                before.push(token);
-                true_rows.push(row);
-                sampled.push((token, logprob));
-                predicted.push(vec![(token, 1.0)]);
-            } else {
-                predicted.push(predicted_by(logits, sampler));
-            }
-            Ok(())
-        })?;
-        sequence.accept(&tree.tokens, &true_rows);
+        sequence.run(
+            &tokens,
+            (root..tokens.len()).collect(),
+            Some(&parents),
+            stats,
+            &mut |row, logits| {
+                let row = row - root;
+                if next == Some(row) {
+                    let (token, logprob) = sample(sampler, logits, &before)?;
+                    next = tree.child(row, token).filter(|_| !sampler.constraint.finished);
+                    before.push(token);
+                    true_rows.push(row);
+                    sampled.push((token, logprob));
+                    predicted.push(vec![(token, 1.0)]);
+                } else {
+                    predicted.push(predicted_by(logits, sampler));
+                }
+                Ok(())
+            },
+        )?;
+        sequence.accept(&tokens, &Vec::from_iter((0..root).chain(true_rows.iter().map(|row| root + row))));
         drafter.learn(&tree, &predicted, &true_rows);
         Ok(sampled)
     }

@@ -10,7 +10,7 @@ use crate::sampling::sampler::{Link, Sampler};
 
 pub struct DraftModel {
     pub sequence: CachedSequence,
-    /// The bytes of one of its calls, over those of one of the model's.
+    /// The time of one of its calls, over that of one of the model's.
     pub cost: f64,
 }
 
@@ -27,7 +27,7 @@ impl DraftModel {
                 return Ok(false);
             }
             let behind = &before[sequence.ids.len()..];
-            let chunk = &behind[..behind.len().min(sequence.chunk)];
+            let chunk = &behind[..behind.len().min(sequence.chunk())];
             sequence.run(chunk, Vec::new(), None, stats, &mut |_, _| Ok(()))?;
         }
         Ok(true)
@@ -49,7 +49,7 @@ impl DraftModel {
             let is_unasked = |branch: Vec<u32>| !predictions.contains_key(&branch) && branch.len() < depth;
             let unasked = Vec::from_iter((0..tree.tokens.len()).filter(|&row| is_unasked(tree.branch(row))));
             let gain = unasked.iter().map(|&row| missed(&tree, row)).sum::<f64>();
-            // The call must add a larger share to the expected tokens than to the bytes.
+            // The call must add a larger share to the expected tokens than to the time.
             if gain * spent > tree.chances.iter().sum::<f64>() * self.cost
                 && self.catch_up(ids, cancelled, stats)?
             {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::engines::logits::Logits;
 use crate::engines::sequence::common_prefix;
 use crate::files::continuations::Continuations;
+use crate::files::description::Plan;
 use crate::sampling::grammar::{Grammar, Guesses};
 use crate::sampling::sampler::{Link, Sampler};
 
@@ -154,10 +155,12 @@ pub struct Drafter {
     first_guesses: Guesses,
     hit_rate: f64,
     row_cost: f64,
+    /// A state takes drafts only as one chain.
+    most_children: usize,
 }
 
 impl Drafter {
-    pub fn new(stop_ids: BTreeSet<u32>, stored: Option<Arc<Continuations>>, row_cost: f64) -> Self {
+    pub fn new(stop_ids: BTreeSet<u32>, stored: Option<Arc<Continuations>>, plan: &Plan) -> Self {
         let (followers, read, lookahead, first_guesses) = Default::default();
         Self {
             stored,
@@ -167,7 +170,8 @@ impl Drafter {
             lookahead,
             first_guesses,
             hit_rate: 4.0 * WORTHWHILE,
-            row_cost,
+            row_cost: plan.row_cost,
+            most_children: if plan.states.is_empty() { usize::MAX } else { 1 },
         }
     }
 
@@ -194,8 +198,12 @@ impl Drafter {
             return tree;
         }
         // (minus the chance, parent, token, level), taken from the smallest up
-        let mut frontier: Vec<_> =
-            self.first_guesses.iter().map(|&(token, chance)| (-chance, 0, token, 1)).collect();
+        let mut frontier: Vec<_> = self
+            .first_guesses
+            .iter()
+            .take(self.most_children)
+            .map(|&(token, chance)| (-chance, 0, token, 1))
+            .collect();
         while !frontier.is_empty() && tree.tokens.len() < rows {
             let best = (1..frontier.len())
                 .fold(0, |best, next| if frontier[next] < frontier[best] { next } else { best });
@@ -211,7 +219,10 @@ impl Drafter {
                 let (count, predicted) = (FOLLOWERS.min(rows - row - 1), predictions.get(&tree.branch(row)));
                 let followers = narrow(&tree, row, self.guesses(&tree.ngrams[row], count, predicted, false));
                 frontier.extend(
-                    followers.into_iter().map(|(token, chance)| (cost * chance, row, token, level + 1)),
+                    followers
+                        .into_iter()
+                        .take(self.most_children)
+                        .map(|(token, chance)| (cost * chance, row, token, level + 1)),
                 );
             }
         }

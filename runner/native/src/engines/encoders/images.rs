@@ -4,13 +4,14 @@ use crate::Result;
 use crate::engines::backend::Buffer;
 use crate::engines::cache::Cache;
 use crate::engines::host::Engine;
+use crate::engines::stats::Cost;
 use crate::engines::wiring::Place;
 use crate::files::adapter::Adapter;
 
 /// `rows` is [tile_tokens, hidden].
 pub struct EncodedTile {
     pub rows: Vec<f32>,
-    pub ddr_bytes: u64,
+    pub cost: Cost,
 }
 
 impl Engine {
@@ -53,6 +54,6 @@ impl Engine {
             values.resize(output.count(), 0.0);
             output.encoding.decode(&made, &mut values);
         }
-        Ok(EncodedTile { rows: values, ddr_bytes: route.ddr_bytes })
+        Ok(EncodedTile { rows: values, cost: route.cost })
     }
 }

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qnn_llama.evaluation.report.timing import QCS9100_GB_S, graph_seconds
+from qnn_llama.bundle.timing import Speed
 from qnn_llama.model.blocks import Scope
 from qnn_llama.model.config import Layer, ModelConfig, Rope
 from qnn_llama.model.decoder import layers_graph
@@ -24,4 +24,4 @@ SMALL, LARGE = (576, 1536, 9, 3, 64), (2048, 8192, 32, 8, 64)
 def test_a_layer_takes_about_what_the_compiler_says(sizes, width, context, moved, microseconds, heads_apart):
     config = ModelConfig("llama", 64, *sizes, context, 1e-5, (Rope(64),), (Layer(),))
     graph = layers_graph("layer", Scope(config, width, context, heads_apart=heads_apart), range(1))
-    assert graph_seconds(graph, moved, QCS9100_GB_S) == pytest.approx(microseconds / 1e6, rel=0.2)
+    assert Speed(45.3).graph_seconds(graph, moved) == pytest.approx(microseconds / 1e6, rel=0.2)

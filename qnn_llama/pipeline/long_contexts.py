@@ -1,0 +1,50 @@
+"""Fits long contexts to the NPU's own memory: how attention is cut, and how wide each context's prefill is."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from qnn_llama.bundle.chips import Chip
+from qnn_llama.model.attention_cut import AttentionCut
+from qnn_llama.model.blocks import CACHE
+from qnn_llama.model.config import ModelConfig
+from qnn_llama.model.layout import VERIFY_WIDTH, Layout, step_shapes
+from qnn_llama.model.steps import widest
+from qnn_llama.quantizers.recipes.recipe import Recipe, cache_bytes, npu_weight_bytes
+
+_SPILLED_BYTES = 12  # for each score: it is held three times in 16 bits, and a spill is written and read
+
+
+def fit_attention(
+    config: ModelConfig, recipe: Recipe, layout: Layout, chips: Sequence[Chip], *, chooses_widths: bool
+) -> Layout:
+    """For the chip with the least memory, since all get the same graphs."""
+    layers = [
+        config.at(index)
+        for index, layer in enumerate(config.layers)
+        if layer.mixer == "attention" and layer.window is None
+    ]
+    if config.pooling or not (layers and chips):
+        return layout
+    dtype, contexts = recipe.activations[CACHE], sorted({shape.context for shape in layout.shapes})
+    entry_bytes = max(layer.head_dim for layer in layers) * (1 if dtype == "uint8" else 2)
+    cut = AttentionCut.fitting(min(chip.vtcm_mb for chip in chips) << 20, entry_bytes)
+    if contexts[-1] <= cut.slots:
+        return layout
+    group, heads = layers[0].num_heads // layers[0].num_kv_heads, sum(layer.num_heads for layer in layers)
+    weights, plan = npu_weight_bytes(config, recipe.matrices), layout.plan(config)
+
+    def cost(width: int, context: int) -> tuple[bool, float]:
+        """The arithmetic for a token is the same at any width, so its time goes by its bytes. But a spill's size
+        turns on the compiler's order of ops, and can be several times this estimate: a width that fits comes first.
+        """
+        excess = max(0.0, 1 - 1 / cut.crowding(group, width, context))
+        spilled = excess * heads * context * _SPILLED_BYTES
+        return excess > 0, (weights + cache_bytes(plan, dtype, context)) / width + spilled
+
+    shapes, prefill = [], widest(layout.shapes, contexts[0])
+    for context in contexts:
+        if chooses_widths and context > cut.slots:
+            halved = (prefill >> n for n in range(prefill.bit_length()) if prefill >> n >= VERIFY_WIDTH)
+            prefill = min((cost(width, context), width) for width in {prefill, *halved})[1]
+        shapes += step_shapes((context,), prefill)
+    return replace(layout, shapes=tuple(shapes), cut=cut)
