@@ -51,7 +51,7 @@ def export(
     effort: str | None = None,
     shards: int | None = None,
     cache_bits: int | None = None,
-    head_bits: int | None = None,
+    head_bits: int | str | None = None,
     embedding_bits: int | None = None,
     recipe: File | None = None,
     size_budget: float | None = None,

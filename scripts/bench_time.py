@@ -27,6 +27,7 @@ import onnxruntime
 import onnxruntime_qnn as plugin
 from onnx import helper
 
+from qnn_llama.bundle.chips import find_chip
 from qnn_llama.bundle.timing import Speed
 from qnn_llama.htp.lowering import ChannelScales, Lowering, QnnOp, QnnTensor
 from qnn_llama.model.blocks import Scope
@@ -173,7 +174,7 @@ def compare(shape: str, bits: int, context: int, width: int, by_op: bool) -> flo
         return Encoding.covering(-8, 8, dtype, symmetric=kind in SYMMETRIC)
 
     encodings = {tensor.encoding_name: encoding(tensor) for tensor in graph.tensors()}
-    ops = Lowering(weights, encodings, has_blocks=True).lower(graph)
+    ops = Lowering(weights, encodings, find_chip("SM8550")).lower(graph)
     seconds, moved = compiler_estimate(ops)
     formula = Speed(QCS9100_GB_S).graph_seconds(graph, moved)
     cells = (shape, f"{bits} bits", f"context {context}", f"width {width}", f"{moved / 1e6:.1f} MB")

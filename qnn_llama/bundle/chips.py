@@ -28,6 +28,11 @@ class Chip:
         return self.hexagon >= 69
 
     @property
+    def has_two_bits(self) -> bool:
+        """Earlier ones compile 2-bit weights too, and silently compute with others. They get the codes in 4 bits."""
+        return self.hexagon >= 73
+
+    @property
     def has_half(self) -> bool:
         """Whether it has float16, which the compiler doesn't check. ExecuTorch's pull request 22542 names these two."""
         return self.hexagon >= 69 and self.name not in ("SM7675", "SM8635")

@@ -1,6 +1,7 @@
 """Quantized weights on disk: a safetensors file for the embedding, for each layer, and for the head."""
 
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from qnn_llama.model.quantized import Matrix, Weight
 
 EMBEDDING_FILE = "weights/embedding.safetensors"
 HEAD_FILE = "weights/head.safetensors"  # with the final norm; or the dense layers of a model that pools
+_PACKED = {4: "nibbles", 2: "crumbs"}  # by bits. A byte's first code is in its lowest ones
 
 
 def layer_file(index: int) -> str:
@@ -49,9 +51,10 @@ def save_weights(path: Path, weights: Mapping[str, Weight]) -> None:
         arrays[f"{name}:scales"] = weight.scales
         if weight.block_scales is not None:
             arrays[f"{name}:block_scales"] = weight.block_scales
-        if weight.bits == 4:
-            nibbles = weight.codes.view(np.uint8)
-            arrays[f"{name}:nibbles"] = (nibbles[:, 0::2] & 0x0F) | (nibbles[:, 1::2] << 4)
+        if weight.bits < 8:
+            each, codes = 8 // weight.bits, weight.codes.view(np.uint8) & (1 << weight.bits) - 1
+            parts = (codes[:, place::each] << place * weight.bits for place in range(each))
+            arrays[f"{name}:{_PACKED[weight.bits]}"] = reduce(np.bitwise_or, parts)
         else:
             arrays[f"{name}:codes"] = weight.codes
     save_arrays(path, arrays)
@@ -80,14 +83,16 @@ def weights_of(arrays: Mapping[str, NDArray[Any]]) -> dict[str, Weight]:
         name, _, part = key.partition(":")
         if not part:
             weights[name] = array
-        elif part in ("codes", "nibbles"):
-            codes, bits = (array, 8 * array.itemsize) if part == "codes" else (_unpacked(array), 4)
+        elif part in ("codes", *_PACKED.values()):
+            bits = next((bits for bits in _PACKED if _PACKED[bits] == part), 8 * array.itemsize)
+            codes = _unpacked(array, bits) if bits < 8 else array
             weights[name] = Matrix(codes, arrays[f"{name}:scales"], bits, arrays.get(f"{name}:block_scales"))
     return weights
 
 
-def _unpacked(nibbles: NDArray[np.uint8]) -> NDArray[np.int8]:
-    codes = np.empty((len(nibbles), 2 * nibbles.shape[1]), np.int8)
-    codes[:, 0::2] = (nibbles << 4).view(np.int8) >> 4
-    codes[:, 1::2] = nibbles.view(np.int8) >> 4
+def _unpacked(packed: NDArray[np.uint8], bits: int) -> NDArray[np.int8]:
+    each = 8 // bits
+    codes = np.empty((len(packed), each * packed.shape[1]), np.int8)
+    for place in range(each):
+        codes[:, place::each] = (packed << 8 - bits * (place + 1)).view(np.int8) >> 8 - bits
     return codes

@@ -9,15 +9,17 @@ import torch
 
 from qnn_llama.checkpoint import mlx
 from qnn_llama.checkpoint.config.image_settings import NoEncoder, Normalization, read_encoder
+from qnn_llama.checkpoint.config.quantization import Declared
 from qnn_llama.checkpoint.config.settings import Settings
-from qnn_llama.checkpoint.config.wrappers import is_wrapper
-from qnn_llama.checkpoint.derived import token_projection
+from qnn_llama.checkpoint.config.wrappers import is_wrapper, text_settings
+from qnn_llama.checkpoint.derived import TOKEN_PROJECTION, token_projection
 from qnn_llama.checkpoint.encoder import EncoderWeights
-from qnn_llama.checkpoint.folding import Folded, lay_out
+from qnn_llama.checkpoint.folding import Folded, lay_out, matrix_limits, stored_matrices
 from qnn_llama.checkpoint.formats import RawCheckpoint, is_adapter, read_raw
 from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.pooled.modules import read_pooled
 from qnn_llama.checkpoint.pooled.tensors import Dense, with_pooling
+from qnn_llama.checkpoint.quantized import Coded
 from qnn_llama.checkpoint.tokenizer import read_tokenizer
 from qnn_llama.checkpoint.weights import LazyTensor
 from qnn_llama.errors import CheckpointError, UsageError
@@ -53,6 +55,22 @@ class Checkpoint:
         start, stop, step = (rows or slice(None)).indices(weight.shape[0])
         return weight.read(start, max(start, stop))[::step]
 
+    @property
+    def quantized_bits(self) -> dict[str, int | None]:
+        """By matrix that was stored quantized: the bits of its codes if the NPU can take them as they are."""
+        names = (
+            name for name, at in stored_matrices(self._raw.architecture).items() if at in self._raw.quantized
+        )
+        stored = {name: self._weights[f"{name}.weight"].stored for name in names}
+        return {name: tensor.bits if isinstance(tensor, Coded) else None for name, tensor in stored.items()}
+
+    def codes(self, name: str, rows: slice | None = None) -> torch.Tensor:
+        """Those of which `tensor`'s rows are multiples, for a matrix that has `quantized_bits`."""
+        weight = self._weights[name]
+        assert isinstance(weight.stored, Coded)
+        start, stop, _ = (rows or slice(None)).indices(weight.shape[0])
+        return weight.stored.codes(weight.first_row + start, weight.first_row + stop)
+
     def dense_layers(self) -> dict[str, Floats]:
         """What follows pooling. The first is the final norm's weight and bias, which commute with it."""
 
@@ -78,6 +96,11 @@ class Checkpoint:
         own = self._raw.architecture
         scales = (own.attention_scale, own.embedding_scale, own.residual_scale, own.logit_scale)
         return () if scales == (self.config.head_dim**-0.5, 1, 1, 1) else scales
+
+    @property
+    def quantization_method(self) -> str | None:
+        declared = Declared.read(text_settings(self._raw.settings), self.name)
+        return declared.method if declared else None
 
     @property
     def from_mlx(self) -> bool:
@@ -121,11 +144,17 @@ def open_checkpoint(
     )
     image_size = 0 if pooled and not image_size else image_size
     encoder, notes = _open_encoder(raw, spec, image_size)
+    if TOKEN_PROJECTION in raw.steps or (raw.steps and raw.architecture.config.attention_gate):
+        raise CheckpointError(
+            f"{model} clips the activations of a matrix that the decoder has in another form. "
+            "Use the unquantized model."
+        )
+    limits = matrix_limits(raw.architecture, raw.steps)
     return Checkpoint(
         name=model_name(model),
         params_file=params,
         tokenizer_file=tokenizer,
-        config=replace(raw.architecture.config, encoder=encoder.config if encoder else None),
+        config=replace(raw.architecture.config, encoder=encoder.config if encoder else None, limits=limits),
         tokenizer=spec,
         _weights=weights,
         _raw=raw,

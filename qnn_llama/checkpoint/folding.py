@@ -11,6 +11,7 @@ from qnn_llama.checkpoint.config.settings import listing
 from qnn_llama.checkpoint.derived import STORED_EMBEDDING, Derivation, check_shape
 from qnn_llama.checkpoint.weights import LazyTensor
 from qnn_llama.errors import CheckpointError
+from qnn_llama.model.config import Limit
 
 STORED_HEAD = "lm_head.weight"
 
@@ -76,6 +77,23 @@ def lay_out(architecture: Architecture, weights: Mapping[str, LazyTensor], where
     for name, source in sources.items():
         check_shape(weights[source], (rows[source], *shapes[name][1:]), where)
     return folded
+
+
+def matrix_limits(architecture: Architecture, steps: Mapping[str, tuple[float, float]]) -> tuple[Limit, ...]:
+    """From the steps of stored matrices' 8-bit inputs and outputs."""
+    limits = []
+    for name, stored in stored_matrices(architecture).items():
+        if stored in steps:
+            before, after = steps[stored]
+            limits.append(Limit(name, before, after * _scale(architecture, name.rpartition(".")[2])))
+    return tuple(limits)
+
+
+def stored_matrices(architecture: Architecture) -> dict[str, str]:
+    """The name of the tensor that holds each of the decoder's matrices, if one does."""
+    modules, shapes = {**_MODULES, **architecture.family.modules}, architecture.config.weight_shapes()
+    names = (name for name, shape in shapes.items() if len(shape) == 2 and name.split(".")[-2] in modules)
+    return {name.removesuffix(".weight"): _stored_name(architecture, name) for name in names}
 
 
 def _stored_name(architecture: Architecture, name: str) -> str:

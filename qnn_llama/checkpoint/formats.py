@@ -1,17 +1,19 @@
 """Any format, read into one form: transformers' settings and tensor names."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from qnn_llama.checkpoint import lora, meta, mlx
 from qnn_llama.checkpoint.config.architecture import Architecture, read_architecture
+from qnn_llama.checkpoint.config.quantization import Declared
 from qnn_llama.checkpoint.config.settings import Settings, read_settings
-from qnn_llama.checkpoint.config.wrappers import belongs_to_encoder
+from qnn_llama.checkpoint.config.wrappers import belongs_to_encoder, text_settings
 from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, weight_files
 from qnn_llama.checkpoint.folding import STORED_EMBEDDING, with_tied_head
 from qnn_llama.checkpoint.hub import locate
-from qnn_llama.checkpoint.weights import LazyTensor, list_weights, load_pytorch
+from qnn_llama.checkpoint.quantized import join_quantized
+from qnn_llama.checkpoint.weights import LazyTensor, check_floats, list_weights, load_pytorch
 from qnn_llama.errors import CheckpointError
 
 
@@ -27,6 +29,8 @@ class RawCheckpoint:
     encoders: dict[str, LazyTensor]  # the tensors of a multimodal checkpoint that aren't in `weights`
     adapter_scales: tuple[float, ...] = ()
     encoder_fault: str | None = None  # why an adapter can't be merged into `encoders`
+    quantized: frozenset[str] = frozenset()  # the matrices that were stored with scales
+    steps: dict[str, tuple[float, float]] = field(default_factory=dict)  # as in `Quantized`
 
 
 class BaseUnavailable(CheckpointError):
@@ -45,12 +49,19 @@ def read_raw(path: Path, params: Path | None, base: RawCheckpoint | None = None)
 
 def _whole(files: list[Path], params: Path | None) -> RawCheckpoint:
     parallel = len(files) > 1 and files[0].name == "consolidated.00.pth"
-    weights = meta.list_parallel_weights(files) if parallel else dict[str, LazyTensor](list_weights(files))
+    stored = {} if parallel else list_weights(files, quantized=True)
+    weights = meta.list_parallel_weights(files) if parallel else dict[str, LazyTensor](stored)
     from_meta = meta.META_EMBEDDING in weights
     embedded = _llama2c_settings(files[0]) if from_meta else {}
     settings_file = params or (files[0] if embedded else _settings_beside(files[0], from_meta))
     settings = embedded | (read_settings(settings_file) if params or not embedded else {})
     chats = from_meta and not embedded and ("multiple_of" in settings or "hidden_dim" not in settings)
+    declared = Declared.read(text_settings(settings), str(settings_file))
+    joined = join_quantized(stored, declared) if declared else None
+    weights = joined.weights if joined else weights
+    check_floats(
+        tensor for name, tensor in weights.items() if not (joined and belongs_to_encoder(settings, name))
+    )
     if from_meta:
         weights = meta.rename(weights)
     if "dim" in settings or (from_meta and "model_type" not in settings):
@@ -69,6 +80,8 @@ def _whole(files: list[Path], params: Path | None) -> RawCheckpoint:
         folders=(files[0].parent,),
         chats=chats,
         encoders=encoders,
+        quantized=joined.matrices if joined else frozenset(),
+        steps=joined.steps if joined else {},
     )
 
 

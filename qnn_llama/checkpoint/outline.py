@@ -1,12 +1,15 @@
 """A model as its settings describe it, with no weight read or downloaded."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from qnn_llama.checkpoint import encoder_settings, model_name, open_checkpoint
-from qnn_llama.checkpoint.config.architecture import read_architecture
-from qnn_llama.checkpoint.config.settings import read_settings, reading
+from qnn_llama.checkpoint.config.architecture import Architecture, read_architecture
+from qnn_llama.checkpoint.config.quantization import Declared
+from qnn_llama.checkpoint.config.settings import Settings, read_settings, reading
+from qnn_llama.checkpoint.config.wrappers import is_wrapper, text_settings
 from qnn_llama.checkpoint.folder import ADAPTER_CONFIG
+from qnn_llama.checkpoint.folding import stored_matrices
 from qnn_llama.checkpoint.formats import named_base
 from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.lora import read_adapter_settings
@@ -24,6 +27,7 @@ class Outline:
     config: ModelConfig
     tokenizer: TokenizerSpec | None
     notes: tuple[str, ...]
+    quantized_bits: dict[str, int | None] = field(default_factory=dict)  # as `Checkpoint` has them
 
 
 def read_outline(
@@ -48,14 +52,35 @@ def read_outline(
                 "Give a folder that has the weights too: only their shapes are read."
             )
         whole = open_checkpoint(source, params=params, tokenizer=tokenizer, image_size=image_size)
-        return Outline(model_name(model), whole.config, whole.tokenizer, whole.notes)
-    config = read_architecture(settings, str(file)).config
+        return Outline(model_name(model), whole.config, whole.tokenizer, whole.notes, whole.quantized_bits)
+    declared = Declared.read(text_settings(settings), str(file))
+    architecture = read_architecture(settings, str(file))
+    config, bits = architecture.config, _declared_bits(declared, architecture, settings) if declared else {}
     given = user_path(tokenizer).absolute() if tokenizer else None
     if pooled := read_pooled(config, settings, folders, given):
-        return Outline(model_name(model), pooled.config, pooled.tokenizer, ())
+        return Outline(
+            model_name(model),
+            pooled.config,
+            pooled.tokenizer,
+            (),
+            {name: each for name, each in bits.items() if name != "head"},
+        )
     spec = read_tokenizer(given, folders, settings, config.vocab_size, chats=False)
     encoder, notes = encoder_settings(settings, tuple(folders), spec, config.hidden_size, image_size)
-    return Outline(model_name(model), replace(config, encoder=encoder[0] if encoder else None), spec, notes)
+    return Outline(
+        model_name(model), replace(config, encoder=encoder[0] if encoder else None), spec, notes, bits
+    )
+
+
+def _declared_bits(
+    declared: Declared, architecture: Architecture, settings: Settings
+) -> dict[str, int | None]:
+    prefix, bits = "model.language_model." if is_wrapper(settings) else "model.", dict[str, int | None]()
+    for name, stored in stored_matrices(architecture).items():
+        if storage := declared.storage(prefix * (name != "head") + stored.removesuffix(".weight")):
+            is_derived = name == "embedding" and architecture.config.per_layer_size
+            bits[name] = storage.bits if storage.fits_npu and not is_derived else None
+    return bits
 
 
 def adapter_rank(source: str) -> int:

@@ -61,8 +61,17 @@ class Stored:
         return f"{self.key} in {self.file.name}"
 
     def read(self, start: int, stop: int) -> torch.Tensor:
+        return _copy(self.raw(start, stop))
+
+    def raw(self, start: int, stop: int) -> torch.Tensor:
+        """In its stored type, and perhaps still in the file's memory."""
         with reading(self.file), safe_open(self.file, "pt") as tensors:
-            return _copy(tensors.get_slice(self.key)[start:stop])
+            rows: torch.Tensor = tensors.get_slice(self.key)[start:stop]
+            return rows
+
+    def whole(self) -> torch.Tensor:
+        with reading(self.file), safe_open(self.file, "pt") as tensors:
+            return tensors.get_tensor(self.key)
 
 
 @dataclass(frozen=True)
@@ -95,7 +104,7 @@ def joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     return Computed(f"{parts[0].label} and its other parts", shape, read)
 
 
-def list_weights(files: Iterable[Path]) -> dict[str, Stored]:
+def list_weights(files: Iterable[Path], *, quantized: bool = False) -> dict[str, Stored]:
     """The tensors of all `files`, from their headers, by name without wrappers' prefixes."""
     weights: dict[str, Stored] = {}
     for stored in (stored for file in files for stored in _headers(file)):
@@ -106,14 +115,20 @@ def list_weights(files: Iterable[Path]) -> dict[str, Stored]:
             raise CheckpointError(
                 f"One tensor is stored twice: {weights[name].label} and {stored.label}. Remove the stale one."
             )
-        if stored.dtype not in _FLOATS and stored.from_mlx:
-            raise CheckpointError(f"MLX has quantized {stored.label}. {FROM_MLX}")
-        if stored.dtype not in _FLOATS:
-            raise CheckpointError(
-                f"{stored.label} is {stored.dtype}. Use the unquantized model, in fp32, fp16 or bf16."
-            )
         weights[name] = stored
+    if not quantized:
+        check_floats(weights.values())
     return weights
+
+
+def check_floats(tensors: Iterable[LazyTensor]) -> None:
+    for stored in (each for each in tensors if isinstance(each, Stored) and each.dtype not in _FLOATS):
+        if stored.from_mlx:
+            raise CheckpointError(f"MLX has quantized {stored.label}. {FROM_MLX}")
+        raise CheckpointError(
+            f"{stored.label} is {stored.dtype}, and no quantization_config gives it scales. Use the unquantized "
+            "model, in fp32, fp16 or bf16."
+        )
 
 
 def bare_name(key: str) -> str:

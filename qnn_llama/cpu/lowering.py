@@ -101,6 +101,8 @@ class Lowering:
                 return op("Mul", x, self._vector(f"{attributes['vector']}.weight"))
             case "scale":
                 return op("Mul", x, constant(attributes["factor"], np.float32))
+            case "clip":
+                return op("Clip", x, *(constant(attributes[end], np.float32) for end in ("low", "high")))
             case "constant":
                 return constant(attributes["values"].reshape(_axes(target)))
             case "rms_norm" | "layer_norm":

@@ -1,5 +1,7 @@
 """A product with a quantized matrix, whose codes and scales stay as the NPU has them."""
 
+from dataclasses import replace
+
 import numpy as np
 from onnx import TensorProto
 
@@ -12,8 +14,8 @@ _INTEGER_ARITHMETIC = 4
 
 
 def loaded_bytes(weights: int, bits: int, block: int | None = None) -> int:
-    """A block gets a float32 scale and a float32 sum, and 16-bit weights become float32."""
-    return 4 * weights if bits == 16 else weights * bits // 8 + 8 * weights // (block or _BLOCK)
+    """A block gets a float32 scale and a float32 sum, 16-bit weights become float32, and 2-bit ones get 4."""
+    return 4 * weights if bits == 16 else weights * max(4, bits) // 8 + 8 * weights // (block or _BLOCK)
 
 
 def layout_of(matrix: Matrix) -> tuple[int, int | None]:
@@ -23,6 +25,9 @@ def layout_of(matrix: Matrix) -> tuple[int, int | None]:
 
 def product(writer: OnnxWriter, x: str, matrix: Matrix) -> str:
     """x [1, T, in] to [1, T, out]. The file has the scales' factors, which ONNX Runtime multiplies as it loads."""
+    if len(parts := matrix.by_width()) > 1:
+        return writer.op("Concat", *(product(writer, x, part) for part in parts), axis=-1)
+    matrix = replace(parts[0], bits=max(4, parts[0].bits))
     (rows, columns), levels = matrix.codes.shape, matrix.block_scales
     block = _BLOCK if levels is None else columns // levels.shape[1]
     writer.loaded_bytes += loaded_bytes(rows * columns, matrix.bits, block)

@@ -134,6 +134,6 @@ def _encoding(encoding: Encoding | ChannelScales | None, axis: int) -> tuple[str
             "block_storage_type": storage.QNN_BLOCKWISE_EXPANSION_BITWIDTH_SCALE_STORAGE_8,
             "block_scales": encoding.block_scales.flatten(),
         }
-    if encoding.bits == 4:
-        return "BW_AXIS_SCALE_OFFSET", {"axis": axis, "scale_offset": channels, "bitwidth": 4}
+    if encoding.bits < 8:
+        return "BW_AXIS_SCALE_OFFSET", {"axis": axis, "scale_offset": channels, "bitwidth": encoding.bits}
     return "AXIS_SCALE_OFFSET", {"axis": axis, "scale_offset": channels}

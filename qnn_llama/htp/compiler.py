@@ -110,7 +110,7 @@ def _compile(job: CompileJob, options: bytes, reading: bytes, path: Path) -> tup
 
     die_with_caller()
     weights = (item for file in job.weight_files for item in load_weights(file).items())
-    lowering = Lowering(dict(weights), job.encodings, job.chip.has_blocks)
+    lowering = Lowering(dict(weights), job.encodings, job.chip)
     ops = {graph.name: lowering.lower(graph) for graph in job.graphs}
     del lowering  # frees the weights as they were loaded; the ops hold QNN's layout
     seconds = bindings.compile_ops(ops, options, path)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from qnn_llama.bundle.chips import Chip
 from qnn_llama.model.graph import Graph, Node, Tensor
 from qnn_llama.model.quantized import HALF_MAX, DataType, Encoding, Matrix, Weight, vector_encoding
 from qnn_llama.model.steps import Floats
@@ -26,6 +27,7 @@ _OP_TYPES = {
     "scale": "ElementWiseMultiply",
     "maximum": "ElementWiseMaximum",
     "gain": "ElementWiseMultiply",
+    "clip": "ElementWiseMinimum",  # after a maximum. The compiler silently drops a ReluMinMax after a convolution
     "exp": "ElementWiseExp",
     "rows": "StridedSlice",
     "softmax": "Softmax",
@@ -75,11 +77,10 @@ class QnnOp:
 class Lowering:
     """Lowers the graphs of one binary. They get the same constants, which the compiler stores once."""
 
-    def __init__(
-        self, weights: Mapping[str, Weight], encodings: Mapping[str, Encoding], has_blocks: bool
-    ) -> None:
-        self._weights, self._encodings, self._has_blocks = weights, encodings, has_blocks
+    def __init__(self, weights: Mapping[str, Weight], encodings: Mapping[str, Encoding], chip: Chip) -> None:
+        self._weights, self._encodings, self._chip = weights, encodings, chip
         self._constants: dict[str, QnnTensor] = {}
+        self._matrices: dict[str, list[QnnTensor]] = {}
 
     def lower(self, graph: Graph) -> list[QnnOp]:
         same_as: dict[str, str] = {}  # a conversion that changes nothing is left out
@@ -113,10 +114,10 @@ class Lowering:
                     [*map(activation, node.outputs)],
                     _parameters(node),
                 )
-                if limit := _input_limit(node, op):
+                if limit := self._lower_bound(node, op) if node.op == "clip" else _input_limit(node, op):
                     ops.append(limit)
                     op = replace(op, inputs=[*limit.outputs, *op.inputs[1:]])
-                ops += _with_flat_half_norm(op)
+                ops += _side_by_side(op) if node.op == "linear" else _with_flat_half_norm(op)
         return ops
 
     def _op_type(self, node: Node) -> str:
@@ -154,7 +155,7 @@ class Lowering:
         attributes, dtype = node.attributes, self._encoding(node.inputs[0]).dtype
         match node.op:
             case "linear":
-                return [self._matrix(f"{attributes['matrix']}.weight", attributes["rows"])]
+                return self._matrix(f"{attributes['matrix']}.weight", attributes["rows"])
             case "bias":
                 name = f"{attributes['matrix']}.bias"
                 return [_constant(name, np.atleast_2d(self._vector(name))[None, None], dtype)]
@@ -171,30 +172,65 @@ class Lowering:
                 ones = np.ones(node.inputs[0].shape[-1], np.float32)
                 encoding = Encoding.covering(-1, 1, dtype, symmetric=True)
                 return [_static(f"signed_ones_{len(ones)}", encoding.encode(ones), encoding)]
+            case "clip":
+                return [self._number(node, "high")]
             case "scale":
                 factor = np.full((1, 1, 1, 1), attributes["factor"], np.float32)
                 return [_constant(f"{node.outputs[0].name}.factor", factor, dtype)]
         return []
+
+    def _number(self, node: Node, attribute: str) -> QnnTensor:
+        encoding, value = self._encoding(node.inputs[0]), node.attributes[attribute]
+        codes = encoding.encode(np.full((1, 1, 1, 1), value, np.float32))
+        return _static(f"{node.outputs[0].name}.{attribute}", codes, encoding)
+
+    def _lower_bound(self, node: Node, op: QnnOp) -> QnnOp:
+        raised = replace(op.inputs[0], name=f"{op.name}.in", kind="NATIVE")
+        return QnnOp(
+            f"{op.name}.low", "ElementWiseMaximum", [op.inputs[0], self._number(node, "low")], [raised]
+        )
 
     def _vector(self, name: str) -> Floats:
         vector = self._weights[name]
         assert not isinstance(vector, Matrix)
         return vector
 
-    def _matrix(self, name: str, rows: range) -> QnnTensor:
+    def _matrix(self, name: str, rows: range) -> list[QnnTensor]:
+        """One tensor, or for rows of mixed widths one for each run."""
         key = f"{name}.{rows.start}_{rows.stop}"
-        if key not in self._constants:
+        if key not in self._matrices:
             whole = self._weights[name]
             assert isinstance(whole, Matrix)
-            matrix = whole.rows(slice(rows.start, rows.stop))
-            if not self._has_blocks:  # a scheme without blocks may still have a few, for finer sums
-                matrix = matrix.without_blocks()
-            codes = np.ascontiguousarray(matrix.codes.T)[None, None]  # [1, 1, in, out]
-            if matrix.bits == 4 and matrix.block_scales is None:
-                codes = codes & 0x0F  # QNN reads the low four bits, and wants the rest clear
-            scales = ChannelScales(matrix.scales, matrix.bits, matrix.block_scales)
-            self._constants[key] = _static(key, codes, scales)
-        return self._constants[key]
+            runs = whole.rows(slice(rows.start, rows.stop)).by_width()
+            names = (f"{key}.{number}" if number else key for number in range(len(runs)))
+            self._matrices[key] = [*map(self._run_of_rows, names, runs)]
+        return self._matrices[key]
+
+    def _run_of_rows(self, name: str, matrix: Matrix) -> QnnTensor:
+        if matrix.bits == 2 and not self._chip.has_two_bits:
+            matrix = replace(matrix, bits=4)
+        if not self._chip.has_blocks:  # a scheme without blocks may still have a few, for finer sums
+            matrix = matrix.without_blocks()
+        codes = np.ascontiguousarray(matrix.codes.T)[None, None]  # [1, 1, in, out]
+        if matrix.bits < 8 and matrix.block_scales is None:
+            codes = codes & (1 << matrix.bits) - 1  # QNN reads the low bits, and wants the rest clear
+        return _static(name, codes, ChannelScales(matrix.scales, matrix.bits, matrix.block_scales))
+
+
+def _side_by_side(op: QnnOp) -> list[QnnOp]:
+    """A convolution for each of its matrices."""
+    (x, *matrices), (target,) = op.inputs, op.outputs
+    if len(matrices) == 1:
+        return [op]
+    ops = []
+    for number, matrix in enumerate(matrices):
+        shape = (*target.shape[:3], matrix.shape[3])
+        part = replace(target, name=f"{op.name}.{number}.out", kind="NATIVE", shape=shape)
+        ops.append(replace(op, name=f"{op.name}.{number}", inputs=[x, matrix], outputs=[part]))
+    return [
+        *ops,
+        QnnOp(op.name, "Concat", [each.outputs[0] for each in ops], [target], {"axis": np.uint32(3)}),
+    ]
 
 
 def _with_flat_half_norm(op: QnnOp) -> list[QnnOp]:

@@ -62,6 +62,15 @@ class DeltaSizes:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """A matrix that was trained with 8-bit inputs and outputs relies on their clipping, at -128 and 127 steps."""
+
+    matrix: str
+    input_step: float  # 0 for no limit
+    output_step: float
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """Sizes and features. Constant multipliers aren't here: checkpoints fold them into the weights."""
 
@@ -96,6 +105,7 @@ class ModelConfig:
     post_norms: bool = False
     both_ways: bool = False  # a token also sees those after it
     pooling: Pooling | None = None  # in place of a head
+    limits: tuple[Limit, ...] = ()
 
     @property
     def long_rope_after(self) -> int | None:
@@ -105,6 +115,9 @@ class ModelConfig:
     @property
     def embedding_size(self) -> int:
         return self.hidden_size + len(self.layers) * self.per_layer_size
+
+    def limit(self, matrix: str) -> Limit:
+        return next((each for each in self.limits if each.matrix == matrix), Limit(matrix, 0, 0))
 
     def per_layer_columns(self, index: int) -> tuple[int, int]:
         start = self.hidden_size + index * self.per_layer_size

@@ -102,7 +102,9 @@ def layer(scope: Scope, hidden: Tensor, index: int) -> Tensor:
 
 def head(scope: Scope, hidden: Tensor, ids: range) -> Tensor:
     normed = scope.graph.convert(scope.norm(hidden, "final_norm"), "head")
-    logits = scope.graph.linear(normed, "head", ids, "logits")
+    limit = scope.config.limit("head")
+    logits = scope.graph.linear(scope.clipped(normed, limit.input_step), "head", ids, "logits")
+    logits = scope.clipped(logits, limit.output_step)
     return scope.soft_cap(logits, scope.config.logit_softcap, "capped_logits")
 
 

@@ -23,6 +23,7 @@ Op = Literal[
     "multiply",
     "maximum",
     "scale",
+    "clip",
     "gain",
     "exp",
     "constant",

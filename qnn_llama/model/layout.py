@@ -157,8 +157,9 @@ def default_shapes(contexts: tuple[int, ...] | None, prefill: int | None, earlie
         if contexts and prefill >= min(contexts):
             prefill = max(1, min(contexts) // 4)
     shapes = step_shapes(contexts, prefill)
-    # To fit the NPU, export may have left out width 1.
-    return earlier if earlier and earlier == without_decode(shapes) else shapes
+    # To fit the NPU, export may have left out width 1, and narrowed a long context's prefill.
+    same_contexts = {shape.context for shape in earlier} == set(contexts)
+    return earlier if same_contexts and max(earlier).width == prefill else shapes
 
 
 def model_shapes(

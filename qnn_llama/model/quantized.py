@@ -1,7 +1,8 @@
 """Quantized values as QNN defines them: activation encodings and weight matrices."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from qnn_llama.model.steps import Floats
 NpuDataType = Literal["uint8", "uint16", "float16"]
 DataType = Literal[NpuDataType, "float32"]
 # QNN takes larger blocks too, but what it compiles for them crashes at some sizes, such as 576 inputs in 64s.
-Format = Literal["int4", "int4_block16", "int4_block32", "int8", "int16", "float16"]
+Format = Literal["int2", "int4", "int4_block16", "int4_block32", "int8", "int16", "float16", "mixed"]
 BLOCK_LEVELS = 16  # LPBQ's block scales are whole numbers from 1 to this
 # With 16-bit inputs the HTP floors a product's sums to a multiple of this; of its square with 16-bit weights.
 SUM_STEP = 256
@@ -86,7 +87,7 @@ class Encoding:
 class Matrix:
     """weight[row, column] = codes[row, column] * scales[row] * block_scales[row, column // block]"""
 
-    codes: NDArray[Any]  # [out, in]: int8 for 4 and 8 bits, int16 or float16 for 16
+    codes: NDArray[Any]  # [out, in]: int8 for 2 to 8 bits, int16 or float16 for 16
     scales: Floats  # [out]
     bits: int
     block_scales: NDArray[np.uint8] | None = None  # [out, in / block], 1 to 16: LPBQ's second level
@@ -110,6 +111,17 @@ class Matrix:
 
     def without_blocks(self) -> "Matrix":
         return self if self.block_scales is None else Matrix(self.expanded(), self.scales, 8)
+
+    def by_width(self) -> list["Matrix"]:
+        """Runs of rows that the NPU takes as one. 8 bits with blocks means that many rows have 4 bits and blocks."""
+        if self.bits != 8 or self.block_scales is None:
+            return [self]
+        narrow = (self.codes.max(1) < 8) & (self.codes.min(1) >= -8)
+        # A row of zeros among wide ones needn't end their run.
+        narrow = np.repeat(np.logical_and.reduceat(narrow, range(0, len(narrow), 64)), 64)[: len(narrow)]
+        edges = [0, *np.flatnonzero(np.diff(narrow)) + 1, len(narrow)]
+        runs = ((self.rows(slice(start, stop)), narrow[start]) for start, stop in pairwise(edges))
+        return [replace(run, bits=4) if is_narrow else run.without_blocks() for run, is_narrow in runs]
 
     def real(self) -> Floats:
         return np.multiply(self.expanded(), self.scales[:, None], dtype=np.float32)

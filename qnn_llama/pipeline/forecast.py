@@ -89,7 +89,9 @@ class Forecast:
 
     def file_bytes(self, chip: Chip) -> int:
         if chip == CPU:
-            return sum(matrix_bytes(shape, format) for shape, format in self._matrices)
+            return sum(
+                matrix_bytes(shape, format.replace("int2", "int4")) for shape, format in self._matrices
+            )
         programs = sum(_GRAPH_FILE_BYTES + _STORED_SHARE * self._program_bytes(g) for g in self.graphs)
         return self.copies(chip) * self.weight_bytes + int(programs)
 

@@ -65,7 +65,10 @@ class FromSettings(Described):
         )
         self.name, self.config, self.tokenizer = outline.name, outline.config, outline.tokenizer
         request.check_suits(self.config)
-        self.ptq, self.recipe = asked.ptq or DEFAULT_SCHEME, resolve(self.config, asked.rules())
+        self.ptq, self.recipe = (
+            asked.ptq or DEFAULT_SCHEME,
+            resolve(self.config, asked.rules(), outline.quantized_bits),
+        )
         self.notes = [*outline.notes, *self.recipe.notes]
         self.methods = choose_methods(self.config, self.recipe, asked.effort or DEFAULT_EFFORT)
         self.budget_bytes = _budget_bytes(self.config, self.recipe, asked.size_budget_mb)
@@ -99,7 +102,7 @@ class FromCheckpoint(Described):
             )
         self.tokenizer = self.checkpoint.tokenizer
         request.check_suits(self.config)
-        self.recipe = resolve(self.config, rules)
+        self.recipe = resolve(self.config, rules, self.checkpoint.quantized_bits)
         methods = choose_methods(self.config, self.recipe, self._effort)
         tokenizer = Tokenizer(self.tokenizer)
         if self.config.pooling:
@@ -113,7 +116,7 @@ class FromCheckpoint(Described):
         self.methods = methods
         self.own_samples = tuple(map(Sample, held_out))
         self.notes = [*self.checkpoint.notes, *self.recipe.notes]
-        if self.config.output_norms:
+        if self.config.output_norms and not self.recipe.kept:
             self.notes += ["The residual stream isn't rotated, because this model norms each block's output."]
         if asked.calib:
             self.notes += [*own_data.notes, *image_notes]

@@ -32,19 +32,22 @@ class QuantizationRequest:
     effort: str | None = None
     calib: tuple[Path, ...] = ()
     recipe: Path | None = None
-    head_bits: int | None = None
+    head_bits: int | str | None = None
     embedding_bits: int | None = None
     size_budget_mb: float | None = None
 
     def rules(self) -> list[Rules]:
         scheme = find_scheme(self.ptq or DEFAULT_SCHEME)
-        widths = {"head": self.head_bits, "embedding": self.embedding_bits}
-        formats = {4: "int4_block32", 8: "int8", 16: "float16" if self.ptq == "fp16" else "int16"}
-        for name, bits in widths.items():
-            if bits not in (None, *formats):
-                raise UsageError(f"--{name}-bits can't be {bits}. Use 4, 8 or 16.")
+        formats = {"4": "int4_block32", "8": "int8", "16": "float16" if self.ptq == "fp16" else "int16"}
+        widths = {
+            "head": (self.head_bits, formats | {"mixed": "mixed"}),
+            "embedding": (self.embedding_bits, formats),
+        }
+        for name, (bits, known) in widths.items():
+            if bits is not None and str(bits) not in known:
+                raise UsageError(f"--{name}-bits can't be {bits}. Use {', '.join(known)}.")
         flags = Rules.model_validate(
-            {"weights": {name: formats[bits] for name, bits in widths.items() if bits}}
+            {"weights": {name: known[str(bits)] for name, (bits, known) in widths.items() if bits}}
         )
         return [scheme, *([read_rules(self.recipe)] if self.recipe else []), flags]
 

@@ -15,7 +15,8 @@ def promote(
     growth = {
         name: matrix_bytes(shapes[name], "int8") - matrix_bytes(shapes[name], recipe.matrices[name])
         for name, format in recipe.matrices.items()
-        if bits_of(format) == 4
+        if bits_of(format) <= 4
+        and name not in recipe.kept
         and (name.startswith("layers.") if rounding_costs is None else name in rounding_costs)
     }
     for name in sorted(

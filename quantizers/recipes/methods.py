@@ -78,6 +78,12 @@ def check_effort(effort: str) -> None:
 
 
 def choose_methods(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
+    methods = _by_effort(config, recipe, effort)
+    # A rotation would change a checkpoint's own codes, and move the values that it clips. Tuning moves codes too.
+    return replace(methods, rotation=False, tuning=False) if recipe.kept or config.limits else methods
+
+
+def _by_effort(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
     rounding = Methods(_RANGE_TOKENS, rotation=True, balancing=True, head_gptq=True)
     if config.pooling:
         if effort != "fast" or recipe.narrow:

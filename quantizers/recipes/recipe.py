@@ -16,6 +16,7 @@ from qnn_llama.quantizers.recipes.rules import Rules
 
 Value = TypeVar("Value")
 BLOCK_GROUP = 32  # the HTP silently gets blocked weights wrong unless a row's length is a multiple of this
+MIXED_WIDE_SHARE = 0.25  # of a mixed head's rows, those with 8 bits
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Recipe:
     activations: dict[str, DataType]
     widen_above_kl: float | None = None
     notes: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()  # the matrices that have the checkpoint's own codes
 
     @property
     def half(self) -> bool:
@@ -31,8 +33,9 @@ class Recipe:
 
     @property
     def lowest_bits(self) -> int:
-        """Of the layers' matrices."""
-        return min(bits_of(format) for name, format in self.matrices.items() if name.startswith("layers."))
+        """Of the layers' matrices that are rounded here."""
+        names = (name for name in self.matrices if name.startswith("layers.") and name not in self.kept)
+        return min((bits_of(self.matrices[name]) for name in names), default=16)
 
     @property
     def narrow(self) -> bool:
@@ -46,6 +49,8 @@ class Recipe:
 
 
 def bits_of(format: str) -> int:
+    if format == "mixed":
+        return 8
     return int(format.partition("_")[0].removeprefix("float").removeprefix("int"))
 
 
@@ -60,6 +65,9 @@ def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 def matrix_bytes(shape: tuple[int, ...], format: str) -> int:
     """Codes at their width, 4 bytes for each row's scale and 1 for each block's."""
     rows, columns = shape
+    if format == "mixed":
+        wide = int(rows * MIXED_WIDE_SHARE)
+        return matrix_bytes((wide, columns), "int8") + matrix_bytes((rows - wide, columns), "int4_block32")
     block = block_of(format)
     scales = 0 if format == "float16" else 4 + (columns // block if block else 0)
     return rows * (columns * bits_of(format) // 8 + scales)
@@ -85,8 +93,10 @@ def cache_bytes(plan: Plan, dtype: DataType, context: int, layers: Container[int
     return sum(size for layer, size in sizes if layers is None or layer in layers)
 
 
-def resolve(config: ModelConfig, recipes: Sequence[Rules]) -> Recipe:
-    """The first of `recipes` is a scheme."""
+def resolve(
+    config: ModelConfig, recipes: Sequence[Rules], stored_bits: Mapping[str, int | None] | None = None
+) -> Recipe:
+    """The first of `recipes` is a scheme. `stored_bits` are a checkpoint's `quantized_bits`."""
     shapes, (scheme, *overrides) = matrix_shapes(config), recipes
     regions = [RESIDUAL, ATTENTION, CACHE, "head", *([STATE] if model_states(config) else [])]
     for index in range(len(config.layers)):
@@ -95,7 +105,9 @@ def resolve(config: ModelConfig, recipes: Sequence[Rules]) -> Recipe:
         scheme = scheme.model_copy(
             update={"weights": {k: v for k, v in scheme.weights.items() if k != "head"}}
         )
-    recipes = [scheme, _for_states(config, scheme), *overrides]
+    stored_bits = stored_bits or {}
+    own = _own_formats(scheme, stored_bits)
+    recipes = [scheme, _for_states(config, scheme), Rules(weights=own), *overrides]
     matrices = _apply([rules.weights for rules in recipes], list(shapes), "matrix")
     activations = _apply([rules.activations for rules in recipes], regions, "region")
     thresholds = [rules.widen_above_kl for rules in recipes if rules.widen_above_kl is not None]
@@ -106,9 +118,24 @@ def resolve(config: ModelConfig, recipes: Sequence[Rules]) -> Recipe:
         for columns, old, new in changes
         if new != old
     )
-    recipe = Recipe(fitted, {**activations}, thresholds[-1] if thresholds else None, notes)
+    kept = tuple(name for name, format in own.items() if fitted[name] == format)
+    if kept:
+        notes += (f"{len(kept)} matrices keep the checkpoint's own codes and widths, with no rotation.",)
+    if again := [name for name in stored_bits if name not in kept and bits_of(fitted[name]) < 16]:
+        notes += (
+            f"{len(again)} of the checkpoint's quantized matrices, such as {again[-1]}, are rounded a second time. "
+            "The unquantized model would lose less.",
+        )
+    recipe = Recipe(fitted, {**activations}, thresholds[-1] if thresholds else None, notes, kept)
     _check_types(config, recipe)
     return recipe
+
+
+def _own_formats(scheme: Rules, stored_bits: Mapping[str, int | None]) -> dict[str, Format]:
+    """A scheme of 16-bit weights loses nothing anyway. The runtimes read no embedding of 2 bits."""
+    formats: dict[int, Format] = {2: "int2", 4: "int4", 8: "int8"}
+    usable = {name: bits for name, bits in stored_bits.items() if bits and bits_of(scheme.weights["*"]) < 16}
+    return {name: formats[max(4, bits) if name == "embedding" else bits] for name, bits in usable.items()}
 
 
 def _for_states(config: ModelConfig, scheme: Rules) -> Rules:
@@ -135,12 +162,19 @@ def _apply(layers: Sequence[Mapping[str, Value]], names: list[str], noun: str) -
 
 def _fitted(format: Format, columns: int) -> Format:
     """The nearest format whose blocks, or pairs of 4-bit codes, divide a row."""
+    if format == "mixed" or (format == "int2" and columns % 4):
+        return "int8" if columns % BLOCK_GROUP else format
     if bits_of(format) != 4 or columns % (BLOCK_GROUP if block_of(format) else 2) == 0:
         return format
     return "int8" if columns % 2 else "int4"
 
 
 def _check_types(config: ModelConfig, recipe: Recipe) -> None:
+    for name, format in recipe.matrices.items():
+        if (format == "mixed" and name != "head") or (format == "int2" and name == "embedding"):
+            raise UsageError(
+                f"{name} can't be {format}: only the head can be mixed, and the embedding has 4 bits or more."
+            )
     on_npu = {name: format for name, format in recipe.matrices.items() if name != "embedding"}
     for name, value in [*on_npu.items(), *recipe.activations.items()]:
         if (value == "float16") != recipe.half and (recipe.half or name != STATE):

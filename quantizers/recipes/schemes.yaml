@@ -1,5 +1,5 @@
 # Each scheme is a recipe, whose patterns apply in order. A --recipe file has the same form, and applies after it.
-#   weights:     matrix pattern -> int4, int4_block16, int4_block32, int8, int16 or float16
+#   weights:     matrix pattern -> int2, int4, int4_block16, int4_block32, int8, int16, float16 or, for the head, mixed
 #   activations: region pattern -> uint8, uint16 or float16
 #   widen_above_kl: an 8-bit region of a layer goes to 16 bits if its rounding alone would add more KL than this
 16a8w:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from qnn_llama.errors import CheckpointError
 from qnn_llama.model.quantized import BLOCK_LEVELS, HALF_MAX, Matrix
 from qnn_llama.quantizers.recipes.recipe import bits_of, block_of
 
@@ -21,7 +22,7 @@ class Grid:
     def limits(self) -> tuple[int, int]:
         # The HTP multiplies by 16-bit weights in two signed bytes, which can't express the top 128 codes.
         top = 2 ** (self.bits - 1) - 1 - 128 * (self.bits == 16)
-        return (-8, top) if self.bits == 4 else (-top, top)
+        return (-top - 1, top) if self.bits < 8 else (-top, top)
 
     def steps(self, columns: int) -> torch.Tensor:
         """[out, in]"""
@@ -47,6 +48,19 @@ def round_to_nearest(weight: torch.Tensor, format: str, *, search: bool = True) 
     return grid.matrix(grid.nearest(weight))
 
 
+def with_codes(weight: torch.Tensor, codes: torch.Tensor, format: str) -> Matrix:
+    """`weight`'s rows are multiples of those of `codes`."""
+    real = codes.to(weight)
+    scales = (weight * real).sum(1, dtype=torch.float64) / real.square().sum(1).clamp(min=1)
+    idle = scales == 0  # QNN takes no scale of 0
+    scales = scales.float().masked_fill(idle, float(scales.abs().max()) or 1.0)
+    if (scales < 0).any():
+        raise CheckpointError(
+            "The checkpoint has a negative scale, which the NPU can't take. Use the unquantized model."
+        )
+    return Grid(bits_of(format), scales).matrix(real.masked_fill_(idle[:, None], 0))
+
+
 def choose_grid(
     weight: torch.Tensor, format: str, importance: torch.Tensor | None = None, *, search: bool = True
 ) -> Grid:
@@ -58,31 +72,37 @@ def choose_grid(
     importance = weight.new_ones(weight.shape[1]) if importance is None else importance
     parts = weight.split(max(1, _SEARCH_ELEMENTS // weight.shape[1]))
     if block is None:
-        shrinks = torch.linspace(0.4, 1, 21).tolist() if search else [1.0]
-        return Grid(4, torch.cat([_best_step(rows, importance, shrinks) for rows in parts]))
+        shrinks = torch.linspace(0.1 * bits, 1, 21).tolist() if search else [1.0]
+        return Grid(bits, torch.cat([_best_step(rows, importance, shrinks, bits) for rows in parts]))
     by_block = importance.view(-1, block)
     grids = [_block_grid(rows.unflatten(1, (-1, block)), by_block, search) for rows in parts]
     return Grid(4, torch.cat([scales for scales, _ in grids]), torch.cat([levels for _, levels in grids]))
 
 
-def _covering_step(values: torch.Tensor) -> torch.Tensor:
-    return (values.amax(-1) / 7).maximum(values.amin(-1) / -8).clamp_(min=1e-12)
+def _covering_step(values: torch.Tensor, bits: int = 4) -> torch.Tensor:
+    reach = 1 << bits - 1
+    return (values.amax(-1) / (reach - 1)).maximum(values.amin(-1) / -reach).clamp_(min=1e-12)
 
 
-def _error(values: torch.Tensor, steps: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
-    scaled = values / steps[..., None]
-    return scaled.sub_(scaled.round().clamp_(-8, 7)).square_().mul_(importance).sum(-1) * steps.square()
+def _error(values: torch.Tensor, steps: torch.Tensor, importance: torch.Tensor, bits: int) -> torch.Tensor:
+    scaled, reach = values / steps[..., None], 1 << bits - 1
+    return (
+        scaled.sub_(scaled.round().clamp_(-reach, reach - 1)).square_().mul_(importance).sum(-1)
+        * steps.square()
+    )
 
 
-def _best_of(values: torch.Tensor, candidates: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+def _best_of(
+    values: torch.Tensor, candidates: torch.Tensor, importance: torch.Tensor, bits: int = 4
+) -> torch.Tensor:
     """`candidates` is [choices, ...] for values [..., n]."""
-    errors = torch.stack([_error(values, steps, importance) for steps in candidates])
+    errors = torch.stack([_error(values, steps, importance, bits) for steps in candidates])
     return candidates.gather(0, errors.argmin(0, keepdim=True))[0]
 
 
-def _best_step(rows: torch.Tensor, importance: torch.Tensor, shrinks: list[float]) -> torch.Tensor:
-    covering = _covering_step(rows)
-    return _best_of(rows, torch.stack([covering * shrink for shrink in shrinks]), importance)
+def _best_step(rows: torch.Tensor, importance: torch.Tensor, shrinks: list[float], bits: int) -> torch.Tensor:
+    covering = _covering_step(rows, bits)
+    return _best_of(rows, torch.stack([covering * shrink for shrink in shrinks]), importance, bits)
 
 
 def _block_grid(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD
 from qnn_llama.model.decoder import head_graph, layer_regions
@@ -28,13 +29,15 @@ from qnn_llama.quantizers.recipes.methods import Methods
 from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of
 from qnn_llama.quantizers.rounding import gptq
 from qnn_llama.quantizers.rounding.correction import USUAL_DOUBT, InputStatistics
-from qnn_llama.quantizers.rounding.grids import round_to_nearest
+from qnn_llama.quantizers.rounding.grids import round_to_nearest, with_codes
+from qnn_llama.quantizers.rounding.mixed import round_mixed, wide_rows
 from qnn_llama.quantizers.rounding.sum_steps import with_finer_sums
 from qnn_llama.quantizers.rounding.tuning import STREAM, Example, tune_layer
 from qnn_llama.quantizers.transforms.transformed import TransformedModel
 
 StageResult = tuple[dict[str, Weight], dict[str, Range]]
 _LOGIT_ROWS = 64  # of each of a few samples: the head is as costly as several layers, and its range is steady
+_RANKING_ROWS = 1024  # the positions whose predictions choose a mixed head's wide rows
 # Most heads of most layers attend mainly to a sequence's first token, so an error in its key or value reaches
 # every later token. In their statistics, the first tokens together count as this share of all the others.
 _FIRST_TOKENS_SHARE = 0.25
@@ -62,7 +65,10 @@ class LayerwiseQuantizer:
     def embedding(self) -> tuple[StageResult, Streams]:
         config, format = self.model.config, self.recipe.matrices["embedding"]
         blocks = list(vocabulary_blocks(config))
-        matrix = Matrix.stacked([round_to_nearest(self.model.embedding(rows), format) for rows in blocks])
+        weights = ((self.model.embedding(rows), rows) for rows in blocks)
+        matrix = Matrix.stacked(
+            [self._kept("embedding", w, rows) or round_to_nearest(w, format) for w, rows in weights]
+        )
         extremes = [(part.min(0), part.max(0)) for part in (matrix.rows(rows).real() for rows in blocks)]
         lows, highs = np.min([low for low, _ in extremes], 0), np.max([high for _, high in extremes], 0)
         if config.pooling and config.pooling.added_rows:  # a row from each of three tables is summed
@@ -93,7 +99,8 @@ class LayerwiseQuantizer:
         recorder = RangeRecorder()
         for step, group in enumerate([[], *groups]):
             names = [f"layers.{index}.{matrix}" for matrix in group]
-            tuned = [name for name in names if bits_of(self.recipe.matrices[name]) <= self.methods.gptq_bits]
+            rounds = [name for name in names if name not in self.recipe.kept]
+            tuned = [name for name in rounds if bits_of(self.recipe.matrices[name]) <= self.methods.gptq_bits]
             attends = step == 1 and config.layers[index].mixer == "attention"
             current = [cut[step] for cut in pieces]
             seen = self._statistics(current, exact, ours, theirs, attends) if tuned else None
@@ -103,7 +110,9 @@ class LayerwiseQuantizer:
                     moment = output_moments[name].to(self.device) if name in output_moments else None
                     matrix = gptq.quantize(seen.corrected(weight), format, seen.curvature, moment)
                 else:
-                    matrix = round_to_nearest(weight, format, search=self.methods.rotation)
+                    matrix = self._kept(name, weight) or round_to_nearest(
+                        weight, format, search=self.methods.balancing
+                    )
                 stored[f"{name}.weight"] = matrix
                 rounded[f"{name}.weight"] = self._real(matrix)
             del seen
@@ -144,7 +153,7 @@ class LayerwiseQuantizer:
         config, format = self.model.config, self.recipe.matrices["head"]
         norm = self.model.final_norm().to(self.device)
         seen = None
-        if self.methods.head_gptq and bits_of(format) <= 8:
+        if self.methods.head_gptq and bits_of(format) <= 8 and "head" not in self.recipe.kept:
             seen = InputStatistics()
             for number in self._ordinary_samples():
                 ours, *theirs = (
@@ -153,19 +162,41 @@ class LayerwiseQuantizer:
                     if stream
                 )
                 seen.add(ours, theirs[0] - ours if theirs else None)
+
+        def rounded(weight: torch.Tensor, format: str) -> Matrix:
+            if seen:
+                return gptq.quantize(seen.corrected(weight), format, seen.curvature)
+            return round_to_nearest(weight, format, search=self.methods.balancing)
+
         parts, recorder = [], RangeRecorder()
+        wide = self._wide_rows(streams, norm) if format == "mixed" else None
         for rows in vocabulary_blocks(config):
             weight = self.model.head(rows).to(self.device)
-            if seen:
-                parts.append(gptq.quantize(seen.corrected(weight), format, seen.curvature))
+            if wide is None:
+                parts.append(self._kept("head", weight, rows) or rounded(weight, format))
             else:
-                parts.append(round_to_nearest(weight, format, search=self.methods.rotation))
+                parts.append(round_mixed(weight, wide[rows], rounded))
             weights = QuickWeights({FINAL_NORM: norm, HEAD: self._real(parts[-1])})
             for sample, hidden in list(zip(self.samples, streams.quantized, strict=True))[-8:]:
                 some = hidden[:, :, :: -(-hidden.shape[2] // _LOGIT_ROWS)].to(self.device)
                 graph = head_graph("head", config, range(len(weight)), some.shape[2])
                 Interpreter(graph, weights)({HIDDEN_IN.name: some}, recorder.observer(sample))
         return {FINAL_NORM: norm.cpu().numpy(), HEAD: Matrix.stacked(parts)}, recorder.ranges()
+
+    def _wide_rows(self, streams: Streams, norm: torch.Tensor) -> NDArray[np.bool_]:
+        """By positions from all samples alike, the user's own among them."""
+        config = self.model.config
+        hidden = torch.cat([streams.quantized[number][0, 0] for number in self._ordinary_samples()])
+        some = hidden[:: -(-len(hidden) // _RANKING_ROWS), : config.hidden_size].to(self.device)
+        parts = (self.model.head(rows).to(self.device) for rows in vocabulary_blocks(config))
+        return wide_rows(parts, torch.rms_norm(some, norm.shape, norm, config.norm_eps))
+
+    def _kept(self, name: str, weight: torch.Tensor, rows: slice | None = None) -> Matrix | None:
+        if name not in self.recipe.kept:
+            return None
+        return with_codes(
+            weight, self.model.checkpoint.codes(f"{name}.weight", rows), self.recipe.matrices[name]
+        )
 
     def _real(self, matrix: Matrix) -> torch.Tensor:
         return torch.from_numpy(matrix.real()).to(self.device)

@@ -21,7 +21,9 @@ WORTHWHILE_SPIKE = 64.0
 
 def choose_damping(config: ModelConfig, ranges: Mapping[str, Range]) -> int | None:
     """The layer in whose MLP the damping starts, if there should be any."""
-    if config.output_norms or "down_proj" in config.biased:  # these would undo the gain, or escape it
+    if (
+        config.output_norms or config.limits or "down_proj" in config.biased
+    ):  # these would undo the gain, or escape it
         return None
     outputs = [ranges[f"layers.{index}.output"] for index in range(len(config.layers))]
     spikes = [max(map(abs, seen.first)) / max(1e-12, *map(abs, seen.later)) for seen in outputs]

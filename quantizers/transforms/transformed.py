@@ -92,7 +92,8 @@ def measure_transforms(
     config = checkpoint.config
     settings: Values = {}
     hidden = embed_samples(config, samples, lambda rows: checkpoint.tensor(EMBEDDING, rows))
-    if methods.balancing and config.per_layer_size:
+    keeps_columns = bool(recipe.kept or config.limits)
+    if methods.balancing and config.per_layer_size and not keeps_columns:
         settings |= _embedding_scales(config, torch.cat(hidden, 2)[0, 0])
     peak = torch.full((config.hidden_size,), 1e-12)
     for index in range(len(config.layers)):
@@ -109,7 +110,11 @@ def measure_transforms(
         peak = max(peak, first_tokens, key=lambda direction: float(direction.norm()))
         if methods.balancing:
             scales = choose_scales(config, index, weights, seen, recipe=recipe)
-            if layer.shares is not None:  # its queries must undo what was done to those keys
+            if keeps_columns:  # the keys' scales go into whole rows, or after any clipping into a norm
+                scales = {
+                    k: v for k, v in scales.items() if k == "key" and (config.qk_norm or not config.limits)
+                }
+            if f"layers.{layer.shares}.key" in settings:  # its queries must undo what was done to those keys
                 scales["key"] = settings[f"layers.{layer.shares}.key"].clone()
             settings |= {f"layers.{index}.{name}": value for name, value in scales.items()}
         advance()

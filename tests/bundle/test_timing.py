@@ -2,7 +2,10 @@
 
 import pytest
 
+import qnn_llama
+from qnn_llama.bundle import Bundle
 from qnn_llama.bundle.timing import Speed
+from qnn_llama.evaluation.report.summary import summarize
 from qnn_llama.model.blocks import Scope
 from qnn_llama.model.config import Layer, ModelConfig, Rope
 from qnn_llama.model.decoder import layers_graph
@@ -25,3 +28,11 @@ def test_a_layer_takes_about_what_the_compiler_says(sizes, width, context, moved
     config = ModelConfig("llama", 64, *sizes, context, 1e-5, (Rope(64),), (Layer(),))
     graph = layers_graph("layer", Scope(config, width, context, heads_apart=heads_apart), range(1))
     assert Speed(45.3).graph_seconds(graph, moved) == pytest.approx(microseconds / 1e6, rel=0.2)
+
+
+def test_a_reply_takes_the_time_of_its_calls(bundle):
+    steps = {each["name"]: each["estimated_seconds"] for each in summarize(Bundle(bundle))["graphs"]}
+    with qnn_llama.load(bundle) as model:
+        stats = model.session().complete([*range(20)], max_new_tokens=4, speculate=False).stats
+    assert stats.estimated_seconds == pytest.approx(steps["prefill_w32_c64"] + 3 * steps["decode_w1_c64"])
+    assert steps["decode_w1_c64"] > 2e-3  # the layers and the head are a call each, however small they are

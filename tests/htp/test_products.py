@@ -17,6 +17,7 @@ PRODUCTS = [
     *(("int4_block32", 64, inputs, 16) for inputs in (32, 96, 288, 576, 1152, 4864, 11008)),
     *(("int4_block16", 64, inputs, 16) for inputs in (32, 96, 576, 1152, 4864)),
     *(("int4", 64, inputs, 16) for inputs in (48, 50, 1536)),
+    *(("int2", 64, inputs, tokens) for inputs, tokens in ((52, 16), (1536, 1), (12288, 128))),
     *(("int8", 64, inputs, 16) for inputs in (49, 8192)),
     *(
         (format, 259, 576, tokens)

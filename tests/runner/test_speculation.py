@@ -1,9 +1,11 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import qnn_llama
 from support import tiny
 from support.families import FAMILIES
 from support.spy import END, UPDATERS, assert_exact, random_ids, spied
@@ -92,10 +94,28 @@ def test_a_wide_prefill_graph_is_not_used_for_drafts(checkpoint):
     assert [step.shape.width for step in model.engine.steps] == [64] + [1] * 5
 
 
-def test_a_model_with_states_never_gets_drafts(tmp_path):
-    reference = FAMILIES["lfm2"]()
-    model = spied(tiny.save_checkpoint(tmp_path, reference))
-    session = model.session()
-    session.complete([1, 2] * 5, max_new_tokens=6)
-    assert [step.shape.width for step in model.engine.steps] == [16] + [1] * 5
-    assert_exact(session, reference)
+@pytest.mark.parametrize("family", ["lfm2", "qwen3.5"])
+def test_a_model_with_states_quotes_in_few_calls_and_has_plain_decodings_very_bits(family, tmp_path):
+    model, text = FAMILIES[family]().train(), "Pack my box with five dozen liquor jugs, said Vera quickly. "
+    ids = torch.tensor([tiny.byte_tokenizer().encode(text * 2)])
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(40):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    source = tiny.save_checkpoint(tmp_path / "model", model.eval())
+    bundle = qnn_llama.export(source, soc="cpu", context=(80, 128), prefill=32, output=tmp_path / "bundle")
+    with qnn_llama.load(bundle, "sim") as opened:
+
+        def reply(**options):
+            return opened.session().complete(
+                text + text[:4], max_new_tokens=54, logprobs=2, seed=1, **options
+            )
+
+        quoted = reply(temperature=0)
+        assert quoted.text == text[4:58]
+        assert quoted.stats.generated_tokens >= 4 * quoted.stats.decode_calls
+        for temperature in (0, 1.5):  # the second strays from its drafts
+            drafted, plain = (reply(temperature=temperature, speculate=each) for each in (True, False))
+            assert (drafted.tokens, drafted.logprobs) == (plain.tokens, plain.logprobs)
+            assert plain.stats.decode_calls == 53

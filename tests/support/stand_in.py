@@ -93,6 +93,7 @@ class HashModel:
         )
         self.binaries = tuple(self._binary(stage) for stage in self.layout.stages)
         self.plan, self.tables = self.layout.plan(config), position_tables(config, max(self.contexts))
+        self.seconds = {route.name: len(route.name) / 64 for route in self.plan.steps + self.plan.heads}
         self.table = random_table(config, self.embedding)
         self.folder.mkdir(exist_ok=True, parents=True)
         if self.table_of:
@@ -133,7 +134,7 @@ class HashModel:
             emulator=True,
             plan=self.plan,
             binaries=self.binaries,
-            chips={"SM8650": pack.PackedChip(75, 57, ("SM8650",), {})},
+            chips={"SM8650": pack.PackedChip(75, 57, ("SM8650",), self.seconds)},
             embedding=(EMBEDDING_FILE,),
             chat=Tokenizer(tokenizer).chat,
             system=system,
@@ -146,7 +147,7 @@ class HashModel:
     def host_engine(self):
         backend = CompiledBackend(self.binaries, hash_graph, None)
         data = (self.embed, self.tables, self.binaries, self.adapters)
-        return Engine("hash", self.plan, FINGERPRINT, backend, *data)
+        return Engine("hash", self.plan, FINGERPRINT, backend, *data, estimated_seconds=self.seconds)
 
     def embed(self, tokens):
         return self.table.rows(np.asarray(tokens)).real()

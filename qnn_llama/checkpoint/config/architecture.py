@@ -68,10 +68,7 @@ def read_architecture(settings: Settings, where: str) -> Architecture:
         )
     if isinstance(settings.get("quantization"), dict) and "group_size" in settings["quantization"]:
         raise CheckpointError(f"{where} is of a model that MLX quantized. {FROM_MLX}")
-    if settings.get("quantization_config"):
-        raise CheckpointError(
-            f"{where} has a quantization_config. Use the unquantized model, in fp32, fp16 or bf16."
-        )
+    settings = {key: value for key, value in settings.items() if key != "quantization_config"}
     try:
         if int(settings.get("num_hidden_layers", 1)) > MAX_LAYERS:
             raise ValueError(f"num_hidden_layers is over the limit of {MAX_LAYERS}")

@@ -77,7 +77,9 @@ def export(
     effort: Annotated[str | None, _tuning("fast, best or max.", show_default="fast")] = None,
     calib: Annotated[list[Path] | None, _tuning("Your own text or conversations. May be repeated.")] = None,
     cache_bits: Annotated[int | None, _tuning("8 or 16.")] = None,
-    head_bits: Annotated[int | None, _tuning("4, 8 or 16.")] = None,
+    head_bits: Annotated[
+        str | None, _tuning("4, 8, 16, or mixed: 8 for likely tokens and 4 for the others.")
+    ] = None,
     embedding_bits: Annotated[int | None, _tuning("4, 8 or 16.")] = None,
     recipe: Annotated[
         Path | None, _tuning("A YAML or JSON file of per-layer and per-tensor overrides.")

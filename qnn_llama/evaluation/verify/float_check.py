@@ -1,6 +1,7 @@
 """Does our static float graph compute what transformers does with the checkpoint?"""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ def load_reference(checkpoint: Checkpoint) -> Any:
     is_plain = (path / "config.json").is_file() and not (path / "adapter_config.json").exists()
     if checkpoint.from_mlx or (path.exists() and (checkpoint.params_file or not is_plain)):
         return "transformers doesn't read this checkpoint's format"
+    if checkpoint.quantization_method not in (None, "gemma"):
+        return "transformers would quantize this checkpoint's activations, or needs a GPU for it"
     needed = 6 * sum(map(math.prod, checkpoint.config.weight_shapes().values()))
     if needed > psutil.virtual_memory().available:
         return f"transformers would need {needed / 1e9:.0f} GB to load the checkpoint"
@@ -39,7 +42,24 @@ def load_reference(checkpoint: Checkpoint) -> Any:
         )
     except (OSError, ValueError, ImportError) as refusal:
         return f"transformers can't load this checkpoint: {str(refusal).splitlines()[0]}"
+    for module in reference.modules() if checkpoint.config.limits else ():
+        _without_rounding(module)
     return reference.eval()
+
+
+def _without_rounding(module: torch.nn.Module) -> None:
+    """Our graphs clip a matrix's 8-bit input and output as it does, but keep 16 bits in between."""
+
+    def clip(side: str) -> Callable[[torch.Tensor], torch.Tensor]:
+        scale = getattr(module, f"{side}_activation_scale")
+        step = float(scale)
+        scale.data.zero_()
+        return lambda x: x.clamp(-128 * step, 127 * step) if step else x
+
+    if hasattr(module, "input_activation_scale"):
+        before, after = clip("input"), clip("output")
+        module.register_forward_pre_hook(lambda _, inputs: (before(inputs[0]),))
+        module.register_forward_hook(lambda _, inputs, output: after(output))
 
 
 def check_float(checkpoint: Checkpoint, sample: Sample) -> Check:

@@ -59,14 +59,18 @@ class Scope:
     def project(self, x: Tensor, index: int, projection: str, quantity: str) -> Tensor:
         graph, at = self.graph, f"layers.{index}"
         matrix, rows = f"{at}.{projection}", range(self.config.projection_shapes(index)[projection][0])
-        biased = projection in self.config.biased
+        biased, limit = projection in self.config.biased, self.config.limit(matrix)
+        x = self.clipped(x, limit.input_step)
         product = graph.linear(x, matrix, rows, f"{at}.unbiased_{quantity}" if biased else f"{at}.{quantity}")
         if self.adapter_rank:
             product = with_lora(graph, x, product, matrix, self.adapter_rank, RESIDUAL)
-        if not biased:
-            return product
-        # An op of its own: a convolution's bias is scaled by its input and weights, and can overflow 32 bits.
-        return graph.unary("bias", graph.convert(product, RESIDUAL), f"{at}.{quantity}", matrix=matrix)
+        if biased:
+            # An op of its own: a convolution's bias is scaled by its input and weights, and can overflow 32 bits.
+            product = graph.unary("bias", graph.convert(product, RESIDUAL), f"{at}.{quantity}", matrix=matrix)
+        return self.clipped(product, limit.output_step)
+
+    def clipped(self, x: Tensor, step: float) -> Tensor:
+        return self.graph.unary("clip", x, x.quantity, low=-128 * step, high=127 * step) if step else x
 
     def damps(self, index: int) -> bool:
         return self.damped_from is not None and index >= self.damped_from

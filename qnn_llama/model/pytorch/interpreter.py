@@ -178,6 +178,8 @@ def _kernel(node: Node, vector: Callable[[str], torch.Tensor]) -> Kernel:
             return partial(_piece_products, attributes["slots"])
         case "scale":
             return lambda x: x * attributes["factor"]
+        case "clip":
+            return partial(torch.clamp, min=attributes["low"], max=attributes["high"])
         case "gelu":
             return partial(functional.gelu, approximate="tanh" if attributes["tanh"] else "none")
         case "concat":
