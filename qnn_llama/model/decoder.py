@@ -104,8 +104,9 @@ def head(scope: Scope, hidden: Tensor, ids: range) -> Tensor:
     normed = scope.graph.convert(scope.norm(hidden, "final_norm"), "head")
     limit = scope.config.limit("head")
     logits = scope.graph.linear(scope.clipped(normed, limit.input_step), "head", ids, "logits")
-    logits = scope.clipped(logits, limit.output_step)
-    return scope.soft_cap(logits, scope.config.logit_softcap, "capped_logits")
+    # The cap comes first, since the compiler silently gets it wrong after a clip.
+    cap = scope.config.logit_softcap
+    return scope.clipped(scope.soft_cap(logits, cap, "capped_logits"), limit.output_step, cap)
 
 
 def _add_to_residual(scope: Scope, hidden: Tensor, update: Tensor, norm: str, quantity: str) -> Tensor:

@@ -8,7 +8,7 @@ from qnn_llama.model.attention_cut import AttentionCut
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.layout import VERIFY_WIDTH, Layout, step_shapes
-from qnn_llama.model.steps import widest
+from qnn_llama.model.steps import StepShape, widest
 from qnn_llama.quantizers.recipes.recipe import Recipe, cache_bytes, npu_weight_bytes
 
 _SPILLED_BYTES = 12  # for each score: it is held three times in 16 bits, and a spill is written and read
@@ -41,7 +41,7 @@ def fit_attention(
         spilled = excess * heads * context * _SPILLED_BYTES
         return excess > 0, (weights + cache_bytes(plan, dtype, context)) / width + spilled
 
-    shapes, prefill = [], widest(layout.shapes, contexts[0])
+    shapes, prefill = list[StepShape](), widest(layout.shapes, contexts[0])
     for context in contexts:
         if chooses_widths and context > cut.slots:
             halved = (prefill >> n for n in range(prefill.bit_length()) if prefill >> n >= VERIFY_WIDTH)

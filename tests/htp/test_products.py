@@ -1,12 +1,18 @@
 """Single matrix products on the emulator, at sizes and encodings that tiny models don't have."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from qnn_llama.bundle.chips import find_chip
+from qnn_llama.model.blocks import Scope
+from qnn_llama.model.blocks.mlp import mlp
+from qnn_llama.model.config import Layer, Limit, ModelConfig
+from qnn_llama.model.decoder import head, hidden_input
 from qnn_llama.model.graph import GraphBuilder
-from qnn_llama.model.ports import Port
+from qnn_llama.model.ports import LOGITS, Port
 from qnn_llama.model.quantized import Encoding
 from qnn_llama.quantizers.rounding.grids import round_to_nearest
 from support.single_ops import emulated_and_simulated
@@ -49,3 +55,28 @@ def test_sim_has_the_emulators_very_sums(soc, tmp_path):
             step = 256 * encodings[x.encoding_name].scale * weights[f"m{number}.weight"].scales
             limit = 17 * limit + 1.01 * step
         assert (np.abs(emulated[f"y{number}"] - simulated[f"y{number}"]) <= limit).all(), product
+
+
+@pytest.mark.parametrize("width", [1, 16, 128])
+def test_clipping_holds_beside_the_ops_that_the_compiler_fuses_it_with(width, tmp_path):
+    """A whole MLP and the head, at sizes that are cut into tiles."""
+    names = ("layers.0.gate_proj", "layers.0.up_proj", "layers.0.down_proj", "head")
+    limits = tuple(Limit(name, 0.01, 0.008) for name in names)
+    config = ModelConfig(
+        "gemma", 2048, 256, 2048, 1, 1, 256, 8, 1e-6, (), (Layer(None),), "gelu_tanh", limits=limits
+    )
+    scope, random = Scope(replace(config, logit_softcap=3.0), width, 0), np.random.default_rng(0)
+    x = hidden_input(scope, 0)
+    logits = head(scope, mlp(scope, x, 0), range(2048))
+    scope.graph.output(LOGITS, scope.graph.reshape(logits, (width, 8, 4, 64)))
+    graph, shapes = scope.graph.finish("clipped"), config.weight_shapes()
+    weights = {"final_norm.weight": np.ones(256, np.float32)}
+    for name in (f"{name}.weight" for name in names):
+        real = random.normal(0, shapes[name][1] ** -0.5, shapes[name]).astype(np.float32)
+        weights[name] = round_to_nearest(torch.from_numpy(real), "int2")
+    encodings = {t.encoding_name: Encoding.covering(-8, 8, "uint16").aligned() for t in graph.tensors()}
+    encodings["capped_logits.tanh@head"] = Encoding("uint16", 2**-15, 2**15)
+    inputs = {x.name: random.normal(0, 1, x.shape).astype(np.float32)}
+    emulated, simulated = emulated_and_simulated(graph, weights, encodings, inputs, "SM8750", tmp_path)
+    assert simulated["logits"].max() == pytest.approx(3 * np.tanh(1.016 / 3), abs=1e-3)
+    assert np.abs(emulated["logits"] - simulated["logits"]).max() < 0.05

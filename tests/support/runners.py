@@ -4,6 +4,7 @@ A result is {"value": ...} or {"error": the kind, "message": ...}.
 """
 
 import json
+import re
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -218,7 +219,7 @@ def _assert_equal(ours, theirs, place):
     """But for times, the random ids of tool calls, and the last digits of logprobs."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         assert ours.keys() == theirs.keys(), f"{place} differs in {ours.keys() ^ theirs.keys()}"
-        for key in (key for key in ours if not key.endswith("_seconds") and key != "id"):
+        for key in (key for key in ours if not re.fullmatch("(?!estimated).*_seconds|id", key)):
             _assert_equal(ours[key], theirs[key], f"{place}.{key}")
     elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
         for index, pair in enumerate(zip(ours, theirs, strict=True)):

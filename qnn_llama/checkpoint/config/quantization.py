@@ -67,7 +67,7 @@ class Declared:
         overrides = (self.settings.get("module_quant_configs") or {}).items()
         matches = [(match.start(), own) for pattern, own in overrides if (match := _found(pattern, module))]
         own = min(matches, key=lambda match: match[0])[1] if matches else {}
-        bits = int(own.get("num_bits", self.settings.get("num_bits", 4)))
+        bits = (self.settings | own).get("num_bits", 4)
         return Storage(bits if bits in (2, 4) else 8, fits_npu=True)
 
     def _fp8(self, module: str) -> Storage:

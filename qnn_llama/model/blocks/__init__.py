@@ -3,6 +3,7 @@
 Shapes: T new tokens, S cache slots, E hidden size, D head size, KV key heads.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -69,8 +70,10 @@ class Scope:
             product = graph.unary("bias", graph.convert(product, RESIDUAL), f"{at}.{quantity}", matrix=matrix)
         return self.clipped(product, limit.output_step)
 
-    def clipped(self, x: Tensor, step: float) -> Tensor:
-        return self.graph.unary("clip", x, x.quantity, low=-128 * step, high=127 * step) if step else x
+    def clipped(self, x: Tensor, step: float, cap: float | None = None) -> Tensor:
+        """To the range of 8 bits, or to where a soft `cap` has taken its ends."""
+        low, high = (cap * math.tanh(codes * step / cap) if cap else codes * step for codes in (-128, 127))
+        return self.graph.unary("clip", x, x.quantity, low=low, high=high) if step else x
 
     def damps(self, index: int) -> bool:
         return self.damped_from is not None and index >= self.damped_from
