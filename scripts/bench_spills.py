@@ -46,7 +46,7 @@ def main(
     recipe = Recipe(dict.fromkeys(matrix_shapes(config), "int4"), activations)
     layout = fit_attention(config, recipe, layout, [chip], chooses_widths=prefill is None)
     ranges = {tensor.quantity: Range((-4, 4), (-4, 4)) for tensor in tensors}
-    encodings = choose_encodings(config, ranges, activations, is_cut=True)
+    encodings = layout.with_gates(choose_encodings(config, ranges, activations))
     weights = {
         name: Matrix(random.integers(-7, 8, size, np.int8), np.full(size[0], 1e-3, np.float32), 4)
         if len(size) == 2

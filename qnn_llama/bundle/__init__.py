@@ -145,6 +145,10 @@ class Bundle(CheckedFolder):
     @cached_property
     def encodings(self) -> dict[str, Encoding]:
         """By Tensor.encoding_name, for all graphs alike."""
+        return self.layout.with_gates(self.stored_encodings)
+
+    @cached_property
+    def stored_encodings(self) -> dict[str, Encoding]:
         return ENCODINGS.validate_json(self.file(ENCODINGS_FILE).read_bytes())
 
     @property

@@ -11,7 +11,7 @@ from qnn_llama.checkpoint import mlx
 from qnn_llama.checkpoint.config.image_settings import NoEncoder, Normalization, read_encoder
 from qnn_llama.checkpoint.config.quantization import Declared
 from qnn_llama.checkpoint.config.settings import Settings
-from qnn_llama.checkpoint.config.wrappers import is_wrapper, text_settings
+from qnn_llama.checkpoint.config.wrappers import is_wrapper
 from qnn_llama.checkpoint.derived import TOKEN_PROJECTION, token_projection
 from qnn_llama.checkpoint.encoder import EncoderWeights
 from qnn_llama.checkpoint.folding import Folded, lay_out, matrix_limits, stored_matrices
@@ -99,7 +99,7 @@ class Checkpoint:
 
     @property
     def quantization_method(self) -> str | None:
-        declared = Declared.read(text_settings(self._raw.settings), self.name)
+        declared = Declared.read(self._raw.settings, self.name)
         return declared.method if declared else None
 
     @property
@@ -148,6 +148,11 @@ def open_checkpoint(
         raise CheckpointError(
             f"{model} clips the activations of a matrix that the decoder has in another form. "
             "Use the unquantized model."
+        )
+    if raw.steps and len(raw.folders) > 1:
+        raise CheckpointError(
+            f"The base of {model} clips its matrices' outputs, so an adapter can't be merged into it. "
+            "Name the unquantized base with --checkpoint."
         )
     limits = matrix_limits(raw.architecture, raw.steps)
     return Checkpoint(

@@ -8,7 +8,7 @@ from qnn_llama.checkpoint import lora, meta, mlx
 from qnn_llama.checkpoint.config.architecture import Architecture, read_architecture
 from qnn_llama.checkpoint.config.quantization import Declared
 from qnn_llama.checkpoint.config.settings import Settings, read_settings
-from qnn_llama.checkpoint.config.wrappers import belongs_to_encoder, text_settings
+from qnn_llama.checkpoint.config.wrappers import belongs_to_encoder
 from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, weight_files
 from qnn_llama.checkpoint.folding import STORED_EMBEDDING, with_tied_head
 from qnn_llama.checkpoint.hub import locate
@@ -56,7 +56,7 @@ def _whole(files: list[Path], params: Path | None) -> RawCheckpoint:
     settings_file = params or (files[0] if embedded else _settings_beside(files[0], from_meta))
     settings = embedded | (read_settings(settings_file) if params or not embedded else {})
     chats = from_meta and not embedded and ("multiple_of" in settings or "hidden_dim" not in settings)
-    declared = Declared.read(text_settings(settings), str(settings_file))
+    declared = Declared.read(settings, str(settings_file))
     joined = join_quantized(stored, declared) if declared else None
     weights = joined.weights if joined else weights
     check_floats(

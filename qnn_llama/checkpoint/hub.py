@@ -7,6 +7,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_
 
 from qnn_llama.checkpoint.config.architecture import read_architecture
 from qnn_llama.checkpoint.config.image_settings import PROCESSOR_FILES
+from qnn_llama.checkpoint.config.quantization import Declared
 from qnn_llama.checkpoint.config.settings import read_settings
 from qnn_llama.checkpoint.folder import (
     ADAPTER_CONFIG,
@@ -64,7 +65,9 @@ def _download(repo: str, revision: str | None, with_weights: bool) -> Path:
 
     small = [fetch("config.json")] if "config.json" in names else []
     if small:  # refuse an unsupported model before downloading gigabytes
-        read_architecture(read_settings(small[0]), f"{repo}'s config.json")
+        settings, where = read_settings(small[0]), f"{repo}'s config.json"
+        read_architecture(settings, where)
+        Declared.read(settings, where)
     vocabulary = [name for name in VOCABULARY_FILES if name in names][:1]
     vocabulary += [MERGES_FILE] * (vocabulary == ["vocab.json"])
     wanted = (ADAPTER_CONFIG, "params.json", *SIDE_FILES, *PROCESSOR_FILES, *vocabulary)

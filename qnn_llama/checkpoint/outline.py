@@ -7,7 +7,7 @@ from qnn_llama.checkpoint import encoder_settings, model_name, open_checkpoint
 from qnn_llama.checkpoint.config.architecture import Architecture, read_architecture
 from qnn_llama.checkpoint.config.quantization import Declared
 from qnn_llama.checkpoint.config.settings import Settings, read_settings, reading
-from qnn_llama.checkpoint.config.wrappers import is_wrapper, text_settings
+from qnn_llama.checkpoint.config.wrappers import is_wrapper
 from qnn_llama.checkpoint.folder import ADAPTER_CONFIG
 from qnn_llama.checkpoint.folding import stored_matrices
 from qnn_llama.checkpoint.formats import named_base
@@ -53,9 +53,10 @@ def read_outline(
             )
         whole = open_checkpoint(source, params=params, tokenizer=tokenizer, image_size=image_size)
         return Outline(model_name(model), whole.config, whole.tokenizer, whole.notes, whole.quantized_bits)
-    declared = Declared.read(text_settings(settings), str(file))
+    declared = Declared.read(settings, str(file))
     architecture = read_architecture(settings, str(file))
     config, bits = architecture.config, _declared_bits(declared, architecture, settings) if declared else {}
+    bits = dict.fromkeys(bits) if len(folders) > 1 else bits  # an adapter may change any matrix
     given = user_path(tokenizer).absolute() if tokenizer else None
     if pooled := read_pooled(config, settings, folders, given):
         return Outline(
@@ -78,7 +79,8 @@ def _declared_bits(
     prefix, bits = "model.language_model." if is_wrapper(settings) else "model.", dict[str, int | None]()
     for name, stored in stored_matrices(architecture).items():
         if storage := declared.storage(prefix * (name != "head") + stored.removesuffix(".weight")):
-            is_derived = name == "embedding" and architecture.config.per_layer_size
+            config, kind = architecture.config, name.rpartition(".")[2]
+            is_derived = {"embedding": config.per_layer_size, "q_proj": config.attention_gate}.get(kind)
             bits[name] = storage.bits if storage.fits_npu and not is_derived else None
     return bits
 

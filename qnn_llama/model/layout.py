@@ -7,13 +7,14 @@ from typing import Literal
 
 from qnn_llama.errors import UsageError
 from qnn_llama.model.attention_cut import AttentionCut
-from qnn_llama.model.blocks import Scope
+from qnn_llama.model.blocks import ATTENTION, CACHE, Scope
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import head_graph, layers_graph, model_caches, model_states
 from qnn_llama.model.encoder import encoder_graph
 from qnn_llama.model.graph import Graph
 from qnn_llama.model.plan import Call, Plan, Route
 from qnn_llama.model.positions import position_tables
+from qnn_llama.model.quantized import Encoding
 from qnn_llama.model.steps import Floats, StepShape, widest
 
 # Wide enough for a tree of drafts or a short turn, and narrow enough to cost what one token costs.
@@ -82,6 +83,12 @@ class Layout:
     def tables(self, config: ModelConfig) -> dict[str, Floats]:
         damped, piece_slots = self.damped_from is not None, self.cut.slots if self.cut else None
         return position_tables(config, self.shapes[-1].context, damped, piece_slots)
+
+    def with_gates(self, encodings: dict[str, Encoding]) -> dict[str, Encoding]:
+        """Those of a cut cache's gates aren't stored, so that adapters and saved sessions fit whatever the contexts."""
+        types = {name.rpartition("@")[2]: encoding.dtype for name, encoding in encodings.items()}
+        regions = (ATTENTION, CACHE) if self.cut else ()
+        return encodings | {f"pattern@{region}": Encoding.of_pattern(types[region]) for region in regions}
 
     def graph_count(self, stage: Stage) -> int:
         return {"layers": len(self.shapes), "head": len(self.head_widths), "encoder": 1}[stage.kind]

@@ -55,6 +55,12 @@ class Encoding:
         scale = float(np.float32((high - low) / top))
         return cls(dtype, scale, min(top, round(-low / scale)))
 
+    @classmethod
+    def of_pattern(cls, dtype: DataType) -> "Encoding":
+        """It holds zeros, ones and the first token's gain exactly."""
+        codes = 256 if dtype == "uint8" else 65536
+        return cls(dtype) if dtype == "float16" else cls(dtype, 4 / codes, codes // 2)
+
     def aligned(self) -> "Encoding":
         """Nearly the same range, with a zero point whose share of a product's sums needs no rounding."""
         if self.dtype != "uint16" or self.zero_point % SUM_STEP == 0:

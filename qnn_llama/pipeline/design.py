@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
+from qnn_llama.bundle.chips import CPU
 from qnn_llama.bundle.timing import route_seconds, speed_of
 from qnn_llama.errors import UsageError
 from qnn_llama.htp.compiler import unshared_note
 from qnn_llama.model.layout import Layout, default_shapes, model_shapes, step_shapes
+from qnn_llama.model.steps import widest
 from qnn_llama.pipeline.forecast import forecasts
 from qnn_llama.pipeline.long_contexts import fit_attention
 from qnn_llama.pipeline.needs import estimate_needs
@@ -15,7 +18,7 @@ from qnn_llama.pipeline.request import ExportRequest
 from qnn_llama.pipeline.sizing import plan_layout
 from qnn_llama.pipeline.support import check_adapters_fit, check_encoder_fits, fit_to_chip, hexagon_name
 from qnn_llama.quantizers.recipes.budget import promote
-from qnn_llama.quantizers.recipes.recipe import embedding_bytes, npu_weight_bytes
+from qnn_llama.quantizers.recipes.recipe import Recipe, embedding_bytes, npu_weight_bytes
 
 
 class Design:
@@ -37,7 +40,10 @@ class Design:
                 check_encoder_fits(chip, self.recipe)
         sized, earlier = self.recipe, origin.earlier.layout.shapes if origin.earlier else ()
         shapes = model_shapes(config, request.contexts, request.prefill, earlier)
-        if request.prefill is None and origin.earlier and origin.earlier.layout.cut:  # which chose its widths
+        cut = origin.earlier.layout.cut if origin.earlier else None
+        if (
+            request.prefill is None and cut and earlier[0].context > cut.slots
+        ):  # all its widths may be narrowed
             shapes = default_shapes(tuple(shape.context for shape in shapes), None)
         rank = self._adapter_rank(adapter_ranks)
         if not config.pooling:  # with every width, even if an earlier bundle had no room for one
@@ -48,7 +54,7 @@ class Design:
             origin.budget_bytes
         ):  # calibration will say which matrices it raises. At worst they are in one shard
             sized = promote(config, sized, None, origin.budget_bytes)
-        whole = fit_attention(config, sized, whole, request.npus, chooses_widths=request.prefill is None)
+        whole = self._fitted(whole, sized)
         self.layout, self._layout_notes = plan_layout(config, sized, whole, request.chips, request.shards)
         self.stages = forecasts(config, sized, self.layout)
         self.needs = estimate_needs(self.stages, request.chips, origin.methods)
@@ -102,6 +108,20 @@ class Design:
             notes.append(f"Warning: the model was trained on {trained} positions, and may fail beyond them.")
         return notes
 
+    def _fitted(self, whole: Layout, recipe: Recipe) -> Layout:
+        """To the NPUs' memory. A bundle's graphs stay as they are unless a size or an NPU changes."""
+        request, config, earlier = self._request, self.origin.config, self.origin.earlier
+        asks_sizes = request.contexts or request.prefill or request.cache_bits or config.pooling
+        if (
+            earlier
+            and not asks_sizes
+            and {*earlier.socs} - {CPU.name} == {chip.name for chip in request.npus}
+        ):
+            contexts = sorted({shape.context for shape in earlier.layout.shapes})
+            by_context = (step_shapes((each,), widest(earlier.layout.shapes, each)) for each in contexts)
+            return replace(whole, shapes=tuple(chain(*by_context)), cut=earlier.layout.cut)
+        return fit_attention(config, recipe, whole, request.npus, chooses_widths=request.prefill is None)
+
     def _adapter_rank(self, given: Sequence[int]) -> int:
         """As asked, or else what the earlier bundle and the adapters need."""
         earlier, rank = self.origin.earlier, self._request.adapter_rank
@@ -109,6 +129,11 @@ class Design:
             rank = max([earlier.layout.adapter_rank if earlier else 0, *given])
         if (needed := max(given, default=0)) > rank:
             raise UsageError(f"An adapter has rank {needed}. Give --adapter-rank {needed}, or leave it out.")
+        if rank and self.origin.config.limits:
+            raise UsageError(
+                "This model clips its matrices' outputs, which PEFT adds an adapter to afterwards. "
+                "For adapters, export the unquantized model."
+            )
         for chip in self._request.chips if rank else ():
             check_adapters_fit(chip, self.recipe)
         return rank

@@ -172,24 +172,22 @@ class Export:
         damped_from = None if self._recipe.half else choose_damping(config, ranges)
         layout = replace(self._layout, damped_from=damped_from)
         encodings = choose_encodings(
-            config,
-            ranges,
-            activations,
-            layout.adapter_rank,
-            damped_from,
-            layout.adapts_embeddings,
-            bool(layout.cut),
+            config, ranges, activations, layout.adapter_rank, damped_from, layout.adapts_embeddings
         )
         if self._kept and origin.earlier:
-            layout, encodings = origin.earlier.layout, origin.earlier.encodings
-        elif origin.earlier and origin.earlier.encodings.items() >= encodings.items():
-            encodings = origin.earlier.encodings  # the fingerprint covers those that no graph reads too
+            layout, encodings = origin.earlier.layout, origin.earlier.stored_encodings
+        elif origin.earlier and origin.earlier.stored_encodings.items() >= encodings.items():
+            encodings = (
+                origin.earlier.stored_encodings
+            )  # the fingerprint covers those that no graph reads too
         write_text(folder / files.RANGES_FILE, files.RANGES.dump_json(ranges, indent=1).decode())
         write_text(folder / files.ENCODINGS_FILE, files.ENCODINGS.dump_json(encodings, indent=1).decode())
         write_text(folder / files.TOKENIZER_FILE, origin.tokenizer.tokenizer_json)
 
         release_freed_memory()
-        build = Build(config, layout, encodings, folder.joinpath, self._request.npus, for_device=True)
+        build = Build(
+            config, layout, layout.with_gates(encodings), folder.joinpath, self._request.npus, for_device=True
+        )
         binaries, (quality, stage_errors, own_quality) = self._compile_and_measure(build, staging)
         retrieval, own_retrieval = self._retrieval(build, folder) if config.pooling else (None, None)
         for_cpu = self._lower_for_cpu(build, folder)
@@ -284,7 +282,9 @@ class Export:
         known: Measured = (None, (), None)
         if earlier:
             known = earlier.manifest.quality, earlier.manifest.stage_errors, earlier.manifest.own_quality
-        if origin.config.pooling or (earlier and earlier.encodings == build.encodings and known[0]):
+        if origin.config.pooling or (
+            earlier and build.layout.with_gates(earlier.stored_encodings) == build.encodings and known[0]
+        ):
             return known
         checkpoint = None
         with suppress(CheckpointError):  # a bundle compiles without its checkpoint

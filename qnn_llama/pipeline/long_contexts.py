@@ -31,15 +31,15 @@ def fit_attention(
     if contexts[-1] <= cut.slots:
         return layout
     group, heads = layers[0].num_heads // layers[0].num_kv_heads, sum(layer.num_heads for layer in layers)
-    weights, plan = npu_weight_bytes(config, recipe.matrices), layout.plan(config)
+    in_layers = {name: format for name, format in recipe.matrices.items() if name != "head"}
+    weights, plan = npu_weight_bytes(config, in_layers), layout.plan(config)
 
-    def cost(width: int, context: int) -> tuple[bool, float]:
-        """The arithmetic for a token is the same at any width, so its time goes by its bytes. But a spill's size
-        turns on the compiler's order of ops, and can be several times this estimate: a width that fits comes first.
-        """
-        excess = max(0.0, 1 - 1 / cut.crowding(group, width, context))
-        spilled = excess * heads * context * _SPILLED_BYTES
-        return excess > 0, (weights + cache_bytes(plan, dtype, context)) / width + spilled
+    def cost(width: int, context: int) -> float:
+        """Bytes for each token, whose arithmetic is the same at any width. What doesn't fit is taken to spill whole."""
+        cache = cache_bytes(plan, dtype, context)
+        if cut.crowding(group, width, context) <= 1:
+            return (weights + cache) / width
+        return (weights + 2 * cache) / width + heads * context * _SPILLED_BYTES
 
     shapes, prefill = list[StepShape](), widest(layout.shapes, contexts[0])
     for context in contexts:

@@ -255,7 +255,8 @@ def _budget_bytes(config: ModelConfig, recipe: Recipe, megabytes: float | None) 
         return None
     if recipe.lowest_bits > 4:
         raise UsageError(
-            "--size-budget raises 4-bit matrices to 8 bits. Use it with --ptq 16a4w or 16a4w_block."
+            "--size-budget raises 4-bit matrices to 8 bits. Use it with --ptq 16a4w or 16a4w_block, "
+            "on a checkpoint that isn't quantized to 4 bits already."
         )
     least = npu_weight_bytes(config, recipe.matrices)
     if not least <= megabytes * 1e6 < float("inf"):

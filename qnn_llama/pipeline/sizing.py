@@ -14,7 +14,6 @@ from qnn_llama.files import readable_size
 from qnn_llama.memory import total_memory
 from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.config import ModelConfig
-from qnn_llama.model.decoder import model_states
 from qnn_llama.model.layout import VERIFY_WIDTH, Layout, Stage, even_spans, without_decode
 from qnn_llama.pipeline.forecast import Forecast, forecasts
 from qnn_llama.quantizers.recipes.methods import layer_working_bytes
@@ -42,8 +41,7 @@ def plan_layout(
     cutter = _Cutter(config, recipe, chips, shards, min(_EXPORT_BYTES, host - _SYSTEM_BYTES))
     layout, notes = cutter.cut(whole), []
     narrowest = min((shape.width for shape in without_decode(whole.shapes)), default=0)
-    # A state would round differently in a chunk than in single tokens.
-    if 1 < narrowest <= VERIFY_WIDTH and not model_states(config) and not cutter.fits_npu(layout):
+    if 1 < narrowest <= VERIFY_WIDTH and not cutter.fits_npu(layout):
         wider = cutter.cut(replace(whole, shapes=without_decode(whole.shapes)))
         if cutter.fits_npu(wider):
             layout = wider

@@ -56,6 +56,6 @@ def _missing(config: ModelConfig, recipe: Recipe, chip: Chip) -> str | None:
         return "float16"
     if "int16" in formats and not chip.has_wide_products:
         return "16-bit weights"
-    if any(map(block_of, formats)) and not chip.has_blocks:
+    if ("mixed" in formats or any(map(block_of, formats))) and not chip.has_blocks:
         return "4-bit weights in blocks"
     return None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from qnn_llama.errors import UsageError
-from qnn_llama.model.blocks import ATTENTION, CACHE, Scope
+from qnn_llama.model.blocks import Scope
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.decoder import head_graph, layers_graph
 from qnn_llama.model.encoder import encoder_graph
@@ -47,7 +47,6 @@ def choose_encodings(
     adapter_rank: int = 0,
     damped_from: int | None = None,
     adapts_embeddings: bool = False,
-    is_cut: bool = False,
 ) -> dict[str, Encoding]:
     ranges = damped_ranges(config, ranges, damped_from)
     roomy = {name: _stretched(seen) for name, seen in ranges.items()} if adapter_rank else ranges
@@ -57,8 +56,6 @@ def choose_encodings(
             dtype = activations[tensor.region]
             seen = ranges if dtype == "uint8" or kind_of(tensor.quantity) == "embedding" else roomy
             encodings[tensor.encoding_name] = choose_encoding(config, seen, tensor.quantity, dtype)
-    for region in (ATTENTION, CACHE) if is_cut else ():  # the gates of a long cache's pieces
-        encodings[f"pattern@{region}"] = choose_encoding(config, ranges, "pattern", activations[region])
     return encodings | adapter_encodings(graphs, encodings)
 
 
@@ -120,8 +117,8 @@ def choose_encoding(
         case "rope":
             largest = max(rope.attention_factor for rope in config.ropes)
             return Encoding.covering(-largest, largest, dtype, symmetric=True)
-        case "pattern":  # of zeros, ones and the first token's gain, which it holds exactly
-            return Encoding(dtype, 4 / codes, codes // 2)
+        case "pattern":
+            return Encoding.of_pattern(dtype)
         case "query_gain":  # up to a power of two, so that 1 is exact
             growing = (rope for rope in config.ropes if rope.query_growth)
             largest = max(query_gains(rope, [MAX_CONTEXT])[0, 0] for rope in growing)

@@ -123,8 +123,9 @@ def resolve(
         notes += (f"{len(kept)} matrices keep the checkpoint's own codes and widths, with no rotation.",)
     if again := [name for name in stored_bits if name not in kept and bits_of(fitted[name]) < 16]:
         notes += (
-            f"{len(again)} of the checkpoint's quantized matrices, such as {again[-1]}, are rounded a second time. "
-            "The unquantized model would lose less.",
+            f"The checkpoint's {again[-1]}"
+            + f" and {len(again) - 1} more matrices" * (len(again) > 1)
+            + " will be rounded a second time. The unquantized model would lose less.",
         )
     recipe = Recipe(fitted, {**activations}, thresholds[-1] if thresholds else None, notes, kept)
     _check_types(config, recipe)
@@ -132,9 +133,13 @@ def resolve(
 
 
 def _own_formats(scheme: Rules, stored_bits: Mapping[str, int | None]) -> dict[str, Format]:
-    """A scheme of 16-bit weights loses nothing anyway. The runtimes read no embedding of 2 bits."""
+    """None if the scheme asks for fewer bits than any layer has, or for 16, which lose nothing anyway."""
     formats: dict[int, Format] = {2: "int2", 4: "int4", 8: "int8"}
-    usable = {name: bits for name, bits in stored_bits.items() if bits and bits_of(scheme.weights["*"]) < 16}
+    usable = {name: bits for name, bits in stored_bits.items() if bits}
+    fewest = min((bits for name, bits in usable.items() if name.startswith("layers.")), default=16)
+    if not fewest <= bits_of(scheme.weights["*"]) < 16:
+        return {}
+    # The runtimes read no embedding of 2 bits.
     return {name: formats[max(4, bits) if name == "embedding" else bits] for name, bits in usable.items()}
 
 

@@ -80,7 +80,7 @@ def test_gemmas_mobile_format_keeps_its_codes_and_its_clipping(mobile, tmp_path)
         assert np.array_equal(matrix.codes, (module._dequantize_weights() / module.weight_scale).round())
         np.testing.assert_allclose(matrix.scales, module.weight_scale[:, 0], rtol=1e-6)
     notes = bundle.manifest.quantization.notes
-    assert any("embedding, are rounded a second time" in note for note in notes)
+    assert any("embedding will be rounded a second time" in note for note in notes)
     assert set(notes) <= set(forecast.notes)
     assert qnn_llama.verify(bundle.path, engine="htp").passed
     assert worst_error(last_logits(bundle.path, "sim"), last_logits(bundle.path, "cpu")) < 0.1
@@ -126,7 +126,7 @@ def test_compressed_tensors_reads_as_its_library_unpacks_it(format, weights, bit
     torch.testing.assert_close(checkpoint.tensor("layers.1.down_proj.weight", slice(3, 40)), expected[3:40])
     assert [*checkpoint.quantized_bits.values()] == [bits] * 14
     notes = " ".join(qnn_llama.export(tmp_path, soc="cpu", dry_run=True).notes)
-    assert ("14 matrices keep" if bits else "14 of the checkpoint's quantized matrices") in notes
+    assert ("14 matrices keep" if bits else "13 more matrices will be rounded") in notes
 
 
 def test_a_llamas_own_codes_reach_the_bundle_unless_a_recipe_says_otherwise(tmp_path):
@@ -140,9 +140,15 @@ def test_a_llamas_own_codes_reach_the_bundle_unless_a_recipe_says_otherwise(tmp_
     for name, weight in bundle.weights(layer_file(1)).items():
         if name.endswith("_proj.weight"):
             assert np.array_equal(weight.codes, source.codes(name)) == ("up_proj" not in name)
-    assert "such as layers.1.up_proj, are rounded a second time" in " ".join(
-        bundle.manifest.quantization.notes
+    assert "layers.1.up_proj will be rounded a second time" in " ".join(bundle.manifest.quantization.notes)
+
+
+def test_a_narrower_scheme_rounds_again(tmp_path):
+    compressed(tmp_path, "int-quantized", num_bits=8, strategy="channel")
+    kept, narrower = (
+        qnn_llama.export(tmp_path, soc="cpu", ptq=ptq, dry_run=True) for ptq in ("16a8w", "16a4w")
     )
+    assert narrower.context_binary_bytes < 0.7 * kept.context_binary_bytes
 
 
 def test_fp8_in_blocks_that_dont_divide_the_matrix(tmp_path):
@@ -167,6 +173,7 @@ def declare(folder, quantization):
     ("quantization", "cause"),
     [
         ({"quant_method": "awq"}, "awq"),
+        ({"quant_method": "compressed-tensors", "config_groups": [1]}, "no mapping"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
         ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transforms"),
     ],

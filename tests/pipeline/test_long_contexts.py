@@ -83,6 +83,19 @@ def test_a_token_has_the_same_bits_from_a_prefill_a_draft_or_the_cache(cut_bundl
     assert np.array_equal(at_once, np.concatenate([drafted, *single]))
 
 
+def test_a_cut_changes_no_fingerprint_and_adding_cpu_keeps_it(cut_bundle, bundle, tmp_path):
+    cut, both = (
+        Bundle(cut_bundle),
+        Bundle(qnn_llama.export(cut_bundle, soc="SM8650,cpu", output=tmp_path / "both")),
+    )
+    assert (cut.fingerprint == Bundle(bundle).fingerprint) == (
+        cut.manifest.quantization.activations["cache"] == "uint16"
+    )
+    assert (both.layout, both.binaries, both.fingerprint) == (cut.layout, cut.binaries, cut.fingerprint)
+    with qnn_llama.load(cut_bundle, "sim") as simulated, qnn_llama.load(both.path, "cpu") as on_cpu:
+        assert worst_error(logits_of(simulated.engine, IDS, 3), logits_of(on_cpu.engine, IDS, 3)) < 0.08
+
+
 def test_the_native_runtime_takes_each_contexts_own_width(bundle, runtime, tmp_path, monkeypatch):
     monkeypatch.setattr(AttentionCut, "fitting", lambda *_: CUT)
     long = qnn_llama.export(bundle, soc="SM8650", context=(64, 448), output=tmp_path / "long")

@@ -22,7 +22,7 @@ def test_the_likeliest_runs_of_ids_are_wide_wherever_they_lie():
 
 
 @pytest.mark.htp
-def test_a_mixed_head_is_smaller_and_the_same_on_every_engine(checkpoint, bundle, tmp_path):
+def test_a_mixed_head_has_both_widths_and_is_the_same_on_every_engine(checkpoint, bundle, tmp_path):
     sizes = {"soc": "SM8650,cpu", "context": 64, "prefill": 16}
     mixed = Bundle(qnn_llama.export(checkpoint, head_bits="mixed", output=tmp_path / "mixed", **sizes))
     runs = mixed.weights(HEAD_FILE)["head.weight"].by_width()

@@ -39,9 +39,9 @@ def small_config(vocabulary=96, second_rope=LONG_ROPE):
     return ModelConfig("hash", vocabulary, 8, 8, 4, 2, 4, 512, 1e-5, (Rope(4), second_rope), layers)
 
 
-def stateful_config(vocabulary=96):
+def stateful_config(vocabulary=96, last="delta"):
     """Both kinds of state, around a layer of attention."""
-    layers = (Layer(None, mixer="convolution"), Layer(0), Layer(None, mixer="delta"))
+    layers = (Layer(None, mixer="convolution"), Layer(0), Layer(None, mixer=last))
     return replace(small_config(vocabulary), layers=layers, conv_taps=4, delta=DeltaSizes(1, 2, 4, 2))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import regex
 
 from qnn_llama.checkpoint.config.settings import Settings
+from qnn_llama.checkpoint.config.wrappers import text_settings
 from qnn_llama.errors import CheckpointError
 
 _COMPRESSED_FORMATS = ("int-quantized", "pack-quantized", "float-quantized", "naive-quantized", "dense")
@@ -18,9 +19,7 @@ class Storage:
     fits_npu: (
         bool  # signed integers of 2, 4 or 8 bits, with no zero point, and at most one scale for each row
     )
-    block: tuple[int, int] | None = (
-        None  # the rows and columns that share a scale, if a scale has several rows
-    )
+    block: tuple[int, int] | None = None  # the rows and columns that share a scale, if the config says
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,9 @@ class Declared:
 
     @classmethod
     def read(cls, settings: Settings, where: str) -> "Declared | None":
-        if not (given := settings.get("quantization_config")):
+        settings = text_settings(settings)
+        # MLX writes both keys, and `read_architecture` has its remedy.
+        if not (given := settings.get("quantization_config")) or given == settings.get("quantization"):
             return None
         method = given.get("quant_method") if isinstance(given, dict) else None
         if method not in ("gemma", "compressed-tensors", "fp8"):
@@ -70,7 +71,12 @@ class Declared:
         bits = (self.settings | own).get("num_bits", 4)
         return Storage(bits if bits in (2, 4) else 8, fits_npu=True)
 
-    def _fp8(self, module: str) -> Storage:
+    def _fp8(self, module: str) -> Storage | None:
+        skipped = (
+            self.settings.get("modules_to_not_convert") or self.settings.get("ignored_layers") or ["lm_head"]
+        )
+        if "embed_tokens" in module or module in skipped:
+            return None
         return Storage(8, False, _pair(self.settings.get("weight_block_size")))
 
     def _compressed(self, module: str) -> Storage | None:
@@ -84,18 +90,22 @@ class Declared:
 
         if any(map(closeness, self.settings.get("ignore") or ())):
             return None
-        groups = self.settings["config_groups"].values()
-        group = max(groups, key=lambda group: max(map(closeness, group["targets"])))
+        groups = (self.settings.get("config_groups") or {}).values()
+        group = max(groups, key=lambda group: max(map(closeness, group["targets"])), default={"targets": ()})
         if not (any(map(closeness, group["targets"])) and (weights := group.get("weights"))):
             return None
         is_signed = weights.get("type", "int") == "int" and weights.get("symmetric", True)
         fits = is_signed and weights["strategy"] in ("channel", "tensor") and weights["num_bits"] in (2, 4, 8)
-        return Storage(int(weights["num_bits"]), fits, _pair(weights.get("block_structure")))
+        block = (
+            (1, weights["group_size"]) if weights["strategy"] == "group" else weights.get("block_structure")
+        )
+        return Storage(int(weights["num_bits"]), fits, _pair(block))
 
 
 def _unread_compression(settings: Settings) -> str | None:
-    groups = settings.get("config_groups")
-    own = [group.get("format") for group in groups.values() if isinstance(group, dict)] if groups else []
+    if not isinstance(groups := settings.get("config_groups") or {}, dict):
+        return "config_groups that are no mapping"
+    own = [group.get("format") for group in groups.values() if isinstance(group, dict)]
     formats = {*filter(None, own)} or {settings.get("format", "dense")}
     if unknown := formats - set(_COMPRESSED_FORMATS):
         return f"the format {min(map(str, unknown))}"

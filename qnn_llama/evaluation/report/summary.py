@@ -32,7 +32,7 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "soc": manifest.soc,
         "socs": list(bundle.socs),
         "adapters": list(bundle.adapters.checksums()),
-        "speculation": _speculation(bundle.plan),
+        "speculation": _speculation(bundle.plan, bundle.socs),
         "draft": manifest.draft and asdict(manifest.draft),
         "images": _images(bundle.plan, bundle.binaries if on_npu else (), seconds),
         "adapter_rank": bundle.layout.adapter_rank,
@@ -89,7 +89,7 @@ def summarize_pack(pack: Pack) -> dict[str, Any]:
         "system": manifest.system,
         "ruined": ruins(manifest.ruin, pack.adapters),
         "pooling": _pooling(pack.plan),
-        "speculation": _speculation(pack.plan),
+        "speculation": _speculation(pack.plan, pack.socs),
         "draft": manifest.draft and asdict(manifest.draft),
         "images": _images(pack.plan, binaries, seconds),
         "adapters": list(pack.adapters.checksums()),
@@ -108,11 +108,15 @@ def _pooling(plan: Plan) -> dict[str, Any] | None:
     return own | {"max_tokens": plan.steps[0].context, "prompts": prompts}
 
 
-def _speculation(plan: Plan) -> str:
+def _speculation(plan: Plan, socs: Sequence[str]) -> str:
     if plan.pooling:
         return ""
     if not plan.draft_width:
         return "off: with --prefill 1 no graph is wide enough to check drafts"
+    if plan.states and CPU.name in socs:
+        return (
+            "on, but " if socs[1:] else ""
+        ) + "off on cpu, where the layers' state makes drafts too costly"
     return "on"
 
 

@@ -65,7 +65,8 @@ def full_probe(
     length = shape.context - shape.width
     has_head = any(head.width == shape.width for head in sim.plan.heads)
     spread = np.linspace(0, shape.width - 1, shape.width if has_head else VERIFY_WIDTH)
-    view, rows = ShiftPointer().view(length, shape.context), tuple(map(int, spread))
+    policy = SmartMask() if sim.plan.fixed_slots else ShiftPointer()
+    view, rows = policy.view(length, shape.context), tuple(map(int, spread))
     step = Step(shape, view, _tokens(ids, length, shape.width), rows)
     return Probe(step, repeated(sim.plan, past, length), adapter)
 

@@ -129,7 +129,7 @@ def _shapes(bundle: Bundle, options: PackOptions) -> list[StepShape]:
     """A token graph and a prompt graph for each context."""
     given = None if options.context is None else (options.context,)
     wanted = default_shapes(given, options.prefill, bundle.layout.shapes)
-    contexts, width = tuple(shape.context for shape in wanted), wanted[-1].width
+    contexts, width = tuple(shape.context for shape in wanted), max(wanted).width
     # Genie loads a graph whose cache input is just as long as its cache output, and then generates nonsense.
     if 2 in contexts:
         raise UsageError("Genie needs a context of at least 3 tokens. Give a longer --context.")

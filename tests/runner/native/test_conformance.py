@@ -60,6 +60,7 @@ MODELS = {
     "must think": lambda: (thinker(MUST_THINK, special=False), {}),
     "spells its tags": lambda: (ours(byte_tokenizer(MAY_THINK)).spec, {}),
     "tools": lambda: (ours(byte_tokenizer(HERMES)).spec, {"contexts": (320,)}),
+    "convolutions": lambda: (ours(byte_tokenizer()).spec, {"config": stateful_config(288, "convolution")}),
     "states": lambda: (ours(byte_tokenizer()).spec, {"config": stateful_config(288)}),
     "a shared ring": lambda: (
         ours(byte_tokenizer()).spec,
@@ -70,7 +71,7 @@ MODELS = {
     "a draft model": lambda: (ours(byte_tokenizer()).spec, {"draft": {"config": sharing_config(256)}}),
     "every shortcut": lambda: (
         ours(byte_tokenizer()).spec,
-        {"table_of": (64, 65), "draft": {"config": small_config(288)}},
+        {"table_of": (64, 65), "draft": {"config": small_config(288), "prefill": 16}},
     ),
     "adapters": lambda: (ours(byte_tokenizer()).spec, {"adapter_rank": 2}),
     "generation config": lambda: (

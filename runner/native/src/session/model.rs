@@ -360,10 +360,9 @@ fn load_graphs(engines: &[&Arc<SharedEngine>], progress: &dyn Fn(Progress) -> Re
 }
 
 fn can_draft(draft: &SharedEngine, model: &SharedEngine) -> bool {
-    let shapes = |engine: &SharedEngine| {
-        BTreeSet::from_iter(engine.plan.steps.iter().map(|step| (step.width, step.context)))
-    };
-    draft.plan.states.is_empty() && shapes(draft) == shapes(model)
+    let contexts =
+        |engine: &SharedEngine| BTreeSet::from_iter(engine.plan.steps.iter().map(|step| step.context));
+    draft.plan.states.is_empty() && contexts(draft) == contexts(model)
 }
 
 fn read_tokenizer(pack: &Pack) -> Result<Tokenizer> {
