@@ -108,9 +108,6 @@ class RecoveredHead:
     encodings: dict[str, Encoding]
     weights: Path
     position_tables: dict[str, Floats]  # the pack's tables, without those that the CPU scored with
-    # The pack's estimates of time count these: what a part of the rough head reads, and the CPU's work.
-    replaced_bytes: int
-    scoring_seconds: float
 
 
 def recovered_head(content: Content, soc: str, file: Callable[[str], Path]) -> RecoveredHead:
@@ -151,8 +148,6 @@ def recovered_head(content: Content, soc: str, file: Callable[[str], Path]) -> R
         encodings=encodings | capped,
         weights=file("head.safetensors"),
         position_tables=tables,
-        replaced_bytes=graph["traffic"]["read_bytes"],
-        scoring_seconds=plan["shortlist"] * (plan["hidden_size"] + 4) / 2e9,
     )
 
 

@@ -72,5 +72,5 @@ def route_seconds(
 
 
 def usual_seconds(plan: Plan, seconds: Mapping[str, float], step: Route) -> float:
-    """With its head. An upgraded pack has that in the step's own figure."""
-    return sum(seconds.get(route.name, 0.0) for route in plan.usual_routes(step))
+    """With its head."""
+    return sum(seconds[route.name] for route in plan.usual_routes(step))

@@ -7,6 +7,7 @@ _VALUE_SHARE = (
 )
 _SCORE_SHARE = 4  # scores are held three times: as they are, masked, and after the softmax
 _SCORE_BYTES = 2
+_USUAL_ROWS = 128  # of a prefill
 
 
 @dataclass(frozen=True)
@@ -15,12 +16,19 @@ class AttentionCut:
 
     slots: int  # of a piece of the cache
     scores: int  # the most that one op should have
+    entries: int  # the tokens whose keys and values, of one head, would fill the memory
 
     @classmethod
     def fitting(cls, memory_bytes: int, entry_bytes: int) -> "AttentionCut":
         """`entry_bytes` are those of one head's value for one token."""
         slots = 1 << (memory_bytes // _VALUE_SHARE // entry_bytes).bit_length() - 1
-        return cls(slots, memory_bytes // _SCORE_SHARE // _SCORE_BYTES)
+        scores = memory_bytes // _SCORE_SHARE // _SCORE_BYTES
+        return cls(slots, scores, memory_bytes // (2 * entry_bytes))
+
+    @property
+    def roomy_context(self) -> int:
+        """The longest that is neither cut nor needs a narrower prefill."""
+        return min(self.slots, self.scores // _USUAL_ROWS)
 
     def piece_sizes(self, context: int) -> list[int]:
         return [min(self.slots, context - start) for start in range(0, context, self.slots)]
@@ -37,4 +45,4 @@ class AttentionCut:
     def _crowding(self, stacked: int, group: int, width: int, context: int) -> float:
         scores = stacked * width * context / self.scores * 3 / _SCORE_SHARE
         # The keys and values must stay for the group's other heads.
-        return scores + (2 * context / self.slots / _VALUE_SHARE if stacked < group else 0)
+        return scores + (context / self.entries if stacked < group else 0)

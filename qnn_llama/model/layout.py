@@ -58,7 +58,7 @@ class Layout:
     damped_from: int | None = None  # see quantizers/transforms/damping.py
     # Adapters also reach what makes the layers' inputs: the image encoder, and per-layer embeddings.
     adapts_embeddings: bool = False
-    cut: AttentionCut | None = None  # if a context is long enough to need it
+    cut: AttentionCut | None = None  # if a context is too long for the usual graphs
 
     @classmethod
     def whole(cls, config: ModelConfig, shapes: Shapes) -> "Layout":
@@ -119,7 +119,7 @@ class Layout:
             states=model_states(config),
             embedding_size=config.embedding_size if config.per_layer_size else None,
             pooling=config.pooling,
-            fixed_slots=self.cut is not None,
+            fixed_slots=self.cut is not None and longest > self.cut.slots,
         )
 
     def graphs(self, config: ModelConfig, stage: Stage, *, heads_apart: bool = False) -> list[Graph]:

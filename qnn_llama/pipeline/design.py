@@ -42,7 +42,7 @@ class Design:
         shapes = model_shapes(config, request.contexts, request.prefill, earlier)
         cut = origin.earlier.layout.cut if origin.earlier else None
         if (
-            request.prefill is None and cut and earlier[0].context > cut.slots
+            request.prefill is None and cut and earlier[0].context > cut.roomy_context
         ):  # all its widths may be narrowed
             shapes = default_shapes(tuple(shape.context for shape in shapes), None)
         rank = self._adapter_rank(adapter_ranks)

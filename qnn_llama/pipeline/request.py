@@ -45,7 +45,9 @@ class QuantizationRequest:
         }
         for name, (bits, known) in widths.items():
             if bits is not None and str(bits) not in known:
-                raise UsageError(f"--{name}-bits can't be {bits}. Use {', '.join(known)}.")
+                raise UsageError(
+                    f"--{name}-bits can't be {bits}. Use 4, 8 or 16{', or mixed' * (name == 'head')}."
+                )
         flags = Rules.model_validate(
             {"weights": {name: known[str(bits)] for name, (bits, known) in widths.items() if bits}}
         )

@@ -22,6 +22,7 @@ from qnn_llama.files import is_swappable, replacing_folder, user_path
 from qnn_llama.htp.compiler import CompileJob, compile_binary, qairt_version
 from qnn_llama.htp.stages import Build, compiling
 from qnn_llama.model.layout import Layout
+from qnn_llama.model.plan import Route
 from qnn_llama.progress import Progress
 from qnn_llama.targets.app.packing import finish_pack
 from qnn_llama.text.tokenizer import Tokenizer
@@ -119,6 +120,12 @@ def _upgrade_pack(source: Path, folder: Path, progress: Progress) -> list[str]:
     if not new.plan.heads:
         head = older.recovered_head(content, next(iter(new.chips)), checked.file)
         new = _with_head(new, head, folder, progress)
+    if content["format_version"] < pack.FORMAT_VERSION:
+        chips = {
+            soc: replace(chip, estimated_seconds=_estimated_seconds(new, soc))
+            for soc, chip in new.chips.items()
+        }
+        new = replace(new, chips=chips)
     if new.draft:
         checked.file(f"{DRAFT_FOLDER}/{pack.MANIFEST}")
         names = _upgrade_pack(source / DRAFT_FOLDER, folder / DRAFT_FOLDER, progress)
@@ -128,6 +135,21 @@ def _upgrade_pack(source: Path, folder: Path, progress: Progress) -> list[str]:
         with suppress(BundleError, UsageError):  # what is no adapter of this model's stays as it is
             adapters.ship(name, adapters)
     return [pack.MANIFEST, pack.CHECKSUM, *finish_pack(folder, new).files]
+
+
+def _estimated_seconds(old: PackManifest, soc: str) -> dict[str, float]:
+    """A pack has no graphs to estimate by. Its earlier figures give what a wider step's arithmetic adds."""
+    speed, earlier, plan = speed_of(find_chip(soc)), old.chips[soc].estimated_seconds, old.plan
+    binaries = [binary for binary in old.binaries if binary.soc == soc]
+
+    def seconds(route: Route) -> float:
+        narrowest = min(
+            (earlier[step.name] for step in plan.steps if step.context == route.context), default=0
+        )
+        reading = calls_bytes(binaries, route.calls) / speed.bandwidth_gb_s / 1e9
+        return len(route.calls) * speed.call_seconds + reading + earlier.get(route.name, 0) - narrowest
+
+    return earlier | {route.name: seconds(route) for route in plan.steps + plan.heads}
 
 
 def _without_absent_chips(old: PackManifest, source: Path, progress: Progress) -> PackManifest:
@@ -149,10 +171,10 @@ def _with_head(
     old: PackManifest, head: older.RecoveredHead, folder: Path, progress: Progress
 ) -> PackManifest:
     version, plan = qairt_version(), replace(old.plan, heads=head.layout.plan(head.config).heads)
-    stages, by_call = head.layout.heads, head.layout.graphs_by_call(head.config)
+    stages = head.layout.heads
     advance = progress.stage("Compiling the head", len(old.chips) * len(stages))
-    binaries, chips = list(old.binaries), {}
-    for soc, packed in old.chips.items():
+    binaries = list(old.binaries)
+    for soc in old.chips:
         chip, made = find_chip(soc), []
         for stage in stages:
             graphs = head.layout.graphs(head.config, stage)
@@ -160,15 +182,8 @@ def _with_head(
             name = f"{soc}/{stage.name}.bin"
             made.append(Binary(soc, stage, name, job.shares, *compile_binary(job, folder / name)))
             advance()
-        speed, seconds = speed_of(chip), dict(packed.estimated_seconds)
-        for step in plan.steps:
-            seconds[step.name] -= head.scoring_seconds
-            for call in plan.usual_calls(step)[len(step.calls) :]:
-                seconds[step.name] += speed.graph_seconds(by_call[call], calls_bytes(made, [call]))
-                seconds[step.name] -= speed.graph_seconds(by_call[call], head.replaced_bytes)
         binaries += made
-        chips[soc] = replace(packed, estimated_seconds=seconds)
     save_arrays(folder / pack.TABLES_FILE, head.position_tables)
     written = [pack.TABLES_FILE, *(binary.file for binary in binaries[len(old.binaries) :])]
     files = old.files | file_records(folder, written)
-    return replace(old, plan=plan, binaries=tuple(binaries), chips=chips, files=files, qairt_version=version)
+    return replace(old, plan=plan, binaries=tuple(binaries), files=files, qairt_version=version)

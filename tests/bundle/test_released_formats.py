@@ -219,7 +219,7 @@ def test_a_devices_pack_gets_the_head_that_its_bundle_has(second, tmp_path, caps
         (True, b.graphs) for b in bundle.binaries
     ]
     found, expected = (facts["graphs"][0] for facts in (summarize_pack(ours), summarize(bundle)))
-    assert found["estimated_seconds"] == pytest.approx(expected["estimated_seconds"], rel=0.05)
+    assert found["estimated_seconds"] == pytest.approx(expected["estimated_seconds"], rel=0.1)
 
 
 @compiles

@@ -95,7 +95,7 @@ def test_the_template_is_the_one_that_the_processor_takes(absent, tmp_path):
     [
         ({"model_type": "paligemma"}, "paligemma"),
         ({"text_config": {"model_type": "mixtral"}}, "mixtral"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "unquantized"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "unquantized"),
     ],
 )
 def test_what_cant_be_taken_is_refused_by_name(settings, named, tmp_path):

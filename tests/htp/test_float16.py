@@ -56,6 +56,9 @@ def test_each_op_agrees_with_sim_at_both_ends_of_its_range(soc, tmp_path):
         *(graph.binary(op, given(fitting(f, column, ENDS)), row, op) for op, f in pairs.items()),
         graph.gain(given(fitting(np.multiply, column, ENDS)), "ends", "gain"),
         graph.unary("bias", given(fitting(np.add, column, ENDS)), "bias", matrix="ends"),
+        graph.unary("clip", given(EVERY), "clip", low=-1.28, high=127.0),
+        graph.peak(given(rows)),
+        graph.unary("scale", given(EVERY), "zero", factor=0.0),
         graph.rms_norm(given(rows), "norm", 1e-8, "rms_norm"),
         graph.unary("softmax", given(rows), "softmax"),
         graph.linear(given(rows), "matrix", range(32), "linear"),
@@ -71,8 +74,8 @@ def test_each_op_agrees_with_sim_at_both_ends_of_its_range(soc, tmp_path):
         graph.output(Port(f"y_{result.quantity}", "hidden"), result)
     built = graph.finish("ops")
     only_integers = {"layer_norm", "gather"}  # of encoders, and for Genie
-    only_cpu = {"rope", "attention", "uncached_attention", "delta_rule"}
-    assert {node.op for node in built.nodes} == set(get_args(Op)) - LAYOUT_OPS - only_integers - only_cpu
+    not_compiled = {"rope", "attention", "uncached_attention", "delta_rule", "piece_products"}
+    assert {node.op for node in built.nodes} == set(get_args(Op)) - LAYOUT_OPS - only_integers - not_compiled
     integers = Encoding.covering(-1000, 1000, "uint16")
     encodings = {
         t.encoding_name: integers if t.region == "codes" else Encoding("float16") for t in built.tensors()

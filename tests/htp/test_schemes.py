@@ -93,7 +93,7 @@ def test_each_family_runs_on_the_emulator(family, tmp_path):
     shards = 2 if family == "gemma4" else None  # the second then shares the keys and values of the first
     path = export(tiny.save_checkpoint(tmp_path / "model", reference), tmp_path, shards=shards)
     assert_faithful(path, reference, TOUCHY.get(family, 0.002))
-    assert ("state" in summarize(Bundle(path))["speculation"]) == bool(Bundle(path).plan.states)
+    assert summarize(Bundle(path))["speculation"] == "on"
     if family in VERIFIED:
         verification = qnn_llama.verify(path)
         assert {check.status for check in verification.checks} == {"passed"}, verification

@@ -25,7 +25,7 @@ from support.families import FAMILIES
 from support.logits import some_ids, worst_error
 from support.native import pack_for_emulator
 
-CUT = AttentionCut(slots=64, scores=8192)
+CUT = AttentionCut(slots=64, scores=8192, entries=256)
 IDS = some_ids(150)
 
 
@@ -41,7 +41,7 @@ def test_each_form_equals_transformers_in_float(family, heads_apart, tmp_path, m
     source = open_checkpoint(tiny.save_checkpoint(tmp_path, reference))
     config, shapes = source.config, step_shapes((160,), 24)
     shards = tuple(Stage("layers", n, n + 1) for n in range(len(config.layers)))
-    layout = replace(Layout.whole(config, shapes), shards=shards, cut=AttentionCut(64, 4000))
+    layout = replace(Layout.whole(config, shapes), shards=shards, cut=AttentionCut(64, 4000, 256))
     graphs = Layout.graphs
     monkeypatch.setattr(Layout, "graphs", lambda *given: graphs(*given, heads_apart=heads_apart))
     monkeypatch.setattr(
@@ -97,7 +97,7 @@ def test_a_cut_changes_no_fingerprint_and_adding_cpu_keeps_it(cut_bundle, bundle
 
 
 def test_the_native_runtime_takes_each_contexts_own_width(bundle, runtime, tmp_path, monkeypatch):
-    monkeypatch.setattr(AttentionCut, "fitting", lambda *_: CUT)
+    monkeypatch.setattr(AttentionCut, "fitting", lambda *_: AttentionCut(64, 16384, 256))
     long = qnn_llama.export(bundle, soc="SM8650", context=(64, 448), output=tmp_path / "long")
     assert [step.name for step in Bundle(long).plan.steps if "prefill" in step.name] == [
         "prefill_w32_c64",
