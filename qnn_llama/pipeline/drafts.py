@@ -82,10 +82,10 @@ def draft_cost(draft: Design, model: Design) -> float:
         step = plan.step(StepShape(plan.draft_width or 1, plan.steps[0].context))
         return usual_seconds(plan, estimated, step)
 
-    if not (own := seconds(model)):
+    if not model.estimated_seconds():
         return _bytes_share(draft.origin, model.origin, model.layout)
     # Between very small models the ratio is that of a call's fixed cost, which the formula is least sure of.
-    return min(_HIGHEST_COST, seconds(draft) / own)
+    return min(_HIGHEST_COST, seconds(draft) / seconds(model))
 
 
 def _bytes_share(draft: Described, model: Described, layout: Layout) -> float:
