@@ -27,6 +27,11 @@ def megabytes_per_token(replies: list[Stats]) -> float:
     return sum(stats.ddr_bytes for stats in replies) / sum(stats.generated_tokens for stats in replies) / 1e6
 
 
+def milliseconds_per_token(replies: list[Stats]) -> float:
+    """Estimated, and with the same."""
+    return 1e3 * sum(s.estimated_seconds for s in replies) / sum(s.generated_tokens for s in replies)
+
+
 def main(
     bundle: str,
     engine: str = "sim",
@@ -62,6 +67,7 @@ def summary(kinds: dict[str, list[Stats]]) -> dict[str, object]:
     return {
         "tokens_per_call": {kind: round(tokens_per_call(group), 2) for kind, group in groups.items()},
         "mb_per_token": {kind: round(megabytes_per_token(group), 1) for kind, group in groups.items()},
+        "ms_per_token": {kind: round(milliseconds_per_token(group), 2) for kind, group in groups.items()},
         "replies": len(replies),
         "generated_tokens": sum(stats.generated_tokens for stats in replies),
         "decode_calls": sum(stats.decode_calls for stats in replies),
