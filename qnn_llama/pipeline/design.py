@@ -41,9 +41,8 @@ class Design:
         sized, earlier = self.recipe, origin.earlier.layout.shapes if origin.earlier else ()
         shapes = model_shapes(config, request.contexts, request.prefill, earlier)
         cut = origin.earlier.layout.cut if origin.earlier else None
-        if (
-            request.prefill is None and cut and earlier[0].context > cut.roomy_context
-        ):  # all its widths may be narrowed
+        # All of that bundle's widths may have been narrowed.
+        if request.prefill is None and cut and earlier[0].context > cut.roomy_context:
             shapes = default_shapes(tuple(shape.context for shape in shapes), None)
         rank = self._adapter_rank(adapter_ranks)
         if not config.pooling:  # with every width, even if an earlier bundle had no room for one

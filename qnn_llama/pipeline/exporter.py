@@ -177,9 +177,8 @@ class Export:
         if self._kept and origin.earlier:
             layout, encodings = origin.earlier.layout, origin.earlier.stored_encodings
         elif origin.earlier and origin.earlier.stored_encodings.items() >= encodings.items():
-            encodings = (
-                origin.earlier.stored_encodings
-            )  # the fingerprint covers those that no graph reads too
+            # The fingerprint covers those that no graph reads too.
+            encodings = origin.earlier.stored_encodings
         write_text(folder / files.RANGES_FILE, files.RANGES.dump_json(ranges, indent=1).decode())
         write_text(folder / files.ENCODINGS_FILE, files.ENCODINGS.dump_json(encodings, indent=1).decode())
         write_text(folder / files.TOKENIZER_FILE, origin.tokenizer.tokenizer_json)

@@ -65,10 +65,8 @@ class FromSettings(Described):
         )
         self.name, self.config, self.tokenizer = outline.name, outline.config, outline.tokenizer
         request.check_suits(self.config)
-        self.ptq, self.recipe = (
-            asked.ptq or DEFAULT_SCHEME,
-            resolve(self.config, asked.rules(), outline.quantized_bits),
-        )
+        self.ptq = asked.ptq or DEFAULT_SCHEME
+        self.recipe = resolve(self.config, asked.rules(), outline.quantized_bits)
         self.notes = [*outline.notes, *self.recipe.notes]
         self.methods = choose_methods(self.config, self.recipe, asked.effort or DEFAULT_EFFORT)
         self.budget_bytes = _budget_bytes(self.config, self.recipe, asked.size_budget_mb)

@@ -71,12 +71,9 @@ def _attend_by_heads(scope: Scope, normed: Tensor, index: int) -> Tensor:
     is_cut = scope.cut is not None and scope.slots > scope.cut.slots and window is None
     for letter, cache in zip("kv", caches, strict=True):
         if cache.layer == index:
-            _after_cached(
-                scope, _new_entries(scope, _projected(scope, normed, index, letter), cache), cache, is_cut
-            )
-        elif (
-            cache.name not in scope.attended | scope.apart
-        ):  # the layer that made them is in an earlier graph
+            new = _new_entries(scope, _projected(scope, normed, index, letter), cache)
+            _after_cached(scope, new, cache, is_cut)
+        elif cache.name not in scope.attended | scope.apart:  # an earlier graph's layer made them
             quantity = f"layers.{cache.layer}.{_QUANTITIES[letter]}"
             entries = graph.input(cache.entries_port, cache.shape(scope.width), quantity, CACHE)
             _after_cached(scope, _split_heads(scope, entries), cache, is_cut)
