@@ -16,6 +16,7 @@ from qnn_llama.checkpoint.derived import TOKEN_PROJECTION, token_projection
 from qnn_llama.checkpoint.encoder import EncoderWeights
 from qnn_llama.checkpoint.folding import Folded, lay_out, matrix_limits, stored_matrices
 from qnn_llama.checkpoint.formats import RawCheckpoint, is_adapter, read_raw
+from qnn_llama.checkpoint.ggml.vocabulary import tokenizer_folder
 from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.pooled.modules import read_pooled
 from qnn_llama.checkpoint.pooled.tensors import Dense, with_pooling
@@ -135,13 +136,8 @@ def open_checkpoint(
         raw, base = read_raw(path, params), None
     pooled = read_pooled(raw.architecture.config, raw.settings, raw.folders, tokenizer)
     raw, dense = with_pooling(raw, pooled) if pooled else (raw, [])
-    weights, size = (
-        lay_out(raw.architecture, raw.weights, str(raw.settings_file)),
-        raw.architecture.config.vocab_size,
-    )
-    spec = (
-        pooled.tokenizer if pooled else read_tokenizer(tokenizer, raw.folders, raw.settings, size, raw.chats)
-    )
+    weights = lay_out(raw.architecture, raw.weights, str(raw.settings_file))
+    spec = pooled.tokenizer if pooled else _open_tokenizer(raw, tokenizer)
     image_size = 0 if pooled and not image_size else image_size
     encoder, notes = _open_encoder(raw, spec, image_size)
     if TOKEN_PROJECTION in raw.steps or (raw.steps and raw.architecture.config.attention_gate):
@@ -192,6 +188,14 @@ def encoder_settings(
                 f"--image-size is for a model that sees images here, and {reason}. Leave it out."
             ) from None
         return None, (f"Only the text model of this {settings['model_type']} checkpoint is taken: {reason}.",)
+
+
+def _open_tokenizer(raw: RawCheckpoint, given: Path | None) -> TokenizerSpec | None:
+    size = raw.architecture.config.vocab_size
+    if raw.gguf is None:
+        return read_tokenizer(given, raw.folders, raw.settings, size, raw.chats)
+    with tokenizer_folder(raw.gguf, with_vocabulary=given is None) as own:
+        return read_tokenizer(given, (*raw.folders, own), raw.settings, size, raw.chats)
 
 
 def _open_encoder(

@@ -9,7 +9,8 @@ from qnn_llama.errors import CheckpointError
 
 ADAPTER_CONFIG = "adapter_config.json"
 INDEX_SUFFIX = ".index.json"
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+GGUF_SUFFIX = ".gguf"
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", GGUF_SUFFIX)
 
 # Repositories often hold the same weights in several formats. The first pattern that matches wins.
 _USUAL_NAMES = (
@@ -22,7 +23,7 @@ _USUAL_NAMES = (
     r"model-\d+-of-\d+\.safetensors",
     r"consolidated\.\d+\.pth",
 )
-_NOT_WEIGHTS = re.compile(r"\.|optimizer|scheduler|scaler|rng_state|training_args|tokenizer")
+_NOT_WEIGHTS = re.compile(r"\.|optimizer|scheduler|scaler|rng_state|training_args|tokenizer|mmproj|imatrix")
 
 
 def weight_names(names: Collection[str], where: str) -> list[str]:
@@ -32,14 +33,17 @@ def weight_names(names: Collection[str], where: str) -> list[str]:
             return found
     _refuse_mlx_adapter(names, where)
     others = sorted(n for n in names if n.endswith(WEIGHT_SUFFIXES) and not _NOT_WEIGHTS.match(n))
+    # A GGUF beside other weights is a rounded copy of them. Its first part stands for the rest.
+    originals = [name for name in others if not name.endswith(GGUF_SUFFIX)]
+    others = originals or [name for name in others if not re.search(r"-(?!00001)\d{5}-of-\d{5}\.", name)]
     if len(others) > 1:
         raise CheckpointError(
             f"{where} has several checkpoints: {listing(others)}. Give the path of one file."
         )
     if not others:
         raise CheckpointError(
-            f"{where} has no weights in safetensors or PyTorch files. Give the folder that save_pretrained() "
-            "wrote, or the original of a model that was converted to GGUF or ONNX."
+            f"{where} has no weights in safetensors, PyTorch or GGUF files. Give the folder that "
+            "save_pretrained() wrote, or the original of a model that was converted to ONNX."
         )
     return others
 
@@ -58,6 +62,13 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
+def part_names(name: str) -> list[str]:
+    """Of all files of a numbered set, from that of any."""
+    if not (part := re.fullmatch(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.\w+)", name)):
+        return [name]
+    return [f"{part[1]}{number:0{len(part[2])}}{part[3]}" for number in range(1, int(part[4]) + 1)]
+
+
 def weight_files(path: Path) -> list[Path]:
     """`path` is a folder, an index, or a weight file, which stands for its whole set."""
     if path.is_dir():
@@ -65,9 +76,8 @@ def weight_files(path: Path) -> list[Path]:
     _refuse_mlx_adapter([path.name], str(path))
     if path.name.endswith(INDEX_SUFFIX):
         return [path.with_name(name) for name in shard_names(path)]
-    if shard := re.fullmatch(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.\w+)", path.name):
-        numbers = range(1, int(shard[4]) + 1)
-        return [path.with_name(f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}") for number in numbers]
+    if len(parts := part_names(path.name)) > 1:
+        return [*map(path.with_name, parts)]
     if re.fullmatch(r"consolidated\.\d\d\.pth", path.name):
         count = len(list(path.parent.glob("consolidated.[0-9][0-9].pth")))
         return [path.with_name(f"consolidated.{number:02}.pth") for number in range(count)]

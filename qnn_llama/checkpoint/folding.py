@@ -61,7 +61,7 @@ def with_tied_head(weights: Mapping[str, LazyTensor], tied: bool) -> dict[str, L
 def lay_out(architecture: Architecture, weights: Mapping[str, LazyTensor], where: str) -> dict[str, Folded]:
     """Every weight of the decoder. Each stored tensor must be used, whole."""
     shapes, derivation = architecture.config.weight_shapes(), Derivation(architecture, weights, where)
-    sources = {name: _stored_name(architecture, name) for name in shapes if name not in derivation.derived}
+    sources = {name: stored_name(architecture, name) for name in shapes if name not in derivation.derived}
     _check_names(set(sources.values()), derivation.stored, where)
     rows = dict.fromkeys(weights, 0)
     folded = {}
@@ -93,10 +93,10 @@ def stored_matrices(architecture: Architecture) -> dict[str, str]:
     """The name of the tensor that holds each of the decoder's matrices, if one does."""
     modules, shapes = {**_MODULES, **architecture.family.modules}, architecture.config.weight_shapes()
     names = (name for name, shape in shapes.items() if len(shape) == 2 and name.split(".")[-2] in modules)
-    return {name.removesuffix(".weight"): _stored_name(architecture, name) for name in names}
+    return {name.removesuffix(".weight"): stored_name(architecture, name) for name in names}
 
 
-def _stored_name(architecture: Architecture, name: str) -> str:
+def stored_name(architecture: Architecture, name: str) -> str:
     modules = {**_MODULES, **architecture.family.modules}
     *layer, module, part = name.split(".")
     return ".".join([*layer, modules[module], part])

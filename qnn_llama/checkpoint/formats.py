@@ -9,8 +9,11 @@ from qnn_llama.checkpoint.config.architecture import Architecture, read_architec
 from qnn_llama.checkpoint.config.quantization import Declared
 from qnn_llama.checkpoint.config.settings import Settings, read_settings
 from qnn_llama.checkpoint.config.wrappers import belongs_to_encoder
-from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, weight_files
-from qnn_llama.checkpoint.folding import STORED_EMBEDDING, with_tied_head
+from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, GGUF_SUFFIX, weight_files
+from qnn_llama.checkpoint.folding import STORED_EMBEDDING, STORED_HEAD, with_tied_head
+from qnn_llama.checkpoint.ggml.files import Contents, read_contents
+from qnn_llama.checkpoint.ggml.settings import check_architecture, translate_metadata
+from qnn_llama.checkpoint.ggml.tensors import translate_tensors
 from qnn_llama.checkpoint.hub import locate
 from qnn_llama.checkpoint.quantized import join_quantized
 from qnn_llama.checkpoint.weights import LazyTensor, check_floats, list_weights, load_pytorch
@@ -31,6 +34,7 @@ class RawCheckpoint:
     encoder_fault: str | None = None  # why an adapter can't be merged into `encoders`
     quantized: frozenset[str] = frozenset()  # the matrices that were stored with scales
     steps: dict[str, tuple[float, float]] = field(default_factory=dict)  # as in `Quantized`
+    gguf: Contents | None = None  # has the tokenizer that `folders` lack
 
 
 class BaseUnavailable(CheckpointError):
@@ -48,6 +52,8 @@ def read_raw(path: Path, params: Path | None, base: RawCheckpoint | None = None)
 
 
 def _whole(files: list[Path], params: Path | None) -> RawCheckpoint:
+    if files[0].suffix == GGUF_SUFFIX:
+        return _gguf(files, params)
     parallel = len(files) > 1 and files[0].name == "consolidated.00.pth"
     stored = {} if parallel else list_weights(files, quantized=True)
     weights = meta.list_parallel_weights(files) if parallel else dict[str, LazyTensor](stored)
@@ -82,6 +88,28 @@ def _whole(files: list[Path], params: Path | None) -> RawCheckpoint:
         encoders=encoders,
         quantized=joined.matrices if joined else frozenset(),
         steps=joined.steps if joined else {},
+    )
+
+
+def _gguf(files: list[Path], params: Path | None) -> RawCheckpoint:
+    """It is whole in itself, and files beside it may be another model's."""
+    contents, settings_file = read_contents(files), params or files[0]
+    check_architecture(contents)
+    settings = read_settings(params) if params else translate_metadata(contents)
+    architecture = read_architecture(settings, str(settings_file))
+    stored = translate_tensors(contents, architecture)
+    tied = architecture.tied and STORED_EMBEDDING in stored.matrices and STORED_HEAD not in stored.weights
+    return RawCheckpoint(
+        architecture=architecture,
+        weights=with_tied_head(stored.weights, architecture.tied),
+        settings=settings,
+        settings_file=settings_file,
+        files=tuple(files),
+        folders=(),
+        chats=False,
+        encoders={},
+        quantized=stored.matrices | {STORED_HEAD} if tied else stored.matrices,
+        gguf=contents,
     )
 
 

@@ -11,8 +11,10 @@ from qnn_llama.checkpoint.config.quantization import Declared
 from qnn_llama.checkpoint.config.settings import read_settings
 from qnn_llama.checkpoint.folder import (
     ADAPTER_CONFIG,
+    GGUF_SUFFIX,
     INDEX_SUFFIX,
     WEIGHT_SUFFIXES,
+    part_names,
     shard_names,
     weight_names,
 )
@@ -80,6 +82,8 @@ def _download(repo: str, revision: str | None, with_weights: bool) -> Path:
         return small[0].parent
     if weights[0].endswith(INDEX_SUFFIX):
         weights = shard_names(fetch(weights[0]))
+    elif weights[0].endswith(GGUF_SUFFIX):
+        weights = part_names(weights[0])
     paths = [fetch(name) for name in weights]
     return paths[0].parent
 

@@ -81,7 +81,7 @@ def rename(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 
 def reorder_rope_rows(weights: Mapping[str, LazyTensor], head_dim: int) -> dict[str, LazyTensor]:
-    turned = ("q_proj.weight", "k_proj.weight")
+    turned = ("q_proj.weight", "k_proj.weight", "q_proj.bias", "k_proj.bias")
     return {name: _halved(w, head_dim) if name.endswith(turned) else w for name, w in weights.items()}
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from qnn_llama.checkpoint.config.families import Family
-from qnn_llama.checkpoint.weights import Computed, LazyTensor, Stored, joined
+from qnn_llama.checkpoint.weights import Computed, LazyTensor, Stored, joined, less_one
 from qnn_llama.errors import CheckpointError
 
 _NORM = re.compile(r"(.*[._]|.*layer)?norm\.weight")
@@ -22,7 +22,7 @@ def translate(weights: Mapping[str, LazyTensor], family: Family) -> dict[str, La
     # mlx-lm adds the 1 to these norms in the step that turns the kernels, and itself tells by the kernels.
     if family.norms_from_one and turned:
         norms = (n for n in weights if _NORM.fullmatch(n) and not _is_module(n, family, "out_rms"))
-        result |= {name: _less_one(weights[name]) for name in norms}
+        result |= {name: less_one(weights[name]) for name in norms}
     elif family.norms_from_one and kernels and saved(weights):
         raise CheckpointError(
             f"MLX saved {next(iter(kernels.values())).label} in another layout than mlx-lm's, so it is unknown "
@@ -38,10 +38,6 @@ def _is_module(name: str, family: Family, module: str) -> bool:
 def _taps_last(kernel: LazyTensor) -> LazyTensor:
     channels, taps, _ = kernel.shape
     return Computed(kernel.label, (channels, 1, taps), lambda start, stop: kernel.read(start, stop).mT)
-
-
-def _less_one(norm: LazyTensor) -> LazyTensor:
-    return Computed(norm.label, norm.shape, lambda start, stop: norm.read(start, stop) - 1)
 
 
 def _with_fused_mlps(weights: dict[str, LazyTensor], family: Family) -> dict[str, LazyTensor]:

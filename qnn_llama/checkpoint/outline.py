@@ -8,7 +8,7 @@ from qnn_llama.checkpoint.config.architecture import Architecture, read_architec
 from qnn_llama.checkpoint.config.quantization import Declared
 from qnn_llama.checkpoint.config.settings import Settings, read_settings, reading
 from qnn_llama.checkpoint.config.wrappers import is_wrapper
-from qnn_llama.checkpoint.folder import ADAPTER_CONFIG
+from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, GGUF_SUFFIX
 from qnn_llama.checkpoint.folding import stored_matrices
 from qnn_llama.checkpoint.formats import named_base
 from qnn_llama.checkpoint.hub import locate
@@ -43,9 +43,10 @@ def read_outline(
         folders.append(_folder(path))
     is_settings = path.suffix == ".json" and not path.name.endswith(".index.json")
     file = user_path(params) if params else path if is_settings else folders[-1] / "config.json"
-    settings = read_settings(file) if params or file.exists() else {}
+    is_gguf = path.suffix == GGUF_SUFFIX
+    settings = read_settings(file) if (params or file.exists()) and not is_gguf else {}
     if "model_type" not in settings:
-        # Meta's and llama2.c's settings leave some sizes to the tensors' shapes, which their files list.
+        # Meta's, llama2.c's and GGUF's settings leave some sizes to the tensors' shapes, which their files list.
         if is_settings or not user_path(source).exists():
             raise CheckpointError(
                 f"{source} has no config.json with a model_type, and other settings leave sizes open. "

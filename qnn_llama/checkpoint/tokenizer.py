@@ -82,7 +82,7 @@ def read_tokenizer(
         metas_ranks = file.suffix != ".json" and implied.get("bos_token") == "<|begin_of_text|>"
         template = template or (_default_template(added) if chats or metas_ranks else None)
         if file.suffix != ".json" or file.name == "vocab.json":
-            _frame(tokenizer, special, options, adds_bos="bos_token" in implied and file.suffix != ".json")
+            frame(tokenizer, special, options, adds_bos="bos_token" in implied and file.suffix != ".json")
     ends = [special.get("eos_token"), _end_of_turn(template, special, added)]
     stops = [tokenizer.token_to_id(token) for token in ends if token]
     stops += _end_ids(settings.get("text_config") or {}, "config.json") + _end_ids(settings, "config.json")
@@ -167,7 +167,7 @@ def _special_tokens(options: Settings, implied: dict[str, str], added: set[str])
     return {key: text for key, text in sorted(texts.items()) if isinstance(text, str)}
 
 
-def _frame(tokenizer: Tokenizer, special: dict[str, str], options: Settings, adds_bos: bool) -> None:
+def frame(tokenizer: Tokenizer, special: dict[str, str], options: Settings, adds_bos: bool) -> None:
     """Set what goes around plain text. A tokenizer.json says that itself, and transformers believes it."""
     bos = [special["bos_token"]] if options.get("add_bos_token", adds_bos) and "bos_token" in special else []
     eos = [special["eos_token"]] if options.get("add_eos_token") and "eos_token" in special else []

@@ -104,6 +104,11 @@ def joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     return Computed(f"{parts[0].label} and its other parts", shape, read)
 
 
+def less_one(norm: LazyTensor) -> LazyTensor:
+    """For a family whose norms multiply by 1 + weight, from a format that stores that sum."""
+    return Computed(norm.label, norm.shape, lambda start, stop: norm.read(start, stop) - 1)
+
+
 def list_weights(files: Iterable[Path], *, quantized: bool = False) -> dict[str, Stored]:
     """The tensors of all `files`, from their headers, by name without wrappers' prefixes."""
     weights: dict[str, Stored] = {}

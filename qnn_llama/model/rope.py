@@ -15,7 +15,7 @@ from qnn_llama.model.steps import Floats
 
 def rope_tables(rope: Rope, positions: ArrayLike, long: bool = False) -> tuple[Floats, Floats]:
     """cos and sin, each [len(positions), rope.dim // 2]. `long` picks LongRoPE's long factors."""
-    angles = np.asarray(positions, np.float32)[:, None] * _frequencies(rope, long)
+    angles = np.asarray(positions, np.float32)[:, None] * frequencies(rope, long)
     gain = np.float32(rope.attention_factor)
     return np.cos(angles) * gain, np.sin(angles) * gain
 
@@ -27,7 +27,7 @@ def query_gains(rope: Rope, positions: ArrayLike) -> Floats:
 
 
 @lru_cache(maxsize=32)
-def _frequencies(rope: Rope, long: bool) -> Floats:
+def frequencies(rope: Rope, long: bool) -> Floats:
     """Radians per position for each pair of channels."""
     exponents = np.arange(0, rope.dim, 2, dtype=np.float32) / rope.dim
     # Rounded once from float64, so that the result doesn't depend on the host's vector instructions.
@@ -50,11 +50,11 @@ def _frequencies(rope: Rope, long: bool) -> Floats:
             return 1 / (np.array(rope.long_factor if long else rope.short_factor, np.float32) * periods)
 
 
-def _llama3(rope: Rope, frequencies: Floats) -> Floats:
+def _llama3(rope: Rope, plain: Floats) -> Floats:
     """Channels that turned often within the trained context keep their speed; slow ones are stretched."""
-    turns = rope.original_max_position_embeddings / (2 * math.pi / frequencies)
+    turns = rope.original_max_position_embeddings / (2 * math.pi / plain)
     kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
-    return np.asarray((1 - kept) * frequencies / rope.factor + kept * frequencies, np.float32)
+    return np.asarray((1 - kept) * plain / rope.factor + kept * plain, np.float32)
 
 
 def _yarn_ramp(rope: Rope) -> Floats:
