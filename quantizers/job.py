@@ -41,10 +41,8 @@ from qnn_llama.runner.images.tiles import patch_rows
 from qnn_llama.runner.speculation.continuations import MAX_VOCABULARY
 from qnn_llama.text.tokenizer import Tokenizer
 
-_REVISION = 8  # raise it when the same job would give other weights, so that old ones aren't reused
+_REVISION = 9  # raise it when the same job would give other weights, so that old ones aren't reused
 _TRANSFORM_SAMPLES = 4
-_COST_SAMPLES = 4
-_MOMENT_SAMPLES = 32
 
 
 def stores_continuations(config: ModelConfig) -> bool:
@@ -121,8 +119,7 @@ class _Run:
         recipe = job.recipe
         costs: dict[str, float] = {}
         if job.methods.output_curvature or job.budget_bytes or recipe.narrow:
-            count = _MOMENT_SAMPLES if job.methods.output_curvature else _COST_SAMPLES
-            some = samples[:: -(-len(samples) // count)]
+            some = samples[:: -(-len(samples) // job.methods.backward_samples)]
             costs = kept(self.scratch / "costs.json", dict[str, float], lambda: self._costs(model, some))
         if job.budget_bytes:
             recipe = promote(config, recipe, costs, job.budget_bytes)
@@ -192,8 +189,8 @@ class _Run:
         job = self.job
         costs: dict[str, float] = {}
         advance = self.progress.stage("Measuring sensitivity", 2 * len(model.config.layers))
-        moments, rounding = job.methods.output_curvature, job.recipe if job.budget_bytes else None
-        for layer in measure_sensitivity(model, samples, self.scratch, self.device, moments, rounding):
+        rounding = job.recipe if job.budget_bytes else None
+        for layer in measure_sensitivity(model, samples, self.scratch, self.device, job.methods, rounding):
             if layer:
                 save_tensors(self.scratch / f"moments_{layer.index}", layer.output_moments)
                 costs |= layer.rounding_costs | layer.noise_costs

@@ -16,13 +16,14 @@ from qnn_llama import DEFAULT_MODEL
 from qnn_llama.bundle import TRANSFORMS_FILE
 from qnn_llama.bundle.weights import load_weights
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.data.documents import built_in_calibration
+from qnn_llama.data.documents import built_in_calibration, built_in_paragraphs
 from qnn_llama.data.sequences import shuffled_passages
 from qnn_llama.evaluation.quality.streaming import Simulation, measure
 from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.progress import Progress
 from qnn_llama.quantizers.calibration.encodings import choose_encodings, widen_noisy_regions
 from qnn_llama.quantizers.job import QuantizationJob
+from qnn_llama.quantizers.recipes.budget import budget_bytes
 from qnn_llama.quantizers.recipes.methods import Methods, choose_methods
 from qnn_llama.quantizers.recipes.recipe import resolve
 from qnn_llama.quantizers.recipes.recipe_file import find_scheme
@@ -39,17 +40,23 @@ def ablate(text: str, scheme: str, effort: str, run: str) -> float:
     recipe = resolve(config, [find_scheme(scheme)])
     methods = choose_methods(config, recipe, effort)
     if run == "plain":
-        methods, recipe = Methods(tokens=4096), replace(recipe, widen_above_kl=None)
+        methods, recipe = Methods(tokens=4096), replace(recipe, widen_above_kl=None, headroom=0)
     elif run != "all":
         changes = (change.split("=") for change in run.split(","))
         methods = replace(methods, **{name: int(value) for name, value in changes})
     ids = tokenizer.encode(text[: 32 * WINDOWS * WINDOW])[: WINDOWS * WINDOW]
     samples = [Sample(tuple(ids[start : start + WINDOW])) for start in range(0, len(ids), WINDOW)]
-    windows = shuffled_passages(config, tokenizer, built_in_calibration(), methods.tokens)
+    documents = built_in_calibration() + (built_in_paragraphs() if methods.gptq_bits else [])
+    windows = shuffled_passages(config, tokenizer, documents, methods.tokens)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         job = QuantizationJob(
-            checkpoint=checkpoint, tokenizer=tokenizer, recipe=recipe, methods=methods, passages=windows
+            checkpoint=checkpoint,
+            tokenizer=tokenizer,
+            recipe=recipe,
+            methods=methods,
+            passages=windows,
+            budget_bytes=budget_bytes(config, recipe, None),
         )
         done = job.run(folder, folder, Progress())
         widened = widen_noisy_regions(config, done.ranges, recipe)

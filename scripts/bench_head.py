@@ -20,7 +20,7 @@ from qnn_llama.model.quantized import Matrix
 from qnn_llama.quantizers.calibration.mixing import OwnData
 from qnn_llama.quantizers.recipes.recipe import matrix_bytes
 from qnn_llama.quantizers.rounding import gptq
-from qnn_llama.quantizers.rounding.correction import InputStatistics
+from qnn_llama.quantizers.rounding.correction import HEAD_DOUBT, InputStatistics
 from qnn_llama.quantizers.rounding.mixed import round_mixed, wide_rows
 from qnn_llama.quantizers.transforms.transformed import TransformedModel
 from qnn_llama.text.tokenizer import Tokenizer
@@ -45,7 +45,11 @@ def main(model: str, texts: list[Path], calib: Path | None = None) -> None:
 
     passages = shuffled_passages(config, tokenizer, built_in_calibration(), TOKENS)
     passages += OwnData.read([calib]).split(config, tokenizer, TOKENS)[0] if calib else []
-    head, hidden, seen = rotated.head(slice(None)), inputs(passages), InputStatistics()
+    head, hidden, seen = (
+        rotated.head(slice(None)),
+        inputs(passages),
+        InputStatistics(HEAD_DOUBT, blocked=True),
+    )
     for rows in hidden.split(WINDOW):
         seen.add(rows, None)
 

@@ -150,6 +150,11 @@ def built_in_calibration() -> list[Document]:
     return read_documents(_TEXTS / "calibration.jsonl")
 
 
+def built_in_paragraphs() -> list[Document]:
+    """Short texts on many subjects. GPTQ's statistics carry over to other text as far as they are varied."""
+    return read_documents(_TEXTS / "paragraphs.jsonl")
+
+
 def held_out() -> list[Document]:
     """Text for measuring quality. Calibrating on it would flatter the result."""
     return read_documents(_TEXTS / "held_out.jsonl")

@@ -12,7 +12,7 @@ from qnn_llama.bundle.weights import weight_files
 from qnn_llama.checkpoint import Checkpoint, open_checkpoint
 from qnn_llama.checkpoint.outline import read_outline
 from qnn_llama.data import sequences
-from qnn_llama.data.documents import built_in_calibration
+from qnn_llama.data.documents import built_in_calibration, built_in_paragraphs
 from qnn_llama.data.records import Document
 from qnn_llama.errors import BundleError, CheckpointError, UsageError
 from qnn_llama.files import replacing, user_path
@@ -26,8 +26,9 @@ from qnn_llama.quantizers.calibration.encodings import widen_noisy_regions
 from qnn_llama.quantizers.calibration.image_samples import built_in_image_samples
 from qnn_llama.quantizers.calibration.mixing import OwnData, interleaved, own_tokens, pooled_texts
 from qnn_llama.quantizers.job import QuantizationJob
+from qnn_llama.quantizers.recipes.budget import budget_bytes
 from qnn_llama.quantizers.recipes.methods import Methods, choose_methods
-from qnn_llama.quantizers.recipes.recipe import Recipe, npu_weight_bytes, resolve
+from qnn_llama.quantizers.recipes.recipe import Recipe, resolve
 from qnn_llama.text.spec import TokenizerSpec
 from qnn_llama.text.tokenizer import Tokenizer
 
@@ -69,7 +70,7 @@ class FromSettings(Described):
         self.recipe = resolve(self.config, asked.rules(), outline.quantized_bits)
         self.notes = [*outline.notes, *self.recipe.notes]
         self.methods = choose_methods(self.config, self.recipe, asked.effort or DEFAULT_EFFORT)
-        self.budget_bytes = _budget_bytes(self.config, self.recipe, asked.size_budget_mb)
+        self.budget_bytes = budget_bytes(self.config, self.recipe, asked.size_budget_mb)
 
 
 class FromCheckpoint(Described):
@@ -106,7 +107,8 @@ class FromCheckpoint(Described):
         if self.config.pooling:
             self._plan_pooled(methods, own_data, tokenizer)
             return
-        general = sequences.shuffled_passages(self.config, tokenizer, built_in_calibration(), methods.tokens)
+        documents = built_in_calibration() + (built_in_paragraphs() if methods.gptq_bits else [])
+        general = sequences.shuffled_passages(self.config, tokenizer, documents, methods.tokens)
         own, held_out = own_data.split(self.config, tokenizer, own_tokens(methods.tokens))
         image_samples, image_notes = own_data.image_samples(self.config, tokenizer)
         given = sum(map(len, own))
@@ -122,7 +124,7 @@ class FromCheckpoint(Described):
                 self.notes += _data_notes(given, bool(held_out))
         if self.config.encoder:
             image_samples += built_in_image_samples(tokenizer, self.config.encoder.format)
-        self.budget_bytes = _budget_bytes(self.config, self.recipe, asked.size_budget_mb)
+        self.budget_bytes = budget_bytes(self.config, self.recipe, asked.size_budget_mb)
         self._job = QuantizationJob(
             checkpoint=self.checkpoint,
             tokenizer=tokenizer,
@@ -246,19 +248,3 @@ def _data_notes(given_tokens: int, has_held_out: bool) -> list[str]:
             "The calibration data has too few different rows to hold some out and measure quality on."
         )
     return notes
-
-
-def _budget_bytes(config: ModelConfig, recipe: Recipe, megabytes: float | None) -> int | None:
-    if megabytes is None:
-        return None
-    if recipe.lowest_bits > 4:
-        raise UsageError(
-            "--size-budget raises 4-bit matrices to 8 bits. Use it with --ptq 16a4w or 16a4w_block, "
-            "on a checkpoint that isn't quantized to 4 bits already."
-        )
-    least = npu_weight_bytes(config, recipe.matrices)
-    if not least <= megabytes * 1e6 < float("inf"):
-        raise UsageError(
-            f"--size-budget can't be {megabytes} MB: the weights take {least / 1e6:.2f} MB with none raised."
-        )
-    return int(megabytes * 1e6)

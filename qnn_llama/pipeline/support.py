@@ -4,7 +4,7 @@ from qnn_llama.bundle.chips import Chip
 from qnn_llama.errors import UsageError
 from qnn_llama.model.blocks import CACHE, STATE
 from qnn_llama.model.config import ModelConfig
-from qnn_llama.quantizers.recipes.recipe import Recipe, block_of, resolve
+from qnn_llama.quantizers.recipes.recipe import Recipe, has_blocks, resolve
 from qnn_llama.quantizers.recipes.recipe_file import schemes
 
 
@@ -56,6 +56,6 @@ def _missing(config: ModelConfig, recipe: Recipe, chip: Chip) -> str | None:
         return "float16"
     if "int16" in formats and not chip.has_wide_products:
         return "16-bit weights"
-    if ("mixed" in formats or any(map(block_of, formats))) and not chip.has_blocks:
+    if any(map(has_blocks, formats)) and not chip.has_blocks:
         return "4-bit weights in blocks"
     return None

@@ -7,13 +7,11 @@ from qnn_llama.model.config import ModelConfig
 from qnn_llama.quantizers.recipes.recipe import Recipe
 
 EFFORTS = ("fast", "best", "max")
-# A wider output's moment would need more tokens than calibration has, and gigabytes of disk.
-WIDEST_MOMENT = 4096
 _RANGE_TOKENS, _POOLED_TOKENS = 4096, 16384
-_STREAM_BYTES = 2 << 30  # for the float and the quantized activations of all calibration tokens
-_QUICK_WEIGHT_TOKENS = 3.4e12  # weights times tokens that `fast` may generate: about two minutes on two cores
-_FEWEST_GENERATED = 8192
-_BUILT_IN_TOKENS = 13_000  # about
+_STREAM_BYTES = 2 << 30  # at `fast`, for the float and the quantized activations of all calibration tokens
+_FAST_TOKENS = 16384
+_SMALL_MODEL = 500e6  # weights. It is quick enough to take twice that
+_BUILT_IN_TOKENS, _FEWEST_GENERATED = 29_000, 8192  # about
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class Methods:
     head_gptq: bool = False
     correction: bool = False
     output_curvature: bool = False
+    backward_samples: int = 4  # passages on which sensitivity and curvature are measured
     generated_text: bool = False
     tuning: bool = False
     quick_products: bool = True  # in bfloat16, where the processor has it
@@ -39,9 +38,8 @@ class Methods:
         return streams + max(layer + max(moments, tuned), config.vocab_size * head_row)
 
     def scratch_bytes(self, config: ModelConfig) -> int:
-        layers = map(config.projection_shapes, range(len(config.layers)))
-        moments = sum(rows**2 for shapes in layers for rows, _ in shapes.values() if rows <= WIDEST_MOMENT)
-        backward = len(config.layers) * min(self.tokens, 16384) * config.embedding_size + moments
+        moment = config.hidden_size**2 * self.tuning
+        backward = len(config.layers) * (512 * self.backward_samples * config.embedding_size + moment)
         return 4 * (4 * self.tokens * config.embedding_size + self.output_curvature * backward)
 
     def names(self) -> tuple[str, ...]:
@@ -100,15 +98,13 @@ def _by_effort(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
     if recipe.lowest_bits == 16 or (recipe.lowest_bits == 8 and effort == "fast"):
         return rounding
     # The widest matrix's input moment needs several tokens for each of its columns.
-    affordable = _STREAM_BYTES // (8 * _carried_columns(config))
-    widest = _widest_input(config)
-    wanted = {"fast": min(16 * widest, 16384), "best": 32 * widest, "max": 64 * widest}[effort]
-    fast = replace(rounding, tokens=max(_RANGE_TOKENS, min(wanted, affordable)), gptq_bits=4, correction=True)
+    quick = _FAST_TOKENS * (2 if config.multiplied_weights < _SMALL_MODEL else 1)
+    tokens = min(16 * _widest_input(config), quick, _STREAM_BYTES // (8 * _carried_columns(config)))
+    tokens = max(_RANGE_TOKENS, tokens * (1 if effort == "fast" else 2))
+    fast = replace(rounding, tokens=tokens, gptq_bits=4, correction=True, output_curvature=True)
     if effort == "fast":
-        # More text helps more than any algorithm does, and a small model can write it quickly.
-        quick = min(int(_QUICK_WEIGHT_TOKENS / config.multiplied_weights), 16 * widest)
-        if quick < _FEWEST_GENERATED:
-            return fast
-        return replace(fast, tokens=min(quick + _BUILT_IN_TOKENS, affordable), generated_text=True)
-    best = replace(fast, gptq_bits=8, output_curvature=True, generated_text=True, quick_products=False)
-    return best if effort == "best" else replace(best, tuning=True, quick_products=True)
+        return fast
+    # Writing text reads all weights 200 times, however little is wanted.
+    generates = tokens >= _BUILT_IN_TOKENS + _FEWEST_GENERATED
+    best = replace(fast, gptq_bits=8, backward_samples=16, generated_text=generates, quick_products=False)
+    return replace(best, tuning=effort == "max")

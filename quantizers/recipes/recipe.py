@@ -26,6 +26,7 @@ class Recipe:
     widen_above_kl: float | None = None
     notes: tuple[str, ...] = ()
     kept: tuple[str, ...] = ()  # the matrices that have the checkpoint's own codes
+    headroom: float = 0.0  # as in `Rules`
 
     @property
     def half(self) -> bool:
@@ -56,6 +57,10 @@ def bits_of(format: str) -> int:
 
 def block_of(format: str) -> int | None:
     return int(format.partition("_block")[2] or 0) or None
+
+
+def has_blocks(format: str) -> bool:
+    return format == "mixed" or block_of(format) is not None
 
 
 def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
@@ -127,7 +132,13 @@ def resolve(
             + f" and {len(again) - 1} more matrices" * (len(again) > 1)
             + " will be rounded a second time. The unquantized model would lose less.",
         )
-    recipe = Recipe(fitted, {**activations}, thresholds[-1] if thresholds else None, notes, kept)
+    # Whoever sets a layer's format gets that format.
+    layers = [name for name in shapes if name.startswith("layers.")]
+    patterns = (pattern for rules in overrides for pattern in rules.weights)
+    is_set = any(fnmatchcase(name, pattern) for pattern in patterns for name in layers)
+    shares = [rules.headroom for rules in (overrides if is_set else recipes) if rules.headroom is not None]
+    threshold, headroom = thresholds[-1] if thresholds else None, shares[-1] if shares else 0.0
+    recipe = Recipe(fitted, {**activations}, threshold, notes, kept, headroom)
     _check_types(config, recipe)
     return recipe
 

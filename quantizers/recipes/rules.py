@@ -14,6 +14,8 @@ class Rules(BaseModel):
     weights: dict[str, Format] = {}
     activations: dict[str, NpuDataType] = {}
     widen_above_kl: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    # The share by which the layers' 4-bit matrices may grow, where a finer format saves most KL.
+    headroom: float | None = Field(default=None, ge=0, le=1, allow_inf_nan=False)
 
     @field_validator("weights", "activations", mode="before")
     @classmethod

@@ -9,14 +9,16 @@ import torch
 from qnn_llama.quantizers.products import add_moment, add_square, factor, mirrored
 from qnn_llama.quantizers.rounding.gptq import Curvature
 
-USUAL_DOUBT = 0.15
+# Text of another kind has another moment, so far more damping pays than its noise alone would call for.
+USUAL_DOUBT = 0.8
+HEAD_DOUBT = 0.15
 
 
 class InputStatistics:
     """A moment's noise goes as the root of its columns over its tokens, and `doubt` times that is its damping."""
 
-    def __init__(self, doubt: float = USUAL_DOUBT) -> None:
-        self._doubt, self._tokens = doubt, 0
+    def __init__(self, doubt: float = USUAL_DOUBT, *, blocked: bool = False) -> None:
+        self._doubt, self._blocked, self._tokens = doubt, blocked, 0
         self._moment: torch.Tensor | None = None
         self._drifts: list[torch.Tensor | None] = [None, None]  # of the even and of the odd samples
         self._drift_is_of_output = False
@@ -38,7 +40,8 @@ class InputStatistics:
         if self._curvature is None:
             assert self._moment is not None
             damping = self._doubt * (len(self._moment) / self._tokens) ** 0.5
-            self._curvature, self._moment = Curvature(mirrored(self._moment), damping), None
+            self._curvature = Curvature(mirrored(self._moment), damping, blocked=self._blocked)
+            self._moment = None
             self._drifts = [half if half is None else self._curvature.whitened(half) for half in self._drifts]
         return self._curvature
 

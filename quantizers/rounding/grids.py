@@ -79,7 +79,7 @@ def choose_grid(
     return Grid(4, torch.cat([scales for scales, _ in grids]), torch.cat([levels for _, levels in grids]))
 
 
-def _covering_step(values: torch.Tensor, bits: int = 4) -> torch.Tensor:
+def covering_step(values: torch.Tensor, bits: int = 4) -> torch.Tensor:
     reach = 1 << bits - 1
     return (values.amax(-1) / (reach - 1)).maximum(values.amin(-1) / -reach).clamp_(min=1e-12)
 
@@ -101,14 +101,14 @@ def _best_of(
 
 
 def _best_step(rows: torch.Tensor, importance: torch.Tensor, shrinks: list[float], bits: int) -> torch.Tensor:
-    covering = _covering_step(rows, bits)
+    covering = covering_step(rows, bits)
     return _best_of(rows, torch.stack([covering * shrink for shrink in shrinks]), importance, bits)
 
 
 def _block_grid(
     blocks: torch.Tensor, importance: torch.Tensor, search: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    covering = _covering_step(blocks)  # [rows, blocks]
+    covering = covering_step(blocks)  # [rows, blocks]
     scales = covering.amax(1, keepdim=True) / BLOCK_LEVELS * (0.93 if search else 1)
     levels = [((covering / scales).round() + change).clamp_(1, BLOCK_LEVELS) for change in (0, -2, -1, 1)]
     steps = _best_of(blocks, torch.stack(levels[: None if search else 1]) * scales, importance)

@@ -26,9 +26,9 @@ from qnn_llama.model.quantized import Matrix, Range, Weight
 from qnn_llama.quantizers.calibration.ranges import RangeRecorder
 from qnn_llama.quantizers.products import QuickWeights, factor
 from qnn_llama.quantizers.recipes.methods import Methods
-from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of
+from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of, has_blocks
 from qnn_llama.quantizers.rounding import gptq
-from qnn_llama.quantizers.rounding.correction import USUAL_DOUBT, InputStatistics
+from qnn_llama.quantizers.rounding.correction import HEAD_DOUBT, USUAL_DOUBT, InputStatistics
 from qnn_llama.quantizers.rounding.grids import round_to_nearest, with_codes
 from qnn_llama.quantizers.rounding.mixed import round_mixed, wide_rows
 from qnn_llama.quantizers.rounding.sum_steps import with_finer_sums
@@ -41,9 +41,8 @@ _RANKING_ROWS = 1024  # the positions whose predictions choose a mixed head's wi
 # Most heads of most layers attend mainly to a sequence's first token, so an error in its key or value reaches
 # every later token. In their statistics, the first tokens together count as this share of all the others.
 _FIRST_TOKENS_SHARE = 0.25
-# How far each matrix's input moment is distrusted. What the down projection sees is sparse, and like the output
-# projection's input it differs much from one kind of text to another.
-_DOUBT = {"down_proj": 2.0, "o_proj": 0.8, "out_proj": 0.8}
+# What the down projection sees is sparse, so its moment is distrusted more than the others'.
+_DOUBT = {"down_proj": 2.5}
 
 
 @dataclass
@@ -103,11 +102,13 @@ class LayerwiseQuantizer:
             tuned = [name for name in rounds if bits_of(self.recipe.matrices[name]) <= self.methods.gptq_bits]
             attends = step == 1 and config.layers[index].mixer == "attention"
             current = [cut[step] for cut in pieces]
-            seen = self._statistics(current, exact, ours, theirs, attends) if tuned else None
+            blocked = any(has_blocks(self.recipe.matrices[name]) for name in tuned)
+            seen = self._statistics(current, exact, ours, theirs, attends, blocked) if tuned else None
             for name in names:
                 weight, format = exact[f"{name}.weight"], self.recipe.matrices[name]
                 if seen and name in tuned:
-                    moment = output_moments[name].to(self.device) if name in output_moments else None
+                    heads = output_moments.get(name)
+                    moment = None if heads is None else torch.block_diag(*heads.to(self.device))
                     matrix = gptq.quantize(seen.corrected(weight), format, seen.curvature, moment)
                 else:
                     matrix = self._kept(name, weight) or round_to_nearest(
@@ -154,7 +155,7 @@ class LayerwiseQuantizer:
         norm = self.model.final_norm().to(self.device)
         seen = None
         if self.methods.head_gptq and bits_of(format) <= 8 and "head" not in self.recipe.kept:
-            seen = InputStatistics()
+            seen = InputStatistics(HEAD_DOUBT, blocked=has_blocks(format))
             for number in self._ordinary_samples():
                 ours, *theirs = (
                     torch.rms_norm(stream[number][0, 0].to(self.device), norm.shape, norm, config.norm_eps)
@@ -230,7 +231,13 @@ class LayerwiseQuantizer:
             stream[number] = {name: value for name, value in values.items() if name in needed}
 
     def _statistics(
-        self, pieces: list[Graph], exact: Values, ours: list[Values], theirs: list[Values], attends: bool
+        self,
+        pieces: list[Graph],
+        exact: Values,
+        ours: list[Values],
+        theirs: list[Values],
+        attends: bool,
+        blocked: bool,
     ) -> InputStatistics:
         matrix, ordinary = pieces[0].nodes[0].attributes["matrix"], list(self._ordinary_samples())
         # The output and down projections add to the residual stream, so they can also mend that.
@@ -243,7 +250,7 @@ class LayerwiseQuantizer:
         # If every sequence starts with one token, no other needs to be right there.
         varied = len({self.samples[number].ids[0] for number in ordinary}) > 1
         firsts = [rows(number) for number, sample in enumerate(self.samples) if sample.isolated and varied]
-        seen = InputStatistics(_DOUBT.get(matrix.rpartition(".")[2], USUAL_DOUBT))
+        seen = InputStatistics(_DOUBT.get(matrix.rpartition(".")[2], USUAL_DOUBT), blocked=blocked)
         for place, number in enumerate(ordinary):
             # Each sample takes a share of the first tokens, so that both halves of the correction see them.
             shares = ([part[place :: len(ordinary)] for part in each] for each in firsts)

@@ -20,20 +20,27 @@ from qnn_llama.model.ports import HIDDEN_IN
 from qnn_llama.model.pytorch.interpreter import Interpreter, Values
 from qnn_llama.model.pytorch.samples import Sample, embed_samples, sample_graph, stream_after, stream_inputs
 from qnn_llama.quantizers.calibration.generation import drawn_tokens
-from qnn_llama.quantizers.products import QuickWeights, add_moment, factor
-from qnn_llama.quantizers.recipes.methods import WIDEST_MOMENT
+from qnn_llama.quantizers.products import QuickWeights, add_moment
+from qnn_llama.quantizers.recipes.methods import Methods
 from qnn_llama.quantizers.recipes.recipe import Recipe
 from qnn_llama.quantizers.rounding.grids import round_to_nearest
 from qnn_llama.quantizers.rounding.resuming import save_tensors
 from qnn_llama.quantizers.rounding.tuning import STREAM, token_sizes
 from qnn_llama.quantizers.transforms.transformed import TransformedModel
 
+# Attention depends on few directions of a head's queries and keys, and on the same ones in any text. What a sample
+# says of other matrices' outputs is mostly noise, and rounding by that does harm.
+_CURVED = ("q_proj", "k_proj")
+_LEFT_BY_CURVATURE = 0.6  # of their error
+# GPTQ all but removes the error along the inputs' few strongest directions, such as the first token's.
+_STRONG_DIRECTIONS, _LEFT_ALONG_THEM = 8, 0.02
+
 
 @dataclass(frozen=True)
 class LayerSensitivity:
     index: int
-    output_moments: Values  # [out, out] by matrix, and for the layer's whole output by STREAM
-    rounding_costs: dict[str, float]  # by matrix: the KL that rounding it alone, to the nearest, would add
+    output_moments: Values  # [heads, D, D] by matrix, and [out, out] for the layer's whole output by STREAM
+    rounding_costs: dict[str, float]  # by matrix: the KL that rounding it alone would add, roughly
     noise_costs: dict[str, float]  # by quantity: the KL that noise of variance 1 on it would add
 
 
@@ -42,7 +49,7 @@ def measure_sensitivity(
     samples: Sequence[Sample],
     scratch: Path,
     device: torch.device,
-    moments: bool,
+    methods: Methods,
     rounding: Recipe | None,
 ) -> Iterator[LayerSensitivity | None]:
     """Yields None for each layer of the forward pass, then the layers' results from the last to the first."""
@@ -57,15 +64,14 @@ def measure_sensitivity(
     passed_back = _loss_gradients(model, hidden)
     for index in reversed(layers):
         layer, inputs = _Layer(model, index, device), load_file(scratch / f"inputs_{index}")
-        errors = layer.rounding_errors(rounding) if rounding else {}
+        variances = layer.rounding_variances(rounding) if rounding else {}
         result = LayerSensitivity(index, {}, defaultdict(float), defaultdict(float))
         for number, sample in enumerate(samples):
             source = inputs[str(number)].to(device).requires_grad_()
             with torch.enable_grad():
                 output, values = layer.forward(sample, source)
-            if moments:
-                columns = max(WIDEST_MOMENT, model.config.hidden_size)  # per-layer embeddings follow
-                rows = passed_back[number][0, 0, :, :columns] * token_sizes(output)
+            if methods.tuning:  # per-layer embeddings follow the residual stream's columns
+                rows = passed_back[number][0, 0, :, : model.config.hidden_size] * token_sizes(output)
                 result.output_moments[STREAM] = add_moment(result.output_moments.get(STREAM), rows, rows)
             wanted = [source, *values.values()]
             passed_back[number], *found = torch.autograd.grad(output, wanted, passed_back[number])
@@ -73,14 +79,32 @@ def measure_sensitivity(
                 result.noise_costs[tensor.quantity] += per_token * float(gradient.norm()) ** 2
                 if name := layer.matrices.get(tensor.name):
                     rows = gradient[0, 0]  # [T, out]
-                    if moments and rows.shape[1] <= WIDEST_MOMENT:
-                        result.output_moments[name] = add_moment(result.output_moments.get(name), rows, rows)
+                    curved = methods.output_curvature and name.endswith(_CURVED)
+                    if curved:
+                        moments = _head_moments(rows, model.config.at(index).head_dim)
+                        result.output_moments[name] = moments + result.output_moments.get(name, 0)
                     if rounding:
-                        change = factor(layer.last_inputs[name]) @ errors[name].T
-                        cost = float((change * rows).sum(1).square().sum())
-                        result.rounding_costs[name] += per_token * cost
+                        cost = _rounding_cost(layer.last_inputs[name], rows.square() @ variances[name])
+                        result.rounding_costs[name] += (
+                            per_token * cost * (_LEFT_BY_CURVATURE if curved else 1)
+                        )
         (scratch / f"inputs_{index}").unlink()
         yield result
+
+
+def _head_moments(gradients: torch.Tensor, head_dim: int) -> torch.Tensor:
+    """[heads, D, D], for [T, heads * D]. Tokens' sizes are evened out halfway, or a few would decide it."""
+    heads = gradients.unflatten(1, (-1, head_dim)).transpose(0, 1)
+    return (heads / heads.norm(dim=2, keepdim=True).clamp(min=1e-20)).mT @ heads
+
+
+def _rounding_cost(inputs: torch.Tensor, token_costs: torch.Tensor) -> float:
+    """`token_costs` [T] is what each of the inputs [T, in] would cost at unit size."""
+    weighted = inputs * token_costs.sqrt()[:, None]
+    energies = torch.linalg.eigvalsh((weighted @ weighted.T).nan_to_num(0, 0, 0).double()).clamp(min=0)
+    return float(
+        energies[:-_STRONG_DIRECTIONS].sum() + _LEFT_ALONG_THEM * energies[-_STRONG_DIRECTIONS:].sum()
+    )
 
 
 class _Layer(QuickWeights):
@@ -103,12 +127,14 @@ class _Layer(QuickWeights):
 
         return remembering
 
-    def rounding_errors(self, recipe: Recipe) -> Values:
-        def error(name: str, weight: torch.Tensor) -> torch.Tensor:
-            rounded = round_to_nearest(weight, recipe.matrices[name]).real()
-            return weight - torch.from_numpy(rounded).to(weight)
+    def rounding_variances(self, recipe: Recipe) -> Values:
+        """Of the error in each row of each matrix."""
 
-        return {name: factor(error(name, self._exact[f"{name}.weight"])) for name in self.matrices.values()}
+        def variances(name: str, weight: torch.Tensor) -> torch.Tensor:
+            rounded = round_to_nearest(weight, recipe.matrices[name], search=False).real()
+            return (weight - torch.from_numpy(rounded).to(weight)).square_().mean(1)
+
+        return {name: variances(name, self._exact[f"{name}.weight"]) for name in self.matrices.values()}
 
     def forward(
         self, sample: Sample, hidden: torch.Tensor

@@ -8,7 +8,7 @@ import torch
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.graph import Tensor
 from qnn_llama.model.pytorch.interpreter import Values
-from qnn_llama.quantizers.recipes.recipe import Recipe, block_of
+from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of, block_of
 
 _LIMIT = 16.0  # on any scale, either way: a channel that calibration hardly saw may wake up later
 # The first token's spike may be this many times the other tokens' largest value before its channel is shrunk.
@@ -17,6 +17,9 @@ _BLOCKED_SPIKE_ALLOWANCE = 128.0  # 4-bit weights hide more of the other tokens'
 _SPIKE_LIMIT = 4.0  # shrinking enlarges the down projection's column, which coarsens every row's grid
 # Peaks are only partly evened out, because the next text will have others.
 _PEAK_FLOOR, _PEAK_POWER = 0.5, 0.75
+# In medians, added to each channel's energy. Other text wakes other neurons, and at 4 bits a column that was shrunk
+# because its neuron slept costs more than the balance gains.
+_FLOOR, _SPARSE_FLOOR = 0.1, 3.0
 
 
 class ChannelStatistics:
@@ -55,7 +58,8 @@ def choose_scales(
             scales["value"] = _shared_load(*energies)
     if not config.gated_mlp:  # no scale passes through an activation
         return scales
-    gated = _shared_load(seen.energy["gated"], weights[f"{at}.down_proj.weight"].square().sum(0))
+    floor = _SPARSE_FLOOR if bits_of(recipe.matrices[f"{at}.down_proj"]) <= 4 else _FLOOR
+    gated = _shared_load(seen.energy["gated"], weights[f"{at}.down_proj.weight"].square().sum(0), floor)
     blocked = block_of(recipe.matrices[f"{at}.down_proj"]) is not None
     if recipe.activations[f"{at}.down"] == "uint8":  # the activations are now the coarser side
         peaks = seen.first_peak["gated"].maximum(seen.later_peak["gated"])
@@ -104,13 +108,15 @@ def apply_scales(config: ModelConfig, layer: int, weights: Values, scales: Value
         weights[f"layers.{layer}.down_proj.weight"] *= scales["gated"]
 
 
-def _shared_load(input_energy: torch.Tensor, column_energy: torch.Tensor) -> torch.Tensor:
+def _shared_load(
+    input_energy: torch.Tensor, column_energy: torch.Tensor, input_floor: float = _FLOOR
+) -> torch.Tensor:
     """A rounded matrix's error goes as sum(columns * s**2) * sum(inputs / s**2), which this s minimizes."""
 
-    def floored(energy: torch.Tensor) -> torch.Tensor:
-        return energy + 0.1 * energy.median() + 1e-20
+    def floored(energy: torch.Tensor, floor: float) -> torch.Tensor:
+        return energy + floor * energy.median() + 1e-20
 
-    return _around_one((floored(input_energy) / floored(column_energy)) ** 0.25)
+    return _around_one((floored(input_energy, input_floor) / floored(column_energy, _FLOOR)) ** 0.25)
 
 
 def _around_one(scales: torch.Tensor) -> torch.Tensor:

@@ -196,6 +196,8 @@ def test_an_export_interrupted_at_every_stage_resumes_to_the_same_weights(
     monkeypatch.setattr(
         "qnn_llama.pipeline.origins.built_in_calibration", lambda: ["So little that more is generated."]
     )
+    monkeypatch.setattr("qnn_llama.pipeline.origins.built_in_paragraphs", list)
+    monkeypatch.setattr("qnn_llama.quantizers.recipes.methods._FEWEST_GENERATED", -100_000)
     options = SMALL | {"ptq": "16a4w_block", "effort": "max"}
     clean = Bundle(qnn_llama.export(checkpoint, output=tmp_path / "clean" / "out", **options))
     before = contents(earlier)

@@ -86,7 +86,7 @@ def test_rounding_is_as_fine_as_the_format_allows(format, decibels):
 @pytest.mark.parametrize("format", ["int4", "int4_block32", "int8"])
 def test_gptq_beats_rounding_and_output_curvature_beats_gptq(format):
     weight, inputs, gradients = normal(96, 160), correlated(2000, 160, 1), correlated(2000, 96, 3)
-    curvature = gptq.Curvature(inputs.T @ inputs)
+    curvature = gptq.Curvature(inputs.T @ inputs, blocked="block" in format)
 
     def loss(matrix):
         return float((gradients @ (torch.from_numpy(matrix.real()) - weight) @ inputs.T).square().mean())
@@ -94,6 +94,20 @@ def test_gptq_beats_rounding_and_output_curvature_beats_gptq(format):
     one_sided = loss(gptq.quantize(weight, format, curvature))
     assert one_sided < 0.5 * loss(round_to_nearest(weight, format))
     assert loss(gptq.quantize(weight, format, curvature, gradients.T @ gradients)) < 0.7 * one_sided
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("format", ["int4_block16", "int4_block32"])
+def test_a_spiking_neurons_column_comes_out_nearly_exact(format, seed):
+    """No other column can make up for its error, since none is awake with it."""
+    weight, energies, column = normal(256, 192, seed=seed), 1 + normal(192, seed=9).abs(), 47 * seed + 5
+    weight[:, column] *= 4
+    energies[column] = 1e5
+    matrix = gptq.quantize(weight, format, gptq.Curvature(energies.diag(), blocked=True))
+    errors, plain = (np.square(m.real() - weight.numpy()) for m in (matrix, round_to_nearest(weight, format)))
+    assert errors[:, column].mean() < 0.5 * plain[:, column].mean()
+    others = np.arange(192) // 32 != column // 32
+    assert errors[:, others].mean() < 1.05 * plain[:, others].mean()
 
 
 def test_gptq_copes_with_inputs_that_calibration_never_saw():

@@ -85,7 +85,7 @@ def export(
         Path | None, _tuning("A YAML or JSON file of per-layer and per-tensor overrides.")
     ] = None,
     size_budget: Annotated[
-        float | None, _tuning("MB of NPU weights to fill by raising matrices to 8 bits.")
+        float | None, _tuning("MB of NPU weights to fill by giving 4-bit matrices more bits.")
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only give sizes, memory and speed, from the config alone.")
