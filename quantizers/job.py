@@ -119,7 +119,7 @@ class _Run:
         recipe = job.recipe
         costs: dict[str, float] = {}
         if job.methods.output_curvature or job.budget_bytes or recipe.narrow:
-            some = samples[:: -(-len(samples) // job.methods.backward_samples)]
+            some = self._for_sensitivity(samples)
             costs = kept(self.scratch / "costs.json", dict[str, float], lambda: self._costs(model, some))
         if job.budget_bytes:
             recipe = promote(config, recipe, costs, job.budget_bytes)
@@ -185,6 +185,14 @@ class _Run:
             save_tensors(path, measure_transforms(job.checkpoint, samples, job.methods, job.recipe, advance))
         return TransformedModel(job.checkpoint, load_settings(path))
 
+    def _for_sensitivity(self, samples: Sequence[Sample]) -> list[Sample]:
+        """From all over the general text and, apart from that, the user's: a stride could miss all of theirs."""
+        own = [each for each in samples if each.ids in self.job.private]
+        general = [each for each in samples if each.ids not in self.job.private]
+        count = self.job.methods.backward_samples
+        shares = ((general, count), (own, count // 2))
+        return [each for group, share in shares for each in group[:: -(-len(group) // share) or 1]]
+
     def _costs(self, model: TransformedModel, samples: Sequence[Sample]) -> dict[str, float]:
         job = self.job
         costs: dict[str, float] = {}
@@ -193,7 +201,11 @@ class _Run:
         for layer in measure_sensitivity(model, samples, self.scratch, self.device, job.methods, rounding):
             if layer:
                 save_tensors(self.scratch / f"moments_{layer.index}", layer.output_moments)
-                costs |= layer.rounding_costs | layer.noise_costs
+                # Rounding then names the activation that overflowed.
+                costs |= {
+                    k: v if math.isfinite(v) else 0.0
+                    for k, v in (layer.rounding_costs | layer.noise_costs).items()
+                }
             advance()
         return costs
 

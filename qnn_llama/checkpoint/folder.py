@@ -23,7 +23,9 @@ _USUAL_NAMES = (
     r"model-\d+-of-\d+\.safetensors",
     r"consolidated\.\d+\.pth",
 )
-_NOT_WEIGHTS = re.compile(r"\.|optimizer|scheduler|scaler|rng_state|training_args|tokenizer|mmproj|imatrix")
+_NOT_WEIGHTS = re.compile(
+    r"\.|optimizer|scheduler|scaler|rng_state|training_args|tokenizer|.*(mmproj|imatrix)"
+)
 
 
 def weight_names(names: Collection[str], where: str) -> list[str]:
@@ -38,7 +40,8 @@ def weight_names(names: Collection[str], where: str) -> list[str]:
     others = originals or [name for name in others if not re.search(r"-(?!00001)\d{5}-of-\d{5}\.", name)]
     if len(others) > 1:
         raise CheckpointError(
-            f"{where} has several checkpoints: {listing(others)}. Give the path of one file."
+            f"{where} has several checkpoints: {listing(others)}. Give the path of one file, "
+            "which `hf download REPOSITORY FILE` prints for one on the hub."
         )
     if not others:
         raise CheckpointError(
@@ -60,6 +63,13 @@ def shard_names(index: Path) -> list[str]:
     ):
         raise CheckpointError(f"{index} needs a weight_map of files in its own folder. Save the model again.")
     return sorted(set(shards.values()))
+
+
+def is_gguf(path: Path) -> bool:
+    """Whether that is the format which a file or a folder stands for."""
+    if not path.is_dir():
+        return path.suffix == GGUF_SUFFIX
+    return any(path.glob(f"*{GGUF_SUFFIX}")) and weight_files(path)[0].suffix == GGUF_SUFFIX
 
 
 def part_names(name: str) -> list[str]:

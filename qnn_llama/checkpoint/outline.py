@@ -8,7 +8,7 @@ from qnn_llama.checkpoint.config.architecture import Architecture, read_architec
 from qnn_llama.checkpoint.config.quantization import Declared
 from qnn_llama.checkpoint.config.settings import Settings, read_settings, reading
 from qnn_llama.checkpoint.config.wrappers import is_wrapper
-from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, GGUF_SUFFIX
+from qnn_llama.checkpoint.folder import ADAPTER_CONFIG, is_gguf
 from qnn_llama.checkpoint.folding import stored_matrices
 from qnn_llama.checkpoint.formats import named_base
 from qnn_llama.checkpoint.hub import locate
@@ -43,8 +43,7 @@ def read_outline(
         folders.append(_folder(path))
     is_settings = path.suffix == ".json" and not path.name.endswith(".index.json")
     file = user_path(params) if params else path if is_settings else folders[-1] / "config.json"
-    is_gguf = path.suffix == GGUF_SUFFIX
-    settings = read_settings(file) if (params or file.exists()) and not is_gguf else {}
+    settings = read_settings(file) if (params or file.exists()) and not is_gguf(path) else {}
     if "model_type" not in settings:
         # Meta's, llama2.c's and GGUF's settings leave some sizes to the tensors' shapes, which their files list.
         if is_settings or not user_path(source).exists():

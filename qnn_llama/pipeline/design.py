@@ -49,9 +49,7 @@ class Design:
             shapes = step_shapes(tuple(shape.context for shape in shapes), max(shapes).width)
         whole = replace(Layout.whole(config, shapes), adapter_rank=rank)
         whole = replace(whole, adapts_embeddings=self._adapts_embeddings(rank, in_embeddings))
-        if (
-            origin.budget_bytes
-        ):  # calibration will say which matrices it raises. At worst they are in one shard
+        if origin.budget_bytes:  # calibration will say which matrices it raises
             sized = promote(config, sized, None, origin.budget_bytes)
         whole = self._fitted(whole, sized)
         self.layout, self._layout_notes = plan_layout(config, sized, whole, request.chips, request.shards)

@@ -19,7 +19,7 @@ from qnn_llama.model.config import ModelConfig
 from qnn_llama.model.graph import Graph, Tensor
 from qnn_llama.model.layout import Layout, Stage
 from qnn_llama.model.quantized import Format
-from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of, block_of, matrix_bytes
+from qnn_llama.quantizers.recipes.recipe import Recipe, bits_of, block_of, by_width, matrix_bytes
 from qnn_llama.quantizers.rounding.encoder import encoder_format
 
 _CHANNEL_BYTES = 12  # that a binary holds for each output channel, beyond its scale
@@ -70,9 +70,8 @@ class Forecast:
         held = sum(
             4 * math.prod(each.shape) for each in graph.inputs if graph.ports[each.name].role in HELD_ROLES
         )
-        return held + sum(
-            loaded_bytes(math.prod(shape), bits_of(f), block_of(f)) for shape, f in self._matrices
-        )
+        parts = (part for matrix in self._matrices for part in by_width(*matrix))
+        return held + sum(loaded_bytes(math.prod(shape), bits_of(f), block_of(f)) for shape, f in parts)
 
     def copies(self, chip: Chip) -> int:
         return 1 if chip == CPU or shares_weights(chip) else self.layout.graph_count(self.stage)

@@ -1,5 +1,6 @@
 """Spends a size budget on finer formats for the 4-bit matrices that lose most by rounding."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -16,8 +17,7 @@ def budget_bytes(config: ModelConfig, recipe: Recipe, megabytes: float | None) -
     least, shapes = npu_weight_bytes(config, recipe.matrices), matrix_shapes(config)
     if megabytes is None:
         narrow = sum(matrix_bytes(shapes[name], recipe.matrices[name]) for name in _raisable(recipe))
-        # Sensitivity is measured by logits.
-        return least + room if (room := int(recipe.headroom * narrow)) and not config.pooling else None
+        return least + room if (room := int(recipe.headroom * narrow)) else None
     if recipe.lowest_bits > 4:
         raise UsageError(
             "--size-budget gives 4-bit matrices more bits. Use it with --ptq 16a4w or 16a4w_block, "
@@ -33,7 +33,7 @@ def budget_bytes(config: ModelConfig, recipe: Recipe, megabytes: float | None) -
 def promote(
     config: ModelConfig, recipe: Recipe, rounding_costs: Mapping[str, float] | None, budget: int
 ) -> Recipe:
-    """In the order of KL saved for each byte. Without costs, in the order of the layers."""
+    """In the order of KL saved for each byte. Without costs, all weights count alike."""
     shapes, matrices = matrix_shapes(config), dict(recipe.matrices)
 
     def growth(name: str, before: Format, after: Format) -> int:
@@ -41,7 +41,7 @@ def promote(
 
     steps: list[tuple[float, str, Format]] = []
     for name in _raisable(recipe):
-        format, cost = matrices[name], rounding_costs[name] if rounding_costs else 0.0
+        format, cost = matrices[name], rounding_costs[name] if rounding_costs else math.prod(shapes[name])
         if format == "int4_block32":
             saved = cost * (1 - _LEFT_BY_HALF_BLOCKS)
             steps.append((saved / growth(name, format, "int4_block16"), name, "int4_block16"))

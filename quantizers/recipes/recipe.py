@@ -67,12 +67,19 @@ def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {name.removesuffix(".weight"): s for name, s in config.weight_shapes().items() if len(s) == 2}
 
 
+def by_width(shape: tuple[int, ...], format: str) -> list[tuple[tuple[int, ...], str]]:
+    """The shape and format of each part of a matrix. Only a mixed one has two."""
+    if format != "mixed":
+        return [(shape, format)]
+    wide = int(shape[0] * MIXED_WIDE_SHARE)
+    return [((wide, shape[1]), "int8"), ((shape[0] - wide, shape[1]), "int4_block32")]
+
+
 def matrix_bytes(shape: tuple[int, ...], format: str) -> int:
     """Codes at their width, 4 bytes for each row's scale and 1 for each block's."""
     rows, columns = shape
     if format == "mixed":
-        wide = int(rows * MIXED_WIDE_SHARE)
-        return matrix_bytes((wide, columns), "int8") + matrix_bytes((rows - wide, columns), "int4_block32")
+        return sum(matrix_bytes(*part) for part in by_width(shape, format))
     block = block_of(format)
     scales = 0 if format == "float16" else 4 + (columns // block if block else 0)
     return rows * (columns * bits_of(format) // 8 + scales)
@@ -106,12 +113,15 @@ def resolve(
     regions = [RESIDUAL, ATTENTION, CACHE, "head", *([STATE] if model_states(config) else [])]
     for index in range(len(config.layers)):
         regions += [f"layers.{index}.{region}" for region in layer_regions(config, index)]
-    if config.pooling:
-        scheme = scheme.model_copy(
-            update={"weights": {k: v for k, v in scheme.weights.items() if k != "head"}}
-        )
+    if config.pooling:  # it has no head, and so no logits to measure sensitivity by
+        if any(rules.headroom for rules in overrides):
+            raise UsageError("headroom is for a model that generates text, and this one pools. Leave it out.")
+        weights = {k: v for k, v in scheme.weights.items() if k != "head"}
+        scheme = scheme.model_copy(update={"weights": weights, "headroom": None})
     stored_bits = stored_bits or {}
     own = _own_formats(scheme, stored_bits)
+    if own and scheme.weights.get("head") == "mixed":  # its 4-bit rows need the rotation that this rules out
+        scheme = scheme.model_copy(update={"weights": scheme.weights | {"head": "int8"}})
     recipes = [scheme, _for_states(config, scheme), Rules(weights=own), *overrides]
     matrices = _apply([rules.weights for rules in recipes], list(shapes), "matrix")
     activations = _apply([rules.activations for rules in recipes], regions, "region")

@@ -9,11 +9,11 @@
 16a4w:
   weights: {"*": int4, embedding: int8, head: int8}
   activations: {"*": uint16, cache: uint8}
-  headroom: 0.015
+  headroom: 0.0125
 16a4w_block:
   weights: {"*": int4_block32, embedding: int8, head: mixed}
   activations: {"*": uint16, cache: uint8}
-  headroom: 0.015
+  headroom: 0.0125
 8a8w:
   weights: {"*": int8}
   activations: {"*": uint8, residual: uint16, attention: uint16, head: uint16}

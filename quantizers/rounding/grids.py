@@ -64,18 +64,20 @@ def with_codes(weight: torch.Tensor, codes: torch.Tensor, format: str) -> Matrix
 def choose_grid(
     weight: torch.Tensor, format: str, importance: torch.Tensor | None = None, *, search: bool = True
 ) -> Grid:
-    """At 4 bits, clipping a row's largest weights buys the rest a finer step. `importance` is per column."""
+    """At 4 bits, clipping a row's largest weights buys the rest a finer step.
+
+    `importance` is per column, and for a format without blocks.
+    """
     bits, block = bits_of(format), block_of(format)
     if bits > 4:
         top = Grid(bits, weight).limits[1]
         return Grid(bits, weight.abs().amax(1).clamp_(min=1e-12) / top)
-    importance = weight.new_ones(weight.shape[1]) if importance is None else importance
     parts = weight.split(max(1, _SEARCH_ELEMENTS // weight.shape[1]))
     if block is None:
+        importance = weight.new_ones(weight.shape[1]) if importance is None else importance
         shrinks = torch.linspace(0.1 * bits, 1, 21).tolist() if search else [1.0]
         return Grid(bits, torch.cat([_best_step(rows, importance, shrinks, bits) for rows in parts]))
-    by_block = importance.view(-1, block)
-    grids = [_block_grid(rows.unflatten(1, (-1, block)), by_block, search) for rows in parts]
+    grids = [_block_grid(rows.unflatten(1, (-1, block)), search) for rows in parts]
     return Grid(4, torch.cat([scales for scales, _ in grids]), torch.cat([levels for _, levels in grids]))
 
 
@@ -105,11 +107,9 @@ def _best_step(rows: torch.Tensor, importance: torch.Tensor, shrinks: list[float
     return _best_of(rows, torch.stack([covering * shrink for shrink in shrinks]), importance, bits)
 
 
-def _block_grid(
-    blocks: torch.Tensor, importance: torch.Tensor, search: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _block_grid(blocks: torch.Tensor, search: bool) -> tuple[torch.Tensor, torch.Tensor]:
     covering = covering_step(blocks)  # [rows, blocks]
     scales = covering.amax(1, keepdim=True) / BLOCK_LEVELS * (0.93 if search else 1)
     levels = [((covering / scales).round() + change).clamp_(1, BLOCK_LEVELS) for change in (0, -2, -1, 1)]
-    steps = _best_of(blocks, torch.stack(levels[: None if search else 1]) * scales, importance)
+    steps = _best_of(blocks, torch.stack(levels[: None if search else 1]) * scales, blocks.new_ones(1))
     return scales[:, 0], (steps / scales).round()

@@ -22,7 +22,7 @@ MODELS = {
         "max_position_embeddings": 131_072,
         "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, **LLAMA3},
     },
-    "smollm3": {"num_hidden_layers": 4},
+    "smollm3": {"no_rope_layer_interval": 2},
     "granite": {"attention_multiplier": 0.1, "residual_multiplier": 0.5, "logits_scaling": 3.0},
     "qwen2": {},
     "qwen3": {
@@ -76,6 +76,8 @@ def write(path, name, model, kind=Kind.F32, most_tensors=0, change=lambda writer
         writer.add_attention_scale(config.attention_multiplier)
         writer.add_residual_scale(config.residual_multiplier)
         writer.add_logit_scale(config.logits_scaling)
+    elif name == "smollm3":
+        writer.add_array("smollm3.attention.rope_pattern", [*map(bool, config.no_rope_layers)])
     elif name == "gemma3":
         writer.add_sliding_window(config.sliding_window)
     elif name == "lfm2":
@@ -120,7 +122,7 @@ def test_export_and_its_dry_run_say_that_it_is_rounded_again(tmp_path):
     file = write(tmp_path / "model.gguf", "llama", tiny_model("llama"), Kind.Q4_0)
     (tmp_path / "config.json").write_text('{"model_type": "of another model"}')
     options = {"soc": "cpu", "context": 64, "prefill": 16, "output": tmp_path / "bundle"}
-    forecast = qnn_llama.export(file, dry_run=True, **options)
+    forecast = qnn_llama.export(tmp_path, dry_run=True, **options)
     with qnn_llama.load(qnn_llama.export(file, **options), "sim") as model, model.session() as session:
         assert session.chat("Hello", max_new_tokens=2).stats
     note = "15 more matrices will be rounded a second time"
@@ -132,7 +134,7 @@ def test_parts_are_joined_and_a_folder_stands_for_its_one_model(tmp_path):
     model, folder = tiny_model("qwen2"), tmp_path / "parts"
     folder.mkdir()
     write(folder / "model.gguf", "qwen2", model, most_tensors=10)
-    (folder / "mmproj-F16.gguf").touch()
+    (folder / "model.mmproj-F16.gguf").touch()
     parts = sorted(folder.glob("model-*"))
     assert len(parts) == 3
     for path in (folder, parts[1]):
@@ -157,6 +159,54 @@ def test_the_originals_tokenizer_serves_for_an_unknown_rule(tmp_path):
         open_checkpoint(file)
     original = tiny.save_checkpoint(tmp_path / "original")
     assert open_checkpoint(file, tokenizer=original).tokenizer == open_checkpoint(original).tokenizer
+
+
+def with_vocabulary(model, tokens, kinds, **settings):
+    def change(writer):
+        writer.add_tokenizer_model(model)
+        writer.add_token_list([*tokens, *(f"[PAD{id}]" for id in range(len(tokens), 288))])
+        writer.add_token_types(kinds + [5] * (288 - len(kinds)))
+        for name, value in settings.items():
+            getattr(writer, f"add_{name}")(value)
+
+    return change
+
+
+def tokenizer_of(folder, change, rule="gpt-2"):
+    spec = open_checkpoint(
+        write(folder / "model.gguf", "llama", tiny.tiny_model(), change=change, rule=rule)
+    ).tokenizer
+    return spec, Tokenizer.from_str(spec.tokenizer_json)
+
+
+def test_special_tokens_keep_their_spelling_and_fillers_are_left_out(tmp_path):
+    user = "<\uff5cUser\uff5c>"
+    tokens = [*tiny.byte_tokenizer().convert_ids_to_tokens(range(256)), "<|eom_id|>", user, "12", "abc"]
+    change = with_vocabulary("gpt2", tokens, [1] * 256 + [3, 3, 1, 1], eos_token_id=257)
+    spec, tokenizer = tokenizer_of(tmp_path, change, "smaug-bpe")
+    assert tokenizer.encode(f"{user}abc").ids == [257, 259]  # no merge leads to "abc"
+    assert (tokenizer.get_vocab_size(), spec.stop_ids) == (260, (256, 257))
+
+
+@pytest.mark.parametrize(("adds_space", "first"), [(True, "▁ab"), (False, "ab")])
+def test_sentencepiece_puts_its_space_as_llama_cpp_does(adds_space, first, tmp_path):
+    tokens, kinds = ["<unk>", "<s>", "</s>", "▁", "a", "b", "ab", "▁ab"], [2, 3, 3, 1, 1, 1, 1, 1]
+    settings = {"bos_token_id": 1, "eos_token_id": 2, "add_space_prefix": adds_space}
+    scores = [-float(id) for id in range(288)]
+    _, tokenizer = tokenizer_of(
+        tmp_path, with_vocabulary("llama", tokens, kinds, token_scores=scores, **settings)
+    )
+    assert tokenizer.encode("ab ab</s>ab").tokens == ["<s>", first, "▁ab", "</s>", first]
+    assert tokenizer.decode(tokenizer.encode(" ab").ids) == " ab"
+    with pytest.raises(CheckpointError, match=r"order of its merges.*--tokenizer"):
+        tokenizer_of(tmp_path, with_vocabulary("llama", tokens, kinds, token_scores=[-1e3] * 288, **settings))
+
+
+def test_the_originals_config_says_what_the_file_leaves_out(tmp_path):
+    model = tiny.tiny_model("mistral", sliding_window=8)
+    original = tiny.save_checkpoint(tmp_path / "original", model)
+    opened = open_checkpoint(write(tmp_path / "model.gguf", "llama", model), params=original / "config.json")
+    assert opened.config == open_checkpoint(original).config
 
 
 def test_an_adapter_is_merged_into_it(tmp_path):

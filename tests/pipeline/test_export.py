@@ -292,3 +292,25 @@ def test_a_recipe_file_mixes_formats_and_widths_in_one_model(checkpoint, referen
     with qnn_llama.load(path, "htp") as model:
         emulated = model.logits(some_ids(20))
     assert np.isfinite(emulated).all() and kl(tiny.reference_logits(reference, some_ids(20)), emulated) < 0.15
+
+
+def test_weights_that_overflow_are_named_though_sensitivity_meets_them_first(tmp_path):
+    model = tiny.tiny_model()
+    for matrix in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
+        matrix.weight.data *= 1e25
+    source = tiny.save_checkpoint(tmp_path / "model", model)
+    with pytest.raises(qnn_llama.CheckpointError, match="overflows on the calibration text"):
+        qnn_llama.export(source, ptq="16a4w_block", output=tmp_path / "out", **SMALL)
+
+
+def test_the_users_text_has_a_say_in_sensitivity(checkpoint, tmp_path, monkeypatch):
+    def stop(model, samples, *others):
+        raise KeyboardInterrupt([len(set(sample.ids)) < 20 for sample in samples])
+
+    monkeypatch.setattr("qnn_llama.quantizers.job.measure_sensitivity", stop)
+    (tmp_path / "own.jsonl").write_text("".join(f'{{"text": "{n**3} {n}"}}\n' for n in range(900)))
+    with pytest.raises(KeyboardInterrupt) as raised:
+        qnn_llama.export(
+            checkpoint, ptq="16a4w", calib=tmp_path / "own.jsonl", output=tmp_path / "out", **SMALL
+        )
+    assert raised.value.args[0] == [False] * 4 + [True] * 2

@@ -42,8 +42,8 @@ def test_a_scheme_without_blocks_gets_none():
 @pytest.mark.parametrize(
     ("rules", "room"),
     [
-        (Rules(), 510),
-        (Rules(weights={"head": "int8"}), 510),
+        (Rules(), 425),
+        (Rules(weights={"head": "int8"}), 425),
         (Rules(headroom=0), None),
         (Rules(weights={"*.v_proj": "int4_block32"}), None),
         (Rules(weights={"*.v_proj": "int4_block32"}, headroom=0.5), 17_024),

@@ -92,6 +92,8 @@ def _settings(contents: Contents, left: Settings) -> Settings:
         settings |= {"norm_eps": settings.pop("rms_norm_eps"), "block_auto_adjust_ff_dim": False}
     elif kind == "granite":  # llama.cpp's default, where transformers has 1
         settings["attention_multiplier"] = settings["attention_multiplier"] or head_dim**-0.5
+    elif kind == "smollm3":
+        settings["no_rope_layers"] = [*map(int, settings["no_rope_layers"] or ())] or None
     elif kind == "gemma3":
         settings |= _gemma_3(settings, left)
     neutral = {"rope.dimension_count": head_dim, "rope.scaling.finetuned": True, "attention.causal": True}

@@ -8,7 +8,7 @@ from qnn_llama.checkpoint.ggml.files import Contents
 from qnn_llama.checkpoint.ggml.settings import ROPE_DIVISORS
 from qnn_llama.checkpoint.meta import reorder_rope_rows
 from qnn_llama.checkpoint.quantized import Quantized
-from qnn_llama.checkpoint.weights import Computed, LazyTensor, less_one
+from qnn_llama.checkpoint.weights import Computed, LazyTensor, joined, less_one
 
 _MODULES = {
     "token_embd": "embedding",
@@ -43,6 +43,8 @@ def translate_tensors(contents: Contents, architecture: Architecture) -> Quantiz
                 tensor = less_one(stored)
             elif module == "conv" and part == "weight":
                 tensor = _with_group_axis(stored)
+            elif name in weights and module in ("gate_proj", "up_proj"):  # the family stores them as one
+                tensor = joined([weights[name], stored][:: 1 if module == "up_proj" else -1], axis=0)
         weights[name] = tensor
         quantized |= {name} if stored.is_quantized else set()
     weights.pop(ROPE_DIVISORS, None)

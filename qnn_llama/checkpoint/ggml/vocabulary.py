@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from qnn_llama.checkpoint.config.settings import Settings, reading
 from qnn_llama.checkpoint.ggml.files import Contents
@@ -16,7 +17,21 @@ from qnn_llama.errors import CheckpointError
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A GGUF only names how text is split into words. transformers has most of those rules, and these are the rest.
 _GPT2_RULES, _DIGITS_FIRST = ("gpt-2", "olmo"), ("smollm", "refact", "starcoder")
-_LLAMA3_RULES = ("llama3", "llama-v3", "llama-bpe", "lfm2", "tekken")  # a word in the vocabulary is one token
+_ADDS_BOS = ("llama3", "llama-v3", "llama-bpe", "lfm2", "falcon3", "falcon-h1", "midm-2.0", "tekken")
+_WHOLE_WORDS = (
+    *_ADDS_BOS,
+    "smaug-bpe",
+)  # a word that is in the vocabulary is one token, whatever the merges say
+# A GGUF seldom lists more than one end, and llama.cpp knows the others by their text.
+_ENDS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<end_of_turn>",
+    "<eos>",
+)
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -44,33 +59,74 @@ def tokenizer_folder(contents: Contents, *, with_vocabulary: bool) -> Iterator[P
 def _generation(own: Settings) -> Settings:
     """A GGUF doesn't say whether to sample, so these count only for a user who does."""
     ends = [own[key] for end in ("eos", "eot", "eom") if (key := f"{end}_token_id") in own]
+    kinds = enumerate(own.get("token_type", ()))
+    ends += [id for id, kind in kinds if kind == TokenType.CONTROL and own["tokens"][id] in _ENDS]
     names = _SAMPLING | {"penalty_repeat": "repetition_penalty"}
     given = {ours: own.get(f"general.sampling.{key}") for key, ours in names.items()}
     return {"eos_token_id": ends} | {key: round(v, 6) for key, v in given.items() if v is not None}
 
 
 def _vocabulary(contents: Contents, own: Settings, special: dict[str, str]) -> Tokenizer:
-    from transformers.integrations.gguf import convert_gguf_tokenizer, gguf_tokenizer_mapping
-
-    model, rule = own.get("model"), own.get("pre")
-    known = (*gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS, *_GPT2_RULES, *_DIGITS_FIRST)
-    if model != "llama" and (model != "gpt2" or rule not in known):
-        raise CheckpointError(
-            f"{contents.file} has a {model} tokenizer that splits words by the rule {rule!r}, which isn't known "
-            "here. Give the original model's tokenizer with --tokenizer."
-        )
-    lists = {key: own[key] for key in ("tokens", "scores", "token_type", "merges") if key in own}
-    described = lists | {"tokenizer_type": model, "pre_tokenizer_type": rule}
-    tokenizer, _ = convert_gguf_tokenizer(contents.architecture, described)
-    if model == "gpt2":
-        tokenizer.model.ignore_merges = rule in _LLAMA3_RULES
-        if rule in _DIGITS_FIRST:
-            digits = pre_tokenizers.Digits(individual_digits=True)
-            tokenizer.pre_tokenizer = pre_tokenizers.Sequence([digits, tokenizer.pre_tokenizer])
-        elif rule == "qwen2":
-            tokenizer.normalizer = normalizers.NFC()
-    elif own.get("add_space_prefix") is False and contents.architecture != "gemma3":
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
-        tokenizer.decoder = decoders.Sequence(list(tokenizer.decoder)[:-1])  # the last strips that space
-    frame(tokenizer, special, own, adds_bos=model == "llama" or rule in _LLAMA3_RULES)
+    kinds = list(own.get("token_type") or [TokenType.NORMAL] * len(own["tokens"]))
+    while kinds[-1] == TokenType.UNUSED:  # fillers, for the embedding's spare rows
+        kinds.pop()
+    lists = {key: own[key][: len(kinds)] for key in ("tokens", "scores") if key in own} | {
+        "token_type": kinds
+    }
+    rule = "tekken" if own.get("pre") == "pixtral" else own.get("pre")
+    if own.get("model") == "llama":
+        tokenizer = _sentencepiece(contents, lists, own.get("add_space_prefix", True))
+    else:
+        tokenizer = _byte_level(contents, own | lists, rule)
+    frame(tokenizer, special, own, adds_bos=own["model"] == "llama" or rule in _ADDS_BOS)
     return tokenizer
+
+
+def _byte_level(contents: Contents, own: Settings, rule: str | None) -> Tokenizer:
+    """transformers' converter would respell some special tokens, and add one."""
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS as SPLITS
+
+    if own.get("model") != "gpt2" or rule not in (*SPLITS, *_GPT2_RULES, *_DIGITS_FIRST):
+        raise _unusable(contents, f"splits words by the unknown rule {rule!r} of {own.get('model')}")
+    ids = {token: id for id, token in enumerate(own["tokens"])}
+    merges = [tuple(merge.split(" ")) for merge in own["merges"]]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule in _WHOLE_WORDS))
+    steps = [pre_tokenizers.Split(Regex(SPLITS[rule]), "isolated")] if rule in SPLITS else []
+    steps += [pre_tokenizers.Digits(individual_digits=True)] if rule in _DIGITS_FIRST else []
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule not in SPLITS))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    if rule in ("qwen2", "deepseek-r1-qwen"):
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=kind == TokenType.CONTROL)
+            for token, kind in zip(own["tokens"], own["token_type"], strict=True)
+            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+        ]
+    )
+    return tokenizer
+
+
+def _sentencepiece(contents: Contents, lists: Settings, adds_space: bool) -> Tokenizer:
+    from transformers.integrations.gguf import convert_gguf_tokenizer
+
+    is_gemma = contents.architecture == "gemma3"  # its merges go by the order of the ids
+    if len(set(lists.get("scores", ()))) < 2 and not is_gemma:
+        raise _unusable(contents, "has lost the order of its merges")
+    tokenizer, _ = convert_gguf_tokenizer(contents.architecture, lists | {"tokenizer_type": "llama"})
+    if not is_gemma:  # as in llama.cpp, the space also follows each special token
+        prefix, strip = (
+            ([normalizers.Prepend("▁")], [decoders.Strip(" ", left=1)]) if adds_space else ([], [])
+        )
+        tokenizer.pre_tokenizer = None
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+        tokenizer.decoder = decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+        )
+    return tokenizer
+
+
+def _unusable(contents: Contents, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"The tokenizer in {contents.file} {reason}. Give the original model's with --tokenizer."
+    )
