@@ -197,8 +197,8 @@ class _Run:
         job = self.job
         costs: dict[str, float] = {}
         advance = self.progress.stage("Measuring sensitivity", 2 * len(model.config.layers))
-        rounding = job.recipe if job.budget_bytes else None
-        for layer in measure_sensitivity(model, samples, self.scratch, self.device, job.methods, rounding):
+        moments, rounding = job.methods.output_curvature, job.recipe if job.budget_bytes else None
+        for layer in measure_sensitivity(model, samples, self.scratch, self.device, moments, rounding):
             if layer:
                 save_tensors(self.scratch / f"moments_{layer.index}", layer.output_moments)
                 # Rounding then names the activation that overflowed.

@@ -33,6 +33,7 @@ class Range:
     # Noise of variance v on every value adds about v * sensitivity to the KL. Zero if it wasn't measured.
     sensitivity: float = 0.0
     spread: float = 0.0  # the later tokens' root mean square. Measured only for attention's values
+    usual: float = 0.0  # what 19 of 20 later tokens stay within, in every passage. Measured only for keys
 
 
 @dataclass(frozen=True)

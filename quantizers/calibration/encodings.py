@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from qnn_llama.errors import UsageError
 from qnn_llama.model.blocks import Scope
@@ -27,6 +28,7 @@ _FIRST_HEADROOM = 1.1
 _ADAPTER_HEADROOM = 1.5  # on top of those, for the activations of adapters that aren't known yet
 # Most heads attend mainly to a few tokens whose values are small, and the rounding of those reaches every later token.
 # So 8-bit values give up their rare peaks for a finer step: beyond this many spreads, and down to half of the range.
+# Keys do too, but beyond their usual size: one of their channels can be large in every token, which no spread shows.
 _VALUE_SPREADS = 5.0
 # A masked score is clipped to this far below the lowest real one. Its weight, e**-20, is nothing at any context.
 _MASK_GAP = 20.0
@@ -49,6 +51,8 @@ def choose_encodings(
     adapts_embeddings: bool = False,
 ) -> dict[str, Encoding]:
     ranges = damped_ranges(config, ranges, damped_from)
+    if adapter_rank:  # an adapter may make keys usual that are rare now
+        ranges = {name: replace(seen, usual=0.0) for name, seen in ranges.items()}
     roomy = {name: _stretched(seen) for name, seen in ranges.items()} if adapter_rank else ranges
     graphs, encodings = _graphs(config, adapter_rank, damped_from, adapts_embeddings), {}
     for tensor in (tensor for graph in graphs for tensor in graph.tensors()):
@@ -147,8 +151,8 @@ def _check_fits_half(quantity: str, seen: Range | None) -> None:
 
 def _bounds(seen: Range, dtype: DataType = "uint16") -> tuple[float, float]:
     first, later = (1.0, 1.0) if dtype == "uint8" else (_FIRST_HEADROOM, _LATER_HEADROOM)
-    if dtype == "uint8" and seen.spread:
-        later = min(1.0, max(0.5, _VALUE_SPREADS * seen.spread / max(map(abs, seen.later))))
+    if dtype == "uint8" and (reach := seen.usual or _VALUE_SPREADS * seen.spread):
+        later = min(1.0, max(0.5, reach / max(map(abs, seen.later))))
     low = min(first * seen.first[0], later * seen.later[0])
     high = max(first * seen.first[1], later * seen.later[1])
     return low, high

@@ -12,6 +12,7 @@ from qnn_llama.model.quantized import Range
 from qnn_llama.quantizers.calibration.encodings import has_own_range, kind_of
 
 _NOTHING = (0.0, 0.0)
+_USUAL_SHARE = 0.95
 
 
 class RangeRecorder:
@@ -19,6 +20,7 @@ class RangeRecorder:
         self._first: dict[str, tuple[float, float]] = {}
         self._later: dict[str, tuple[float, float]] = {}
         self._mean_squares: defaultdict[str, list[float]] = defaultdict(list)
+        self._usual: defaultdict[str, float] = defaultdict(float)
 
     def observer(self, sample: Sample) -> Observer:
         last = None
@@ -33,6 +35,10 @@ class RangeRecorder:
                 _widen(self._later, tensor.quantity, value[:, :, firsts:])
                 if kind_of(tensor.quantity) == "value" and firsts < value.shape[2]:
                     self._mean_squares[tensor.quantity].append(float(value[:, :, firsts:].square().mean()))
+                if kind_of(tensor.quantity) == "key" and firsts < value.shape[2]:
+                    peaks = value[:, :, firsts:].abs().amax((0, 1, 3))
+                    usual = float(peaks.quantile(_USUAL_SHARE, interpolation="higher"))
+                    self._usual[tensor.quantity] = max(self._usual[tensor.quantity], usual)
             return value
 
         return observe
@@ -40,7 +46,9 @@ class RangeRecorder:
     def ranges(self) -> dict[str, Range]:
         spreads = {name: fmean(squares) ** 0.5 for name, squares in self._mean_squares.items()}
         return {
-            name: Range(first, self._later.get(name, _NOTHING), spread=spreads.get(name, 0.0))
+            name: Range(
+                first, self._later.get(name, _NOTHING), spread=spreads.get(name, 0.0), usual=self._usual[name]
+            )
             for name, first in self._first.items()
         }
 

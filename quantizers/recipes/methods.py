@@ -6,7 +6,7 @@ from qnn_llama.errors import UsageError
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.quantizers.recipes.recipe import Recipe
 
-EFFORTS = ("fast", "best", "max")
+EFFORTS = {"fast": 1, "best": 2, "max": 4}  # how many times the calibration text of `fast`
 _RANGE_TOKENS, _POOLED_TOKENS = 4096, 16384
 _STREAM_BYTES = 2 << 30  # at `fast`, for the float and the quantized activations of all calibration tokens
 _FAST_TOKENS = 16384
@@ -25,21 +25,18 @@ class Methods:
     output_curvature: bool = False
     backward_samples: int = 4  # passages on which sensitivity and curvature are measured
     generated_text: bool = False
-    tuning: bool = False
     quick_products: bool = True  # in bfloat16, where the processor has it
 
     def memory_bytes(self, config: ModelConfig) -> int:
         """At the peak, roughly: a layer's weights several times over, the activations, and the head."""
         streams = 4 * (1 + self.correction) * self.tokens * _carried_columns(config)
         layer = layer_working_bytes(config)
-        tuned = 4 * self.tokens * config.embedding_size + 2 * layer if self.tuning else 0
         moments = 16 * _widest_input(config) ** 2 if self.gptq_bits else 0
         head_row = max(config.hidden_size * 8 * self.output_curvature, config.embedding_size * 2)
-        return streams + max(layer + max(moments, tuned), config.vocab_size * head_row)
+        return streams + max(layer + moments, config.vocab_size * head_row)
 
     def scratch_bytes(self, config: ModelConfig) -> int:
-        moment = config.hidden_size**2 * self.tuning
-        backward = len(config.layers) * (512 * self.backward_samples * config.embedding_size + moment)
+        backward = len(config.layers) * 512 * self.backward_samples * config.embedding_size
         return 4 * (4 * self.tokens * config.embedding_size + self.output_curvature * backward)
 
     def names(self) -> tuple[str, ...]:
@@ -51,7 +48,6 @@ class Methods:
             "error correction": self.correction,
             "output curvature": self.output_curvature,
             "generated text": self.generated_text,
-            "gradient tuning": self.tuning,
         }
         return tuple(label for label, used in labels.items() if used)
 
@@ -77,8 +73,8 @@ def check_effort(effort: str) -> None:
 
 def choose_methods(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
     methods = _by_effort(config, recipe, effort)
-    # A rotation would change a checkpoint's own codes, and move the values that it clips. Tuning moves codes too.
-    return replace(methods, rotation=False, tuning=False) if recipe.kept or config.limits else methods
+    # A rotation would change a checkpoint's own codes, and move the values that it clips.
+    return replace(methods, rotation=False) if recipe.kept or config.limits else methods
 
 
 def _by_effort(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
@@ -100,11 +96,10 @@ def _by_effort(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
     # The widest matrix's input moment needs several tokens for each of its columns.
     quick = _FAST_TOKENS * (2 if config.multiplied_weights < _SMALL_MODEL else 1)
     tokens = min(16 * _widest_input(config), quick, _STREAM_BYTES // (8 * _carried_columns(config)))
-    tokens = max(_RANGE_TOKENS, tokens * (1 if effort == "fast" else 2))
+    tokens = max(_RANGE_TOKENS, tokens * EFFORTS[effort])
     fast = replace(rounding, tokens=tokens, gptq_bits=4, correction=True, output_curvature=True)
     if effort == "fast":
         return fast
     # Writing text reads all weights 200 times, however little is wanted.
     generates = tokens >= _BUILT_IN_TOKENS + _FEWEST_GENERATED
-    best = replace(fast, gptq_bits=8, backward_samples=16, generated_text=generates, quick_products=False)
-    return replace(best, tuning=effort == "max")
+    return replace(fast, gptq_bits=8, backward_samples=16, generated_text=generates, quick_products=False)

@@ -16,7 +16,6 @@ from qnn_llama.model.pytorch.samples import (
     Sample,
     embed_samples,
     passed_on,
-    run_layer,
     sample_graph,
     stream_after,
     stream_inputs,
@@ -32,7 +31,6 @@ from qnn_llama.quantizers.rounding.correction import HEAD_DOUBT, USUAL_DOUBT, In
 from qnn_llama.quantizers.rounding.grids import round_to_nearest, with_codes
 from qnn_llama.quantizers.rounding.mixed import round_mixed, wide_rows
 from qnn_llama.quantizers.rounding.sum_steps import with_finer_sums
-from qnn_llama.quantizers.rounding.tuning import STREAM, Example, tune_layer
 from qnn_llama.quantizers.transforms.transformed import TransformedModel
 
 StageResult = tuple[dict[str, Weight], dict[str, Range]]
@@ -93,7 +91,6 @@ class LayerwiseQuantizer:
         config = self.model.config
         groups = [matrices for matrices in layer_regions(config, index).values() if matrices]
         pieces = [_cut_before_groups(sample_graph(config, index, s), groups) for s in self.samples]
-        entering = list(streams.quantized) if self.methods.tuning else []
         ours, theirs = (self._start(index, stream) for stream in (streams.quantized, streams.exact))
         recorder = RangeRecorder()
         for step, group in enumerate([[], *groups]):
@@ -121,34 +118,9 @@ class LayerwiseQuantizer:
             self._advance(index, pieces, step, exact, theirs, None)
         streams.quantized = [stream_after(config, index, values) for values in ours]
         streams.exact = [stream_after(config, index, values) for values in theirs]
-        if entering and (better := self._tuned(index, stored, rounded, entering, streams, output_moments)):
-            stored |= better
-            rounded |= {name: self._real(each) for name, each in better.items()}
-            recorder, quick = RangeRecorder(), QuickWeights(rounded)
-            for number, (sample, stream) in enumerate(zip(self.samples, entering, strict=True)):
-                streams.quantized[number] = run_layer(
-                    config, index, quick, sample, stream.to(self.device), observer=recorder.observer(sample)
-                )
         ranges = recorder.ranges()
         graph = sample_graph(config, index, self.samples[0])
         return with_finer_sums(config, graph, stored, ranges, self.recipe), ranges
-
-    def _tuned(
-        self,
-        index: int,
-        stored: dict[str, Weight],
-        rounded: Values,
-        entering: list[torch.Tensor],
-        streams: Streams,
-        moments: Values,
-    ) -> dict[str, Matrix]:
-        matrices = {name: w for name, w in stored.items() if isinstance(w, Matrix) and w.bits <= 8}
-        examples = [
-            Example(self.samples[number], entering[number].to(self.device), streams.exact[number])
-            for number in self._ordinary_samples()
-        ]
-        moment = moments[STREAM].to(self.device)
-        return tune_layer(self.model.config, index, rounded, matrices, examples, moment) if matrices else {}
 
     def head(self, streams: Streams) -> StageResult:
         config, format = self.model.config, self.recipe.matrices["head"]

@@ -20,12 +20,10 @@ from qnn_llama.model.ports import HIDDEN_IN
 from qnn_llama.model.pytorch.interpreter import Interpreter, Values
 from qnn_llama.model.pytorch.samples import Sample, embed_samples, sample_graph, stream_after, stream_inputs
 from qnn_llama.quantizers.calibration.generation import drawn_tokens
-from qnn_llama.quantizers.products import QuickWeights, add_moment
-from qnn_llama.quantizers.recipes.methods import Methods
+from qnn_llama.quantizers.products import QuickWeights
 from qnn_llama.quantizers.recipes.recipe import Recipe
 from qnn_llama.quantizers.rounding.grids import round_to_nearest
 from qnn_llama.quantizers.rounding.resuming import save_tensors
-from qnn_llama.quantizers.rounding.tuning import STREAM, token_sizes
 from qnn_llama.quantizers.transforms.transformed import TransformedModel
 
 # Attention depends on few directions of a head's queries and keys, and on the same ones in any text. What a sample
@@ -39,7 +37,7 @@ _STRONG_DIRECTIONS, _LEFT_ALONG_THEM = 8, 0.02
 @dataclass(frozen=True)
 class LayerSensitivity:
     index: int
-    output_moments: Values  # [heads, D, D] by matrix, and [out, out] for the layer's whole output by STREAM
+    output_moments: Values  # [heads, D, D] by matrix
     rounding_costs: dict[str, float]  # by matrix: the KL that rounding it alone would add, roughly
     noise_costs: dict[str, float]  # by quantity: the KL that noise of variance 1 on it would add
 
@@ -49,7 +47,7 @@ def measure_sensitivity(
     samples: Sequence[Sample],
     scratch: Path,
     device: torch.device,
-    methods: Methods,
+    moments: bool,
     rounding: Recipe | None,
 ) -> Iterator[LayerSensitivity | None]:
     """Yields None for each layer of the forward pass, then the layers' results from the last to the first."""
@@ -70,19 +68,16 @@ def measure_sensitivity(
             source = inputs[str(number)].to(device).requires_grad_()
             with torch.enable_grad():
                 output, values = layer.forward(sample, source)
-            if methods.tuning:  # per-layer embeddings follow the residual stream's columns
-                rows = passed_back[number][0, 0, :, : model.config.hidden_size] * token_sizes(output)
-                result.output_moments[STREAM] = add_moment(result.output_moments.get(STREAM), rows, rows)
             wanted = [source, *values.values()]
             passed_back[number], *found = torch.autograd.grad(output, wanted, passed_back[number])
             for tensor, gradient in zip(values, found, strict=True):
                 result.noise_costs[tensor.quantity] += per_token * float(gradient.norm()) ** 2
                 if name := layer.matrices.get(tensor.name):
                     rows = gradient[0, 0]  # [T, out]
-                    curved = methods.output_curvature and name.endswith(_CURVED)
+                    curved = moments and name.endswith(_CURVED)
                     if curved:
-                        moments = _head_moments(rows, model.config.at(index).head_dim)
-                        result.output_moments[name] = moments + result.output_moments.get(name, 0)
+                        heads = _head_moments(rows, model.config.at(index).head_dim)
+                        result.output_moments[name] = heads + result.output_moments.get(name, 0)
                     if rounding:
                         cost = _rounding_cost(layer.last_inputs[name], rows.square() @ variances[name])
                         result.rounding_costs[name] += (

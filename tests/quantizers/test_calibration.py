@@ -16,9 +16,13 @@ from qnn_llama.data import sequences
 from qnn_llama.data.documents import read_documents
 from qnn_llama.evaluation.quality.verdict import warning
 from qnn_llama.evaluation.report.summary import summarize
+from qnn_llama.model.graph import Tensor
+from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.pipeline import exporter
 from qnn_llama.pipeline.origins import open_origin
 from qnn_llama.pipeline.request import ExportRequest, QuantizationRequest
+from qnn_llama.quantizers.calibration.encodings import choose_encoding
+from qnn_llama.quantizers.calibration.ranges import RangeRecorder
 from qnn_llama.quantizers.job import QuantizationJob
 from qnn_llama.text.tokenizer import Tokenizer
 from support import tiny
@@ -154,3 +158,15 @@ def test_narrow_data_adds_to_the_general_text_and_some_is_held_out(checkpoint, t
 )
 def test_the_verdict_puts_the_users_data_first(general, own, words):
     assert re.search(words, str(warning(*(kl and Quality(1, 1, kl, 1, 1) for kl in (general, own)))))
+
+
+@pytest.mark.parametrize(("large_tokens", "end"), [(1, 5.0), (30, 8.0)])
+def test_8_bit_keys_give_up_a_rare_peak_but_no_channel_that_is_often_large(large_tokens, end):
+    recorder, key = RangeRecorder(), Tensor("key", (1, 2, 100, 16), "layers.0.key", "cache")
+    for count in (0, large_tokens):
+        keys = torch.ones(key.shape)
+        keys[0, 0, 1:, 0], keys[0, 1, 1 : 1 + count, 3] = 5, -8
+        recorder.observer(Sample((0,) * 100))(key, keys)
+    narrow, wide = (choose_encoding(None, recorder.ranges(), key.quantity, t) for t in ("uint8", "uint16"))
+    assert narrow.scale * 127 == pytest.approx(end, rel=0.02)
+    assert wide.scale * 32767 > 8

@@ -80,7 +80,9 @@ def _speculation_lines(facts: dict[str, Any]) -> dict[str, str]:
     draft = facts["draft"]
     return {
         "Speculation": facts["speculation"],
-        "Draft model": f"{draft['name']}, at {draft['cost']:.0%} of the bytes for each call" if draft else "",
+        "Draft model": f"{draft['name']}, at {draft['cost']:.0%} of the model's time for each call"
+        if draft
+        else "",
     }
 
 
