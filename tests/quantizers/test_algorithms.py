@@ -163,11 +163,11 @@ def test_a_moment_summed_by_stripes_is_the_whole_moment(size):
 def test_only_8_bit_values_give_up_their_rare_peaks(peak, kept):
     values, recorder = normal(1, 1, 500, 200).clamp(-3.9, 3.9), RangeRecorder()
     values[0, 0, 7, 7] = peak
-    for kind in ("key", "value"):
+    for kind in ("query", "value"):
         recorder.observer(Sample((0,) * 500))(SimpleNamespace(quantity=kind), values)
 
     def reach(kind, dtype):
         return choose_encoding(None, recorder.ranges(), kind, dtype).bounds[1]
 
-    assert [reach("value", "uint8"), reach("key", "uint8")] == pytest.approx([kept, peak], rel=0.02)
+    assert [reach("value", "uint8"), reach("query", "uint8")] == pytest.approx([kept, peak], rel=0.02)
     assert reach("value", "uint16") > peak
