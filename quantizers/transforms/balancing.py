@@ -59,7 +59,9 @@ def choose_scales(
     if not config.gated_mlp:  # no scale passes through an activation
         return scales
     floor = _SPARSE_FLOOR if bits_of(recipe.matrices[f"{at}.down_proj"]) <= 4 else _FLOOR
-    gated = _shared_load(seen.energy["gated"], weights[f"{at}.down_proj.weight"].square().sum(0), floor)
+    gated = _shared_load(
+        seen.energy["gated"], weights[f"{at}.down_proj.weight"].square().sum(0), input_floor=floor
+    )
     blocked = block_of(recipe.matrices[f"{at}.down_proj"]) is not None
     if recipe.activations[f"{at}.down"] == "uint8":  # the activations are now the coarser side
         peaks = seen.first_peak["gated"].maximum(seen.later_peak["gated"])
@@ -109,7 +111,7 @@ def apply_scales(config: ModelConfig, layer: int, weights: Values, scales: Value
 
 
 def _shared_load(
-    input_energy: torch.Tensor, column_energy: torch.Tensor, input_floor: float = _FLOOR
+    input_energy: torch.Tensor, column_energy: torch.Tensor, *, input_floor: float = _FLOOR
 ) -> torch.Tensor:
     """A rounded matrix's error goes as sum(columns * s**2) * sum(inputs / s**2), which this s minimizes."""
 

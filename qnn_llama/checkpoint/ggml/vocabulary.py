@@ -91,7 +91,8 @@ def _byte_level(contents: Contents, own: Settings, rule: str | None) -> Tokenize
     ids = {token: id for id, token in enumerate(own["tokens"])}
     merges = [tuple(merge.split(" ")) for merge in own["merges"]]
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule in _WHOLE_WORDS))
-    steps = [pre_tokenizers.Split(Regex(SPLITS[rule]), "isolated")] if rule in SPLITS else []
+    steps: list[pre_tokenizers.PreTokenizer] = []
+    steps += [pre_tokenizers.Split(Regex(SPLITS[rule]), "isolated")] if rule in SPLITS else []
     steps += [pre_tokenizers.Digits(individual_digits=True)] if rule in _DIGITS_FIRST else []
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule not in SPLITS))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
