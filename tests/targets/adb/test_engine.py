@@ -94,13 +94,14 @@ def test_the_cache_crosses_the_cable_only_to_be_saved_or_restored(phone, bundle,
             finish(chat)
         return sent.stat().st_size, received.stat().st_size, tokens
 
+    earlier = {path.name for path in phone.path(HOME).glob("*")}  # other tests share this phone
     up, down, tokens = traffic(lambda _: None)
     caches = Bundle(bundle).plan.caches
     cache_bytes = tokens * sum(cache.heads * cache.size for cache in caches)  # at a byte for each value
     assert up + down < min(10_000, cache_bytes)
     assert traffic(lambda chat: chat.save(file))[1] > down + cache_bytes
     assert traffic(lambda chat: chat.restore(file))[0] > up + cache_bytes
-    assert sorted(path.name for path in phone.path(HOME).iterdir()) == ["models", "runtime"]
+    assert {path.name for path in phone.path(HOME).iterdir()} == earlier | {"models", "runtime"}
     assert not [path for path in phone.path(HOME / "models").rglob("*") if "session" in path.name]
 
 
