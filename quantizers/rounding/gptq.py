@@ -16,9 +16,8 @@ _OUTPUT_DAMPING = 0.7  # gradients are heavy-tailed, so their second moment is t
 _COLUMN_BLOCK = 128
 _ROW_GROUPS = 8
 _LEVEL_CHANGES = (0, -1, 1, -2, 2)  # from the level that just covers a block
-_TOP_LEVEL = (
-    0.96  # of the step that covers a row's largest block: clipping that gives the others finer levels
-)
+# Of the step that covers a row's largest block. Clipping that block gives the others finer levels.
+_TOP_LEVEL = 0.96
 # A column this many times as important as its block's median, such as a spiking neuron's, is worth trying every level
 # for: one of them nearly hits its weight.
 _DOMINANT = 8.0
