@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,6 @@ from qnn_llama.bundle import CONTINUATIONS_FILE, RANGES, TRANSFORMS_FILE
 from qnn_llama.bundle.weights import HEAD_FILE, decoder_files, encoder_file, load_weights, save_weights
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.data import sequences
-from qnn_llama.data.documents import seeds
 from qnn_llama.errors import CheckpointError
 from qnn_llama.files import write_text
 from qnn_llama.memory import release_freed_memory
@@ -26,7 +24,7 @@ from qnn_llama.model.decoder import model_states
 from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.model.quantized import Range
 from qnn_llama.progress import Progress
-from qnn_llama.quantizers.calibration import continuations, generation
+from qnn_llama.quantizers.calibration import continuations
 from qnn_llama.quantizers.calibration.image_samples import ImageSample
 from qnn_llama.quantizers.products import precision
 from qnn_llama.quantizers.recipes.budget import promote
@@ -41,8 +39,7 @@ from qnn_llama.runner.images.tiles import patch_rows
 from qnn_llama.runner.speculation.continuations import MAX_VOCABULARY
 from qnn_llama.text.tokenizer import Tokenizer
 
-_REVISION = 9  # raise it when the same job would give other weights, so that old ones aren't reused
-_TRANSFORM_SAMPLES = 4
+_REVISION = 10  # raise it when the same job would give other weights, so that old ones aren't reused
 
 
 def stores_continuations(config: ModelConfig) -> bool:
@@ -71,7 +68,8 @@ class QuantizationJob:
 
     @cached_property
     def key(self) -> str:
-        """Equal for jobs that give the same weights and ranges. The chip, contexts and cache width don't count."""
+        """Equal for jobs that give the same weights and ranges. The chip and contexts don't count, nor the cache's
+        width unless it decides on the methods."""
         recipe, checkpoint, methods = self.recipe, self.checkpoint, asdict(self.methods)
         activations = {region: dtype for region, dtype in recipe.activations.items() if region != "cache"}
         settings = [recipe.matrices, activations, recipe.widen_above_kl, methods, self.budget_bytes]
@@ -106,15 +104,13 @@ class _Run:
 
     def quantize(self) -> Quantized:
         job, config = self.job, self.job.checkpoint.config
-        passages = list(job.passages)
-        if job.methods.generated_text:
-            passages += kept(self.scratch / "generated.json", list[tuple[int, ...]], self._generate)
+        passages = job.passages
         samples = sequences.as_samples(config, passages)
         if config.pooling:
             samples = [Sample(ids, types=types) for ids, types in zip(passages, job.types, strict=True)]
         # Activations of 8 bits are balanced by their peaks, which take more text to find.
         model = self._transform(
-            samples[: _TRANSFORM_SAMPLES * (16 if config.pooling else 4 if job.recipe.narrow else 1)]
+            samples[: 64 if config.pooling else 16 if job.recipe.narrow else job.methods.backward_samples]
         )
         recipe = job.recipe
         costs: dict[str, float] = {}
@@ -163,21 +159,6 @@ class _Run:
         rows = torch.cat(tiles, 2)[0, 0].split([len(each.tiles) * format.tile_tokens for each in samples])
         return [Sample(each.ids, image_rows=part) for each, part in zip(samples, rows, strict=True)], ranges
 
-    def _generate(self) -> list[tuple[int, ...]]:
-        job, batch = self.job, generation.batch_size(self.job.checkpoint)
-        config = job.checkpoint.config
-        count = max(0, (job.methods.tokens - sum(map(len, job.passages))) // generation.LENGTH)
-        openings = [sequences.encode_document(job.tokenizer, seed) for seed in seeds()]
-        # A stride that shares no factor with the number of seeds visits them all, requests and documents mixed.
-        prompts = list(islice(cycle(openings), 0, count * 37, 37))
-        batches = -(-count // batch)
-        advance = self.progress.stage("Generating calibration text", batches * (generation.LENGTH - 1))
-        vocabulary, texts = min(job.tokenizer.size, config.vocab_size), []
-        for number, heat in zip(range(batches), cycle(generation.TEMPERATURES)):
-            some = prompts[number::batches]
-            texts += generation.continue_prompts(job.checkpoint, some, vocabulary, self.device, advance, heat)
-        return list(sequences.packed(config, job.tokenizer, texts))
-
     def _transform(self, samples: Sequence[Sample]) -> TransformedModel:
         job, path = self.job, self.folder / TRANSFORMS_FILE
         if not path.exists():
@@ -197,8 +178,8 @@ class _Run:
         job = self.job
         costs: dict[str, float] = {}
         advance = self.progress.stage("Measuring sensitivity", 2 * len(model.config.layers))
-        moments, rounding = job.methods.output_curvature, job.recipe if job.budget_bytes else None
-        for layer in measure_sensitivity(model, samples, self.scratch, self.device, moments, rounding):
+        rounding = job.recipe if job.budget_bytes else None
+        for layer in measure_sensitivity(model, samples, self.scratch, self.device, job.methods, rounding):
             if layer:
                 save_tensors(self.scratch / f"moments_{layer.index}", layer.output_moments)
                 # Rounding then names the activation that overflowed.

@@ -16,7 +16,6 @@ from qnn_llama import DEFAULT_MODEL
 from qnn_llama.bundle import TRANSFORMS_FILE
 from qnn_llama.bundle.weights import load_weights
 from qnn_llama.checkpoint import open_checkpoint
-from qnn_llama.data.documents import built_in_calibration, built_in_paragraphs
 from qnn_llama.data.sequences import shuffled_passages
 from qnn_llama.evaluation.quality.streaming import Simulation, measure
 from qnn_llama.model.pytorch.samples import Sample
@@ -46,8 +45,7 @@ def ablate(text: str, scheme: str, effort: str, run: str) -> float:
         methods = replace(methods, **{name: int(value) for name, value in changes})
     ids = tokenizer.encode(text[: 32 * WINDOWS * WINDOW])[: WINDOWS * WINDOW]
     samples = [Sample(tuple(ids[start : start + WINDOW])) for start in range(0, len(ids), WINDOW)]
-    documents = built_in_calibration() + (built_in_paragraphs() if methods.gptq_bits else [])
-    windows = shuffled_passages(config, tokenizer, documents, methods.tokens)
+    windows = shuffled_passages(config, tokenizer, methods.built_in_documents(), methods.tokens)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         job = QuantizationJob(
@@ -60,9 +58,9 @@ def ablate(text: str, scheme: str, effort: str, run: str) -> float:
         )
         done = job.run(folder, folder, Progress())
         widened = widen_noisy_regions(config, done.ranges, recipe)
-        encodings = choose_encodings(config, done.ranges, widened.activations)
         model = TransformedModel(checkpoint, load_settings(folder / TRANSFORMS_FILE))
-        simulation = Simulation(config, lambda file: load_weights(folder / file), encodings)
+        encodings = choose_encodings(model.config, done.ranges, widened.activations)
+        simulation = Simulation(model.config, lambda file: load_weights(folder / file), encodings)
         return measure(model, simulation, samples, lambda: None)[0].kl
 
 

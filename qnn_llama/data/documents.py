@@ -155,6 +155,11 @@ def built_in_paragraphs() -> list[Document]:
     return read_documents(_TEXTS / "paragraphs.jsonl")
 
 
+def built_in_articles() -> list[Document]:
+    """Plain reporting, which is more like what people write than the paragraphs' dense facts are."""
+    return read_documents(_TEXTS / "articles.jsonl")
+
+
 def held_out() -> list[Document]:
     """Text for measuring quality. Calibrating on it would flatter the result."""
     return read_documents(_TEXTS / "held_out.jsonl")
@@ -163,12 +168,3 @@ def held_out() -> list[Document]:
 def built_in_replies() -> list[str]:
     """A chat model's wording, to guess drafts from."""
     return list(map(json.loads, (_TEXTS / "replies.jsonl").read_text(encoding="utf-8").splitlines()))
-
-
-def seeds() -> list[Document]:
-    """Requests and opening words, for a model to continue into more calibration text."""
-    lines = (_TEXTS / "seeds.txt").read_text(encoding="utf-8").splitlines()
-    return [
-        ({"role": "user", "content": line.removeprefix("user: ")},) if line.startswith("user: ") else line
-        for line in lines
-    ]

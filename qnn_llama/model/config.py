@@ -1,6 +1,7 @@
 """What the one decoder needs to know about a model, whatever its family."""
 
 import hashlib
+import math
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Literal
 
@@ -10,6 +11,7 @@ from qnn_llama.model.pooling import Pooling
 EMBEDDING = "embedding.weight"
 FINAL_NORM, FINAL_BIAS = "final_norm.weight", "final_norm.bias"
 HEAD = "head.weight"
+WRITERS = ("o_proj", "out_proj", "down_proj")  # the matrices that add to the residual stream
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 Mixer = Literal["attention", "convolution", "delta"]
@@ -106,6 +108,15 @@ class ModelConfig:
     both_ways: bool = False  # a token also sees those after it
     pooling: Pooling | None = None  # in place of a head
     limits: tuple[Limit, ...] = ()
+    # Set by export, never by a checkpoint: queries and keys go through one Hadamard matrix after RoPE.
+    # The scores stay the same, and an 8-bit cache spends its steps evenly on a head's channels.
+    rotated_keys: bool = False
+
+    @property
+    def hadamard_size(self) -> int:
+        """The largest power of two that divides every head."""
+        common = math.gcd(*(layer.head_dim or self.head_dim for layer in self.layers))
+        return common & -common
 
     @property
     def long_rope_after(self) -> int | None:

@@ -131,7 +131,7 @@ class GraphBuilder:
         return self._append("rms_norm", [x], x.shape, quantity, norm=norm, epsilon=epsilon)
 
     def matmul(self, left: Tensor, right: Tensor, quantity: str) -> Tensor:
-        """[A, B, M, K] x [A, 1 or B, K, N]"""
+        """[A, B, M, K] x [A, 1 or B, K, N], or x [1, 1, K, N]"""
         return self._append("matmul", [left, right], (*left.shape[:-1], right.shape[-1]), quantity)
 
     def piece_products(
@@ -152,9 +152,13 @@ class GraphBuilder:
         """x times `vector`.weight, along the last axis. With `may_overflow`, x >= 0 and a huge result is clipped."""
         return self._append("gain", [x], x.shape, quantity, vector=vector, may_overflow=may_overflow)
 
-    def constant(self, values: NDArray[Any], beside: Tensor, quantity: str) -> Tensor:
-        """Fixed values, in the region of `beside`."""
-        return self._append("constant", [beside], values.shape, quantity, values=values.astype(np.float32))
+    def constant(
+        self, values: NDArray[Any], beside: Tensor, quantity: str, region: str | None = None
+    ) -> Tensor:
+        """Fixed values, by default in the region of `beside`."""
+        fixed = replace(self._tensor(values.shape, quantity, beside), region=region or beside.region)
+        self._nodes.append(Node("constant", (beside,), (fixed,), {"values": values.astype(np.float32)}))
+        return fixed
 
     def unary(self, op: Op, x: Tensor, quantity: str, **attributes: Any) -> Tensor:
         return self._append(op, [x], x.shape, quantity, **attributes)

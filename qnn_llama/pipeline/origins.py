@@ -12,7 +12,7 @@ from qnn_llama.bundle.weights import weight_files
 from qnn_llama.checkpoint import Checkpoint, open_checkpoint
 from qnn_llama.checkpoint.outline import read_outline
 from qnn_llama.data import sequences
-from qnn_llama.data.documents import built_in_calibration, built_in_paragraphs
+from qnn_llama.data.documents import built_in_calibration
 from qnn_llama.data.records import Document
 from qnn_llama.errors import BundleError, CheckpointError, UsageError
 from qnn_llama.files import replacing, user_path
@@ -70,6 +70,7 @@ class FromSettings(Described):
         self.recipe = resolve(self.config, asked.rules(), outline.quantized_bits)
         self.notes = [*outline.notes, *self.recipe.notes]
         self.methods = choose_methods(self.config, self.recipe, asked.effort or DEFAULT_EFFORT)
+        self.config = replace(self.config, rotated_keys=self.methods.key_rotation)
         self.budget_bytes = budget_bytes(self.config, self.recipe, asked.size_budget_mb)
 
 
@@ -107,7 +108,8 @@ class FromCheckpoint(Described):
         if self.config.pooling:
             self._plan_pooled(methods, own_data, tokenizer)
             return
-        documents = built_in_calibration() + (built_in_paragraphs() if methods.gptq_bits else [])
+        self.config = replace(self.config, rotated_keys=methods.key_rotation)
+        documents = methods.built_in_documents()
         general = sequences.shuffled_passages(self.config, tokenizer, documents, methods.tokens)
         own, held_out = own_data.split(self.config, tokenizer, own_tokens(methods.tokens))
         image_samples, image_notes = own_data.image_samples(self.config, tokenizer)

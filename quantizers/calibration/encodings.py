@@ -18,9 +18,20 @@ from qnn_llama.quantizers.recipes.recipe import Recipe
 from qnn_llama.quantizers.transforms.damping import damped_ranges
 
 # The HTP's MatMul wants its second input symmetric. RoPE moves queries and keys to either sign anyway.
-SYMMETRIC = frozenset({"query", "key", "value"})
+SYMMETRIC = frozenset({"query", "key", "value", "unmixed_query", "unmixed_key"})
 _DERIVED = frozenset(
-    {"softmax", "sigmoid", "tanh", "mask", "masked_scores", "rope", "pixels", "query_gain", "pattern"}
+    {
+        "softmax",
+        "sigmoid",
+        "tanh",
+        "mask",
+        "masked_scores",
+        "rope",
+        "pixels",
+        "query_gain",
+        "pattern",
+        "hadamard",
+    }
 )
 # At 16 bits, room for text unlike the calibration set costs less than a bit.
 _LATER_HEADROOM = 1.6
@@ -123,6 +134,8 @@ def choose_encoding(
             return Encoding.covering(-largest, largest, dtype, symmetric=True)
         case "pattern":
             return Encoding.of_pattern(dtype)
+        case "hadamard":
+            return Encoding.covering(0, config.hadamard_size**-0.5, dtype, symmetric=True)
         case "query_gain":  # up to a power of two, so that 1 is exact
             growing = (rope for rope in config.ropes if rope.query_growth)
             largest = max(query_gains(rope, [MAX_CONTEXT])[0, 0] for rope in growing)

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from qnn_llama.data.documents import built_in_articles, built_in_calibration, built_in_paragraphs
+from qnn_llama.data.records import Document
 from qnn_llama.errors import UsageError
+from qnn_llama.model.blocks import CACHE
 from qnn_llama.model.config import ModelConfig
 from qnn_llama.quantizers.recipes.recipe import Recipe
 
@@ -11,7 +14,7 @@ _RANGE_TOKENS, _POOLED_TOKENS = 4096, 16384
 _STREAM_BYTES = 2 << 30  # at `fast`, for the float and the quantized activations of all calibration tokens
 _FAST_TOKENS = 16384
 _SMALL_MODEL = 500e6  # weights. It is quick enough to take twice that
-_BUILT_IN_TOKENS, _FEWEST_GENERATED = 29_000, 8192  # about
+_BUILT_IN_TOKENS = 65536  # no tokenizer makes many more of the built-in text
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,10 @@ class Methods:
     head_gptq: bool = False
     correction: bool = False
     output_curvature: bool = False
-    backward_samples: int = 4  # passages on which sensitivity and curvature are measured
-    generated_text: bool = False
+    residual_curvature: bool = False  # also for the matrices that add to the residual stream
+    key_rotation: bool = False
+    backward_samples: int = 4  # passages on which outliers, sensitivity and curvature are measured
+    articles: bool = False  # the last part of the built-in text
     quick_products: bool = True  # in bfloat16, where the processor has it
 
     def memory_bytes(self, config: ModelConfig) -> int:
@@ -37,7 +42,12 @@ class Methods:
 
     def scratch_bytes(self, config: ModelConfig) -> int:
         backward = len(config.layers) * 512 * self.backward_samples * config.embedding_size
-        return 4 * (4 * self.tokens * config.embedding_size + self.output_curvature * backward)
+        moments = self.residual_curvature * 2 * len(config.layers) * config.hidden_size**2
+        return 4 * (4 * self.tokens * config.embedding_size + self.output_curvature * backward + moments)
+
+    def built_in_documents(self) -> list[Document]:
+        more = built_in_paragraphs() if self.gptq_bits else []
+        return built_in_calibration() + more + (built_in_articles() if self.articles else [])
 
     def names(self) -> tuple[str, ...]:
         labels = {
@@ -47,7 +57,7 @@ class Methods:
             "GPTQ on the head": self.head_gptq and not self.gptq_bits,
             "error correction": self.correction,
             "output curvature": self.output_curvature,
-            "generated text": self.generated_text,
+            "key rotation": self.key_rotation,
         }
         return tuple(label for label, used in labels.items() if used)
 
@@ -72,7 +82,9 @@ def check_effort(effort: str) -> None:
 
 
 def choose_methods(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
-    methods = _by_effort(config, recipe, effort)
+    # With 8-bit activations the keys are rounded before they could be rotated.
+    rotates = effort == "max" and recipe.activations[CACHE] == "uint8" and not recipe.narrow
+    methods = replace(_by_effort(config, recipe, effort), key_rotation=rotates)
     # A rotation would change a checkpoint's own codes, and move the values that it clips.
     return replace(methods, rotation=False) if recipe.kept or config.limits else methods
 
@@ -96,10 +108,10 @@ def _by_effort(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
     # The widest matrix's input moment needs several tokens for each of its columns.
     quick = _FAST_TOKENS * (2 if config.multiplied_weights < _SMALL_MODEL else 1)
     tokens = min(16 * _widest_input(config), quick, _STREAM_BYTES // (8 * _carried_columns(config)))
-    tokens = max(_RANGE_TOKENS, tokens * EFFORTS[effort])
+    tokens = max(_RANGE_TOKENS, min(tokens * EFFORTS[effort], _BUILT_IN_TOKENS))
     fast = replace(rounding, tokens=tokens, gptq_bits=4, correction=True, output_curvature=True)
     if effort == "fast":
         return fast
-    # Writing text reads all weights 200 times, however little is wanted.
-    generates = tokens >= _BUILT_IN_TOKENS + _FEWEST_GENERATED
-    return replace(fast, gptq_bits=8, backward_samples=16, generated_text=generates, quick_products=False)
+    return replace(
+        fast, gptq_bits=8, residual_curvature=True, backward_samples=16, articles=True, quick_products=False
+    )

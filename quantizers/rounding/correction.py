@@ -12,6 +12,7 @@ from qnn_llama.quantizers.rounding.gptq import Curvature
 # Text of another kind has another moment, so far more damping pays than its noise alone would call for.
 USUAL_DOUBT = 0.8
 HEAD_DOUBT = 0.15
+_TRUSTED_TOKENS = 32768  # more than these lessen the noise, but bring other text no nearer
 
 
 class InputStatistics:
@@ -39,7 +40,7 @@ class InputStatistics:
         """Reading it ends the adding."""
         if self._curvature is None:
             assert self._moment is not None
-            damping = self._doubt * (len(self._moment) / self._tokens) ** 0.5
+            damping = self._doubt * (len(self._moment) / min(self._tokens, _TRUSTED_TOKENS)) ** 0.5
             self._curvature = Curvature(mirrored(self._moment), damping, blocked=self._blocked)
             self._moment = None
             self._drifts = [half if half is None else self._curvature.whitened(half) for half in self._drifts]

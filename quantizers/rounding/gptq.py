@@ -12,7 +12,6 @@ from qnn_llama.quantizers.products import divided, factor
 from qnn_llama.quantizers.recipes.recipe import BLOCK_GROUP, block_of
 from qnn_llama.quantizers.rounding.grids import Grid, choose_grid, covering_step
 
-_OUTPUT_DAMPING = 0.7  # gradients are heavy-tailed, so their second moment is the noisier estimate
 _COLUMN_BLOCK = 128
 _ROW_GROUPS = 8
 _LEVEL_CHANGES = (0, -1, 1, -2, 2)  # from the level that just covers a block
@@ -76,13 +75,10 @@ def _falling(values: torch.Tensor, sizes: tuple[int, ...]) -> torch.Tensor:
     return order
 
 
-def quantize(
-    weight: torch.Tensor, format: str, inputs: Curvature, outputs: torch.Tensor | None = None
-) -> Matrix:
-    """`outputs` is the second moment [out, out] of the loss's gradient at this matrix's output."""
-    if outputs is None:
+def quantize(weight: torch.Tensor, format: str, inputs: Curvature, rows: Curvature | None = None) -> Matrix:
+    """`rows` is of the loss's gradient at this matrix's output."""
+    if rows is None:
         return _quantize_rows(weight, format, inputs)
-    rows = Curvature(outputs, _OUTPUT_DAMPING)
     ordered = weight[rows.order]
     errors, parts = torch.empty_like(ordered), []
     size = -(-len(weight) // _ROW_GROUPS)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD
+from qnn_llama.data.sequences import PASSAGE_TOKENS
+from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD, WRITERS
 from qnn_llama.model.decoder import head_graph, layer_regions
 from qnn_llama.model.graph import Graph
 from qnn_llama.model.ports import HIDDEN_IN
@@ -41,6 +42,8 @@ _RANKING_ROWS = 1024  # the positions whose predictions choose a mixed head's wi
 _FIRST_TOKENS_SHARE = 0.25
 # What the down projection sees is sparse, so its moment is distrusted more than the others'.
 _DOUBT = {"down_proj": 2.5}
+# Gradients are heavy-tailed, so their second moment is the noisier estimate.
+_HEAD_DAMPING, _WRITER_DOUBT = 0.7, 3.5
 
 
 @dataclass
@@ -104,9 +107,8 @@ class LayerwiseQuantizer:
             for name in names:
                 weight, format = exact[f"{name}.weight"], self.recipe.matrices[name]
                 if seen and name in tuned:
-                    heads = output_moments.get(name)
-                    moment = None if heads is None else torch.block_diag(*heads.to(self.device))
-                    matrix = gptq.quantize(seen.corrected(weight), format, seen.curvature, moment)
+                    rows = self._row_curvature(name, output_moments[name]) if name in output_moments else None
+                    matrix = gptq.quantize(seen.corrected(weight), format, seen.curvature, rows)
                 else:
                     matrix = self._kept(name, weight) or round_to_nearest(
                         weight, format, search=self.methods.balancing
@@ -155,6 +157,13 @@ class LayerwiseQuantizer:
                 graph = head_graph("head", config, range(len(weight)), some.shape[2])
                 Interpreter(graph, weights)({HIDDEN_IN.name: some}, recorder.observer(sample))
         return {FINAL_NORM: norm.cpu().numpy(), HEAD: Matrix.stacked(parts)}, recorder.ranges()
+
+    def _row_curvature(self, name: str, heads: torch.Tensor) -> gptq.Curvature:
+        tokens = PASSAGE_TOKENS * self.methods.backward_samples
+        damping = (
+            _WRITER_DOUBT * (heads.shape[1] / tokens) ** 0.5 if name.endswith(WRITERS) else _HEAD_DAMPING
+        )
+        return gptq.Curvature(torch.block_diag(*heads.to(self.device)), damping)
 
     def _wide_rows(self, streams: Streams, norm: torch.Tensor) -> NDArray[np.bool_]:
         """By positions from all samples alike, the user's own among them."""
@@ -213,7 +222,7 @@ class LayerwiseQuantizer:
     ) -> InputStatistics:
         matrix, ordinary = pieces[0].nodes[0].attributes["matrix"], list(self._ordinary_samples())
         # The output and down projections add to the residual stream, so they can also mend that.
-        writes = matrix.endswith(("o_proj", "out_proj", "down_proj"))
+        writes = matrix.endswith(WRITERS)
         weight = factor(exact[f"{matrix}.weight"]) if writes and not self.model.config.output_norms else None
 
         def rows(number: int) -> list[torch.Tensor]:

@@ -13,22 +13,22 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
-from qnn_llama.model.config import FINAL_NORM, HEAD
+from qnn_llama.model.config import FINAL_NORM, HEAD, WRITERS
 from qnn_llama.model.decoder import head_graph
 from qnn_llama.model.graph import Tensor
 from qnn_llama.model.ports import HIDDEN_IN
 from qnn_llama.model.pytorch.interpreter import Interpreter, Values
 from qnn_llama.model.pytorch.samples import Sample, embed_samples, sample_graph, stream_after, stream_inputs
-from qnn_llama.quantizers.calibration.generation import drawn_tokens
 from qnn_llama.quantizers.products import QuickWeights
+from qnn_llama.quantizers.recipes.methods import Methods
 from qnn_llama.quantizers.recipes.recipe import Recipe
 from qnn_llama.quantizers.rounding.grids import round_to_nearest
 from qnn_llama.quantizers.rounding.resuming import save_tensors
 from qnn_llama.quantizers.transforms.transformed import TransformedModel
 
-# Attention depends on few directions of a head's queries and keys, and on the same ones in any text. What a sample
-# says of other matrices' outputs is mostly noise, and rounding by that does harm.
-_CURVED = ("q_proj", "k_proj")
+# Attention depends on few directions of a head's queries and keys, and on the same ones in any text. The residual
+# stream's curvature takes far more samples. What they say of other outputs is mostly noise, which does harm.
+_BY_HEAD = ("q_proj", "k_proj")
 _LEFT_BY_CURVATURE = 0.6  # of their error
 # GPTQ all but removes the error along the inputs' few strongest directions, such as the first token's.
 _STRONG_DIRECTIONS, _LEFT_ALONG_THEM = 8, 0.02
@@ -37,7 +37,7 @@ _STRONG_DIRECTIONS, _LEFT_ALONG_THEM = 8, 0.02
 @dataclass(frozen=True)
 class LayerSensitivity:
     index: int
-    output_moments: Values  # [heads, D, D] by matrix
+    output_moments: Values  # by matrix: [heads, D, D], or [1, hidden, hidden] for a writer
     rounding_costs: dict[str, float]  # by matrix: the KL that rounding it alone would add, roughly
     noise_costs: dict[str, float]  # by quantity: the KL that noise of variance 1 on it would add
 
@@ -47,7 +47,7 @@ def measure_sensitivity(
     samples: Sequence[Sample],
     scratch: Path,
     device: torch.device,
-    moments: bool,
+    methods: Methods,
     rounding: Recipe | None,
 ) -> Iterator[LayerSensitivity | None]:
     """Yields None for each layer of the forward pass, then the layers' results from the last to the first."""
@@ -74,9 +74,11 @@ def measure_sensitivity(
                 result.noise_costs[tensor.quantity] += per_token * float(gradient.norm()) ** 2
                 if name := layer.matrices.get(tensor.name):
                     rows = gradient[0, 0]  # [T, out]
-                    curved = moments and name.endswith(_CURVED)
-                    if curved:
-                        heads = _head_moments(rows, model.config.at(index).head_dim)
+                    curved = methods.output_curvature and name.endswith(_BY_HEAD)
+                    if curved or (methods.residual_curvature and name.endswith(WRITERS)):
+                        heads = _head_moments(
+                            rows, model.config.at(index).head_dim if curved else rows.shape[1]
+                        )
                         result.output_moments[name] = heads + result.output_moments.get(name, 0)
                     if rounding:
                         cost = _rounding_cost(layer.last_inputs[name], rows.square() @ variances[name])
@@ -151,6 +153,11 @@ class _Layer(QuickWeights):
         return stream_after(self._config, self._index, inputs | outputs), values
 
 
+def _drawn_tokens(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
+    return torch.searchsorted(logits.softmax(1).cumsum(1), draws)[:, 0].clamp(max=logits.shape[1] - 1)
+
+
 def _loss_gradients(model: TransformedModel, hidden: list[torch.Tensor]) -> list[torch.Tensor]:
     config, device = model.config, hidden[0].device
     weights = QuickWeights(
@@ -164,7 +171,7 @@ def _loss_gradients(model: TransformedModel, hidden: list[torch.Tensor]) -> list
         with torch.enable_grad():
             (logits,) = Interpreter(graph, weights)({HIDDEN_IN.name: rows}).values()
             logits = logits.view(rows.shape[2], -1)
-            loss = cross_entropy(logits, drawn_tokens(logits.detach(), generator), reduction="sum")
+            loss = cross_entropy(logits, _drawn_tokens(logits.detach(), generator), reduction="sum")
             return torch.autograd.grad(loss, rows)[0]
 
     return [torch.cat([gradient(part) for part in rows.split(128, 2)], 2) for rows in hidden]

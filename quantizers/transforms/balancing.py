@@ -32,7 +32,8 @@ class ChannelStatistics:
 
     def __call__(self, tensor: Tensor, value: torch.Tensor) -> torch.Tensor:
         name = tensor.quantity.rpartition(".")[2]
-        if name in ("gated", "attended"):
+        # Later tensors of these two are copies, or RoPE's halves.
+        if name in ("gated", "attended") or tensor.name.endswith((".query.1", ".value.1")):
             self.record(name, value)
         return value
 
@@ -45,17 +46,27 @@ class ChannelStatistics:
 
 
 def choose_scales(
-    config: ModelConfig, layer: int, weights: Values, seen: ChannelStatistics, *, recipe: Recipe
+    config: ModelConfig,
+    layer: int,
+    weights: Values,
+    seen: ChannelStatistics,
+    *,
+    recipe: Recipe,
+    rotated_keys: bool = False,
 ) -> Values:
     """What to divide the keys, the values and the gated product by, per channel."""
     at, scales = f"layers.{layer}", {}
     if "key" in seen.first_peak:
-        scales["key"] = _key_scales(config.at(layer), layer, seen)
+        scales["key"] = (_rotated_key_scales if rotated_keys else _key_scales)(config.at(layer), layer, seen)
         if not config.value_norm:
             attended, columns = seen.energy["attended"], weights[f"{at}.o_proj.weight"].square().sum(0)
             by_key_head = (config.at(layer).num_kv_heads, -1, config.at(layer).head_dim)
             energies = (each.view(by_key_head).sum(1).flatten() for each in (attended, columns))
             scales["value"] = _shared_load(*energies)
+            if rotated_keys and block_of(recipe.matrices[f"{at}.o_proj"]):
+                # The cache has one range for all heads. Blocks absorb this much in the output projection.
+                heads = (seen.energy["value"] / scales["value"].square()).view(by_key_head).mean((1, 2))
+                scales["value"] *= _around_one((heads + 1e-20) ** 0.25).repeat_interleave(by_key_head[2])
     if not config.gated_mlp:  # no scale passes through an activation
         return scales
     floor = _SPARSE_FLOOR if bits_of(recipe.matrices[f"{at}.down_proj"]) <= 4 else _FLOOR
@@ -74,13 +85,29 @@ def choose_scales(
 
 
 def _key_scales(config: ModelConfig, layer: int, seen: ChannelStatistics) -> torch.Tensor:
-    keys = seen.first_peak["key"].maximum(seen.later_peak["key"]).view(-1, config.head_dim)
+    peaks = seen.first_peak["key"].maximum(seen.later_peak["key"])
+    return _around_one(_tied(config, layer, peaks.view(-1, config.head_dim)).flatten())
+
+
+def _rotated_key_scales(config: ModelConfig, layer: int, seen: ChannelStatistics) -> torch.Tensor:
+    """Rotation gives a head's channels equal errors, so keys share the load with queries. Heads get one size."""
+    by_key_head = (config.num_kv_heads, -1, config.head_dim)
+    keys, queries = (
+        _tied(config, layer, seen.energy[name].view(by_key_head).sum(1)) for name in ("key", "query")
+    )
+    scales = _shared_load(keys, queries)
+    sizes = (keys / scales.square()).mean(1, keepdim=True).sqrt()
+    return (scales * _around_one(sizes + 1e-20)).flatten()
+
+
+def _tied(config: ModelConfig, layer: int, sizes: torch.Tensor) -> torch.Tensor:
+    """[KV, D], with the largest size for all channels that must have one scale."""
     if config.qk_norm and not config.qk_norm_across_heads:  # one norm weight serves all heads
-        keys = keys.amax(0, keepdim=True)
-    if (rope := config.layers[layer].rope) is not None:  # two channels that turn together need one scale
+        sizes = sizes.amax(0, keepdim=True)
+    if (rope := config.layers[layer].rope) is not None:  # these turn together
         half = config.ropes[rope].dim // 2
-        keys[:, : 2 * half] = keys[:, :half].maximum(keys[:, half : 2 * half]).repeat(1, 2)
-    return _around_one(keys.flatten())
+        sizes[:, : 2 * half] = sizes[:, :half].maximum(sizes[:, half : 2 * half]).repeat(1, 2)
+    return sizes
 
 
 def apply_scales(config: ModelConfig, layer: int, weights: Values, scales: Values) -> None:

@@ -1,6 +1,7 @@
 """The checkpoint after rotation and balancing: the same function in float, and far easier to round."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,7 +9,7 @@ from safetensors.numpy import load_file
 
 from qnn_llama.checkpoint import Checkpoint
 from qnn_llama.model.blocks.attention import attention_caches
-from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD, ModelConfig
+from qnn_llama.model.config import EMBEDDING, FINAL_NORM, HEAD, WRITERS, ModelConfig
 from qnn_llama.model.decoder import layer_regions
 from qnn_llama.model.pooling import dense_names
 from qnn_llama.model.pytorch.interpreter import Interpreter, Values
@@ -24,11 +25,13 @@ _NORM_BEFORE = {"qkv": "attn_norm", "gate_up": "mlp_norm"}  # by region
 
 
 class TransformedModel:
-    """`settings` may hold `peak` for a rotated residual stream, `heads` for rotated values, and each
-    layer's balancing scales. The bundle keeps them, so that verify can rebuild these weights."""
+    """`settings` may hold `peak` for a rotated residual stream, `heads` for rotated values, `keys` for
+    rotated keys, and each layer's balancing scales.
+    The bundle keeps them, so that verify can rebuild these weights."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Values) -> None:
-        self.checkpoint, self.config, self.settings = checkpoint, checkpoint.config, settings
+        self.checkpoint, self.settings = checkpoint, settings
+        self.config = replace(checkpoint.config, rotated_keys="keys" in settings)
         self.rotation = Rotation(self.config.hidden_size, settings["peak"]) if "peak" in settings else None
 
     def embedding(self, rows: slice) -> torch.Tensor:
@@ -72,7 +75,7 @@ class TransformedModel:
                     weights[f"{at}{reader}.weight"] *= weights[f"{at}{norm}.weight"]
                     change(reader, self.rotation.columns, "weight")
                 change(norm, torch.ones_like, "weight")
-            for writer in ("o_proj", "out_proj", "down_proj"):
+            for writer in WRITERS:
                 change(writer, self.rotation.rows, "weight", "bias")
         return weights
 
@@ -109,7 +112,9 @@ def measure_transforms(
         first_tokens = torch.stack([rows[0, 0, 0, : config.hidden_size] for rows in hidden]).mean(0)
         peak = max(peak, first_tokens, key=lambda direction: float(direction.norm()))
         if methods.balancing:
-            scales = choose_scales(config, index, weights, seen, recipe=recipe)
+            scales = choose_scales(
+                config, index, weights, seen, recipe=recipe, rotated_keys=methods.key_rotation
+            )
             if keeps_columns:  # the keys' scales go into whole rows, or after any clipping into a norm
                 scales = {
                     k: v for k, v in scales.items() if k == "key" and (config.qk_norm or not config.limits)
@@ -121,6 +126,8 @@ def measure_transforms(
     # A gate multiplies attention's result channel by channel, so the channels must stay as they are.
     if methods.rotation and not config.attention_gate:
         settings["heads"] = torch.ones(1)
+    if methods.key_rotation:
+        settings["keys"] = torch.ones(1)
     # A norm on a block's output has a weight that no later matrix can absorb.
     if methods.rotation and not (config.output_norms or config.post_norms):
         settings["peak"] = peak

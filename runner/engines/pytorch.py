@@ -49,7 +49,9 @@ class PyTorchBackend:
         interpreter = self._interpreters[call]
         ports = interpreter.graph.ports
         inputs = {ports[t.name]: self._input(t, ports[t.name], feed) for t in interpreter.graph.inputs}
-        return {ports[name]: value.numpy() for name, value in interpreter(without_idle_slots(inputs)).items()}
+        return {
+            ports[name]: value.numpy() for name, value in interpreter(_without_idle_slots(inputs)).items()
+        }
 
     def _input(self, tensor: Tensor, port: Port, feed: Feed) -> torch.Tensor:
         values = feed(port)
@@ -66,7 +68,7 @@ class PyTorchBackend:
         self._interpreters.clear()
 
 
-def without_idle_slots(inputs: dict[Port, torch.Tensor]) -> Values:
+def _without_idle_slots(inputs: dict[Port, torch.Tensor]) -> Values:
     """Cuts off masked cache slots, so that a short conversation doesn't pay for a long context.
 
     They add exactly nothing. A few stay on either side, so that a mask that leaks still shows.

@@ -190,18 +190,11 @@ def test_compiling_again_keeps_the_fingerprint_of_a_bundle_with_unused_encodings
 
 
 @pytest.mark.slow_build
-def test_an_export_interrupted_at_every_stage_resumes_to_the_same_weights(
-    checkpoint, earlier, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(
-        "qnn_llama.pipeline.origins.built_in_calibration", lambda: ["So little that more is generated."]
-    )
-    monkeypatch.setattr("qnn_llama.pipeline.origins.built_in_paragraphs", list)
-    monkeypatch.setattr("qnn_llama.quantizers.recipes.methods._FEWEST_GENERATED", -100_000)
+def test_an_export_interrupted_at_every_stage_resumes_to_the_same_weights(checkpoint, earlier, tmp_path):
     options = SMALL | {"ptq": "16a4w_block", "effort": "max"}
     clean = Bundle(qnn_llama.export(checkpoint, output=tmp_path / "clean" / "out", **options))
     before = contents(earlier)
-    stops = [("Generating calibration text", 3), ("Measuring outliers", 1), ("Measuring sensitivity", 3)]
+    stops = [("Measuring outliers", 1), ("Measuring sensitivity", 3)]
     stops += [("Quantizing", steps) for steps in (1, 2, 3, 4)] + [("Measuring quality", 1), ("Compiling", 1)]
     for stage, after in stops:
         with pytest.raises(KeyboardInterrupt):

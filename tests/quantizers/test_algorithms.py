@@ -10,7 +10,6 @@ from qnn_llama.checkpoint import open_checkpoint
 from qnn_llama.evaluation.quality.streaming import float_head, float_layers
 from qnn_llama.model.pytorch.samples import Sample
 from qnn_llama.model.quantized import Encoding
-from qnn_llama.quantizers.calibration import generation
 from qnn_llama.quantizers.calibration.encodings import choose_encoding
 from qnn_llama.quantizers.calibration.ranges import RangeRecorder
 from qnn_llama.quantizers.products import add_square, mirrored
@@ -24,7 +23,7 @@ from qnn_llama.quantizers.transforms.rotation import Rotation
 from qnn_llama.quantizers.transforms.transformed import TransformedModel, measure_transforms
 from support import tiny
 from support.families import FAMILIES
-from support.logits import log_softmax, some_ids, worst_error
+from support.logits import some_ids, worst_error
 
 
 def normal(*shape, seed=0):
@@ -93,7 +92,10 @@ def test_gptq_beats_rounding_and_output_curvature_beats_gptq(format):
 
     one_sided = loss(gptq.quantize(weight, format, curvature))
     assert one_sided < 0.5 * loss(round_to_nearest(weight, format))
-    assert loss(gptq.quantize(weight, format, curvature, gradients.T @ gradients)) < 0.7 * one_sided
+    assert (
+        loss(gptq.quantize(weight, format, curvature, gptq.Curvature(gradients.T @ gradients, 0.7)))
+        < 0.7 * one_sided
+    )
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -135,21 +137,6 @@ def test_correction_doesnt_fit_noise():
         seen.add(normal(100, 100, seed=seed + 1), normal(100, 64, seed=seed + 9), of_output=True)
     # A plain least-squares fit would change each row by a length of about 0.58.
     assert (seen.corrected(weight) - weight).norm(dim=1).mean() < 0.1
-
-
-@pytest.mark.parametrize("family", ["llama2", "qwen3.5", "gemma4"])
-def test_generated_text_is_drawn_from_the_models_own_predictions(family, tmp_path):
-    model = FAMILIES[family]()
-    # So sure of itself that a token from a wrong cache would be very unlikely.
-    model.model.norm.weight.data.fill_(30)
-    if family == "gemma4":
-        model.config.final_logit_softcapping = None
-    checkpoint = open_checkpoint(tiny.save_checkpoint(tmp_path, model))
-    texts = generation.continue_prompts(checkpoint, [[1], [2, 3, 4]], 288, torch.device("cpu"), lambda: None)
-    assert texts[1][:3] == [2, 3, 4] and len(texts[0]) == len(texts[1]) == generation.LENGTH
-    for text in texts:
-        likelihoods = log_softmax(tiny.reference_logits(model, text))[np.arange(len(text) - 1), text[1:]]
-        assert likelihoods[3:].mean() > -1
 
 
 @pytest.mark.parametrize("size", [7, 512, 1100])

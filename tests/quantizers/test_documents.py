@@ -247,7 +247,8 @@ def test_held_out_text_shares_no_passage_with_calibration():
         texts = (d if isinstance(d, str) else " ".join(m["content"] for m in d) for d in collection)
         return {text[start : start + 40] for text in texts for start in range(len(text) - 40)}
 
-    calibration, held_out = documents.built_in_calibration() + documents.seeds(), documents.held_out()
-    assert not passages(calibration + documents.built_in_paragraphs()) & passages(held_out)
-    for collection in (documents.built_in_calibration(), documents.seeds(), held_out):
+    calibration, held_out = documents.built_in_calibration(), documents.held_out()
+    more = documents.built_in_paragraphs() + documents.built_in_articles()
+    assert not passages(calibration + more) & passages(held_out)
+    for collection in (calibration, held_out):
         assert 1 / 3 <= sum(isinstance(document, str) for document in collection) / len(collection) <= 0.6

@@ -1,5 +1,6 @@
 """Finds the checkpoint that a bundle is measured against."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from qnn_llama.bundle import Bundle
@@ -29,7 +30,9 @@ def source_checkpoint(bundle: Bundle, given: str | Path | None = None) -> Checkp
         ) from error
     same_weights = checkpoint.fingerprint == source.fingerprint
     same_multipliers = source.multipliers in (None, checkpoint.multipliers)
-    if not (same_weights and same_multipliers and checkpoint.config == bundle.config):
+    if not (
+        same_weights and same_multipliers and checkpoint.config == replace(bundle.config, rotated_keys=False)
+    ):
         raise CheckpointError(
             f"{checkpoint.name} doesn't hold the model that {bundle.path.name} was exported from. "
             "Name that with --checkpoint, or export again."

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from qnn_llama.model.blocks import ATTENTION, CACHE, Scope
 from qnn_llama.model.blocks.long_attention import attend_in_pieces
 from qnn_llama.model.config import ModelConfig
@@ -149,22 +151,28 @@ def _projected(scope: Scope, normed: Tensor, index: int, letter: str) -> Tensor:
     graph, config, at, quantity = scope.graph, scope.config, f"layers.{index}", _QUANTITIES[letter]
     has_norm = config.value_norm if letter == "v" else config.qk_norm
     rope = None if letter == "v" else config.layers[index].rope
-    projected = scope.project(normed, index, f"{letter}_proj", f"raw_{quantity}" if has_norm else quantity)
+    is_mixed = config.rotated_keys and letter != "v"
+    own = f"unmixed_{quantity}" if is_mixed else quantity
+    projected = scope.project(normed, index, f"{letter}_proj", f"raw_{quantity}" if has_norm else own)
     if letter == "v" and not has_norm:
         return projected
-    projected, norm = graph.convert(projected, ATTENTION), (f"{at}.{letter}_norm", f"{at}.{quantity}")
+    projected, norm = graph.convert(projected, ATTENTION), (f"{at}.{letter}_norm", f"{at}.{own}")
     if has_norm and config.qk_norm_across_heads:
         projected, has_norm = scope.norm(projected, *norm), False
 
     def place(rows: Tensor) -> Tensor:
         rows = scope.norm(rows, *norm) if has_norm else rows
-        return rows if rope is None else _rotated(scope, rows, rope)
+        rows = rows if rope is None else _rotated(scope, rows, rope)
+        return _mixed(scope, rows, f"{at}.{quantity}") if is_mixed else rows
 
     if scope.is_dynamic:
         if has_norm:
             by_head = graph.reshape(projected, (1, scope.width, -1, config.head_dim))
             projected = graph.reshape(scope.norm(by_head, *norm), projected.shape)
         placed = projected if rope is None else _rotated(scope, projected, rope)
+        if is_mixed:
+            by_head = graph.reshape(placed, (1, scope.width, -1, config.head_dim))
+            placed = graph.reshape(_mixed(scope, by_head, f"{at}.{quantity}"), placed.shape)
     elif scope.heads_apart:
         # All heads at once, as [1, T, heads, D]. If they were split this early, the compiler would cut the
         # projection into pieces, which costs traffic and can stop graphs from sharing its weights.
@@ -173,6 +181,15 @@ def _projected(scope: Scope, normed: Tensor, index: int, letter: str) -> Tensor:
     else:
         placed = _merged(scope, [place(*_heads(scope, projected))])
     return _grown(scope, placed, rope) if letter == "q" and rope is not None else placed
+
+
+def _mixed(scope: Scope, heads: Tensor, quantity: str) -> Tensor:
+    """[.., D] times an orthogonal matrix. Its entries have one size, so it is exact in the cache's width."""
+    signs, size = np.ones((1, 1)), scope.config.hadamard_size
+    while len(signs) < size:
+        signs = np.kron([[1, 1], [1, -1]], signs)
+    matrix = np.kron(np.eye(heads.shape[3] // size), signs * size**-0.5)[None, None]
+    return scope.graph.matmul(heads, scope.graph.constant(matrix, heads, "hadamard", CACHE), quantity)
 
 
 def _grown(scope: Scope, queries: Tensor, rope: int) -> Tensor:

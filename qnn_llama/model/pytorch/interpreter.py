@@ -169,7 +169,7 @@ def _kernel(node: Node, vector: Callable[[str], torch.Tensor]) -> Kernel:
             return lambda beside: torch.from_numpy(attributes["values"]).to(beside.device)
         case "rows":
             return lambda x: x.narrow(2, attributes["start"], shape[2])
-        case "matmul" if node.inputs[1].shape[1] > 1:
+        case "matmul" if node.inputs[1].shape[:2] != (shape[0], 1):
             return torch.matmul
         case "matmul":
             # Broadcasting would copy the cache once per query head, so the heads become rows.
