@@ -69,7 +69,9 @@ class FromSettings(Described):
         self.ptq = asked.ptq or DEFAULT_SCHEME
         self.recipe = resolve(self.config, asked.rules(), outline.quantized_bits)
         self.notes = [*outline.notes, *self.recipe.notes]
-        self.methods = choose_methods(self.config, self.recipe, asked.effort or DEFAULT_EFFORT)
+        self.methods = choose_methods(
+            self.config, self.recipe, asked.effort or DEFAULT_EFFORT, request.cache_bits
+        )
         self.config = replace(self.config, rotated_keys=self.methods.key_rotation)
         self.budget_bytes = budget_bytes(self.config, self.recipe, asked.size_budget_mb)
 
@@ -103,7 +105,7 @@ class FromCheckpoint(Described):
         self.tokenizer = self.checkpoint.tokenizer
         request.check_suits(self.config)
         self.recipe = resolve(self.config, rules, self.checkpoint.quantized_bits)
-        methods = choose_methods(self.config, self.recipe, self._effort)
+        methods = choose_methods(self.config, self.recipe, self._effort, request.cache_bits)
         tokenizer = Tokenizer(self.tokenizer)
         if self.config.pooling:
             self._plan_pooled(methods, own_data, tokenizer)

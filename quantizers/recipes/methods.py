@@ -81,9 +81,12 @@ def check_effort(effort: str) -> None:
         raise UsageError(f"There is no effort {effort!r}. Choose from {', '.join(EFFORTS)}.")
 
 
-def choose_methods(config: ModelConfig, recipe: Recipe, effort: str) -> Methods:
+def choose_methods(
+    config: ModelConfig, recipe: Recipe, effort: str, cache_bits: int | None = None
+) -> Methods:
+    narrow_cache = cache_bits == 8 if cache_bits else recipe.activations[CACHE] == "uint8"
     # With 8-bit activations the keys are rounded before they could be rotated.
-    rotates = effort == "max" and recipe.activations[CACHE] == "uint8" and not recipe.narrow
+    rotates = effort == "max" and narrow_cache and not recipe.narrow
     methods = replace(_by_effort(config, recipe, effort), key_rotation=rotates)
     # A rotation would change a checkpoint's own codes, and move the values that it clips.
     return replace(methods, rotation=False) if recipe.kept or config.limits else methods

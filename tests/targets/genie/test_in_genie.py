@@ -124,6 +124,7 @@ MODELS = {
     "fractional-theta": (lambda: tiny.tiny_model(rope_parameters=dict(SMALL_THETA)), {"ptq": "16a4w"}),
     "shard-without-rope": (lambda: tiny.tiny_model("smollm3", no_rope_layer_interval=2), {"shards": 2}),
     "window-of-the-context": (lambda: tiny.tiny_model("gemma2", sliding_window=64), {}),
+    "rotated-keys": (tiny.tiny_model, {"cache_bits": 8, "effort": "max"}),
 }
 
 
