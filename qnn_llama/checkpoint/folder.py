@@ -24,7 +24,9 @@ _USUAL_NAMES = (
     r"consolidated\.\d+\.pth",
 )
 _NOT_WEIGHTS = re.compile(
-    r"\.|optimizer|scheduler|scaler|rng_state|training_args|tokenizer|.*(mmproj|imatrix)"
+    r"\.|optimizer|scheduler|scaler|rng_state|training_args|tokenizer|.*mmproj"
+    r"|(?!.*q\d_).*imatrix",  # with a format such as Q4_K, the name is that of weights made with one
+    re.IGNORECASE,
 )
 
 

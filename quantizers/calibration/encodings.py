@@ -37,6 +37,8 @@ _DERIVED = frozenset(
 _LATER_HEADROOM = 1.6
 _FIRST_HEADROOM = 1.1
 _ADAPTER_HEADROOM = 1.5  # on top of those, for the activations of adapters that aren't known yet
+# Rotation sums a key's large channels, so its peak moves with RoPE's slow angles, of which calibration sees a few.
+_POSITION_HEADROOM = 1.12
 # Most heads attend mainly to a few tokens whose values are small, and the rounding of those reaches every later token.
 # So 8-bit values give up their rare peaks for a finer step: beyond this many spreads, and down to half of the range.
 # Keys do too, but beyond their usual size: one of their channels can be large in every token, which no spread shows.
@@ -64,6 +66,10 @@ def choose_encodings(
     ranges = damped_ranges(config, ranges, damped_from)
     if adapter_rank:  # an adapter may make keys usual that are rare now
         ranges = {name: replace(seen, usual=0.0) for name, seen in ranges.items()}
+    if config.rotated_keys:
+        ranges = {
+            name: _for_any_position(seen) if kind_of(name) == "key" else seen for name, seen in ranges.items()
+        }
     roomy = {name: _stretched(seen) for name, seen in ranges.items()} if adapter_rank else ranges
     graphs, encodings = _graphs(config, adapter_rank, damped_from, adapts_embeddings), {}
     for tensor in (tensor for graph in graphs for tensor in graph.tensors()):
@@ -72,6 +78,11 @@ def choose_encodings(
             seen = ranges if dtype == "uint8" or kind_of(tensor.quantity) == "embedding" else roomy
             encodings[tensor.encoding_name] = choose_encoding(config, seen, tensor.quantity, dtype)
     return encodings | adapter_encodings(graphs, encodings)
+
+
+def _for_any_position(seen: Range) -> Range:
+    low, high, usual = (_POSITION_HEADROOM * each for each in (*seen.later, seen.usual))
+    return replace(seen, later=(low, high), usual=usual)
 
 
 def _stretched(seen: Range) -> Range:

@@ -99,14 +99,16 @@ class LayerwiseQuantizer:
         for step, group in enumerate([[], *groups]):
             names = [f"layers.{index}.{matrix}" for matrix in group]
             rounds = [name for name in names if name not in self.recipe.kept]
-            tuned = [name for name in rounds if bits_of(self.recipe.matrices[name]) <= self.methods.gptq_bits]
+            by_gptq = [
+                name for name in rounds if bits_of(self.recipe.matrices[name]) <= self.methods.gptq_bits
+            ]
             attends = step == 1 and config.layers[index].mixer == "attention"
             current = [cut[step] for cut in pieces]
-            blocked = any(has_blocks(self.recipe.matrices[name]) for name in tuned)
-            seen = self._statistics(current, exact, ours, theirs, attends, blocked) if tuned else None
+            blocked = any(has_blocks(self.recipe.matrices[name]) for name in by_gptq)
+            seen = self._statistics(current, exact, ours, theirs, attends, blocked) if by_gptq else None
             for name in names:
                 weight, format = exact[f"{name}.weight"], self.recipe.matrices[name]
-                if seen and name in tuned:
+                if seen and name in by_gptq:
                     rows = self._row_curvature(name, output_moments[name]) if name in output_moments else None
                     matrix = gptq.quantize(seen.corrected(weight), format, seen.curvature, rows)
                 else:

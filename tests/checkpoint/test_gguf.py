@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 import qnn_llama
 from qnn_llama import CheckpointError
 from qnn_llama.checkpoint import open_checkpoint
+from qnn_llama.checkpoint.folder import weight_names
 from support import tiny
 from support.checkpoints import assert_runs_as, assert_same_weights
 
@@ -242,3 +243,11 @@ def test_a_cut_file_is_named(share, tmp_path):
     file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
     with pytest.raises(CheckpointError, match=r"Can't read .*model\.gguf"):
         open_checkpoint(file)
+
+
+@pytest.mark.parametrize(
+    "weights", ["Model-Q4_K_M.gguf", "Model-Q4_K_M-imatrix.gguf", "model.iq4_xs.imatrix.gguf"]
+)
+@pytest.mark.parametrize("beside", ["imatrix.gguf", "Model.Imatrix.gguf", "mmproj-Model-Q8_0.gguf"])
+def test_an_importance_matrix_is_told_from_the_weights_that_were_made_with_it(weights, beside):
+    assert weight_names([beside, weights], "repository") == [weights]

@@ -1,6 +1,7 @@
 """The Hadamard matrix that `--effort max` puts between RoPE and an 8-bit cache."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import pytest
 import qnn_llama
 from qnn_llama.bundle import Bundle
 from qnn_llama.checkpoint import open_checkpoint
+from qnn_llama.model.quantized import Range
+from qnn_llama.quantizers.calibration.encodings import choose_encodings
 from qnn_llama.quantizers.recipes.methods import choose_methods
 from qnn_llama.quantizers.recipes.recipe import resolve
 from qnn_llama.quantizers.recipes.recipe_file import find_scheme
@@ -98,3 +101,23 @@ def test_it_passes_verify_on_the_emulator_with_an_adapter(checkpoint, reference,
     save_lora(tmp_path / "lora", reference, checkpoint)
     qnn_llama.adapt(path, tmp_path / "lora", name="tuned")
     assert Bundle(path).config.rotated_keys and passes_verify(path, "htp")
+
+
+@pytest.mark.parametrize(
+    ("rotated", "adapter_rank", "reach"), [(False, 0, 6), (False, 4, 10), (True, 0, 6.72), (True, 4, 11.2)]
+)
+def test_keys_are_clipped_with_room_for_rotation_and_never_for_adapters(
+    cpu_bundle, rotated, adapter_rank, reach
+):
+    bundle = Bundle(cpu_bundle)
+    unmixed = {
+        name.replace(f".{kind}", f".unmixed_{kind}"): seen
+        for kind in ("key", "query")
+        for name, seen in bundle.ranges.items()
+    }
+    ranges = unmixed | bundle.ranges | {"layers.0.key": Range((-1, 1), (-10, 8), usual=6)}
+    activations = bundle.manifest.quantization.activations | {"cache": "uint8"}
+    encodings = choose_encodings(
+        replace(bundle.config, rotated_keys=rotated), ranges, activations, adapter_rank
+    )
+    assert encodings["layers.0.key@cache"].bounds[1] == pytest.approx(reach)
