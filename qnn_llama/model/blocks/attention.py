@@ -185,9 +185,8 @@ def _projected(scope: Scope, normed: Tensor, index: int, letter: str) -> Tensor:
 
 def _mixed(scope: Scope, heads: Tensor, quantity: str) -> Tensor:
     """[.., D] times an orthogonal matrix. Its entries have one size, so it is exact in the cache's width."""
-    signs, size = np.ones((1, 1)), scope.config.hadamard_size
-    while len(signs) < size:
-        signs = np.kron([[1, 1], [1, -1]], signs)
+    size = scope.config.hadamard_size
+    signs = (-1.0) ** np.bitwise_count(np.arange(size)[:, None] & np.arange(size))  # Sylvester's order
     matrix = np.kron(np.eye(heads.shape[3] // size), signs * size**-0.5)[None, None]
     return scope.graph.matmul(heads, scope.graph.constant(matrix, heads, "hadamard", CACHE), quantity)
 
