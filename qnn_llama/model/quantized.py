@@ -13,7 +13,7 @@ from qnn_llama.model.steps import Floats
 NpuDataType = Literal["uint8", "uint16", "float16"]
 DataType = Literal[NpuDataType, "float32"]
 # QNN takes larger blocks too, but what it compiles for them crashes at some sizes, such as 576 inputs in 64s.
-# Blocks of 8 compile, and give wrong sums.
+# Blocks of 8 compile, but on the emulator a row of 32 inputs gets wrong sums.
 Format = Literal["int2", "int4", "int4_block16", "int4_block32", "int8", "int16", "float16", "mixed"]
 BLOCK_LEVELS = 16  # LPBQ's block scales are whole numbers from 1 to this
 # With 16-bit inputs the HTP floors a product's sums to a multiple of this; of its square with 16-bit weights.
